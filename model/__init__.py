@@ -1,0 +1,1 @@
+"""Checkpoints, tensors and kernels. Only the worker process imports this package."""

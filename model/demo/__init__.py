@@ -1,0 +1,1 @@
+"""The bundled demo model, with the tasks and the trainer that made it."""

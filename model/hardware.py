@@ -1,0 +1,80 @@
+"""What this machine offers: devices, memory and arithmetic."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from model.errors import LoadError
+
+log = logging.getLogger("unmask.model")
+
+_NVIDIA_DRIVER = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(name: str, *, insist_on_gpu: bool = False) -> torch.device:
+    """With `insist_on_gpu`, an NVIDIA card that torch cannot use is an error under `auto` too."""
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise LoadError("this machine has no MPS device. Use --device cpu")
+    if name in ("cpu", "mps"):
+        return torch.device(name)
+    index = int(name.partition(":")[2] or 0)
+    problem = _cuda_problem(index)
+    if problem is None:
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
+    if name != "auto" or _has_nvidia_card():
+        message = f"the GPU cannot be used: {problem}"
+        if name != "auto" or insist_on_gpu:
+            raise LoadError(f"{message}. Mend that, or use --device cpu")
+        log.warning("%s. Running on the CPU", message)
+    return torch.device("cpu")
+
+
+def _has_nvidia_card() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(path.exists() for path in _NVIDIA_DRIVER)
+
+
+def _cuda_problem(index: int) -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA (see pytorch.org/get-started)"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the error says the same
+            torch.ones(1, device=torch.device("cuda", index)).add(1).item()
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return device.type == "cpu" and native is not None and native()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # outside a container, or "max"
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, limit - int(usage["anon"]))
+    return free
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        "can't allocate memory" in str(error)
+    )

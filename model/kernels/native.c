@@ -1,0 +1,273 @@
+/* Float32 CPU kernels, compiled for the host at load time.
+ *
+ * A diffusion step multiplies about 32 rows by every weight. General libraries first wait for
+ * the weights and then compute; here the next weights are fetched while the present ones are
+ * multiplied. Every output is summed in one fixed order, so a row's result does not depend on
+ * the rows beside it or on the number of threads. */
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(LANES) /* tests build the other widths too */
+#elif defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#define PANEL (2 * LANES) /* columns of a tile */
+#define TILE_ROWS 6       /* 12 sums, 2 weights and 1 input fit AVX2's 16 registers */
+#define ROW_BLOCK 96      /* input rows that stay in cache while the weights stream past */
+#define DEPTH 192         /* weight rows that stay in L1 while the tiles use them */
+#define THREADED 16384    /* values below which waking the other threads costs more */
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+typedef int64_t i64;
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+i64 panel_width(void) { return PANEL; }
+
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats pick(ints when, floats a, floats b) {
+    return (floats)((when & (ints)a) | (~when & (ints)b));
+}
+INLINE floats larger(floats a, floats b) { return pick(a > b, a, b); }
+
+/* e^x for x <= 0, as 2^n times a Taylor series of the remainder. */
+INLINE floats exp_negative(floats x) {
+    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves n in the low bits */
+    floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
+    floats series = r * (1.0f / 5040) + 1.0f / 720;
+    series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
+    series = ((series * r + 0.5f) * r + 1.0f) * r + 1.0f;
+    return pick(x < -80.0f, splat(0), series * (floats)(((ints)shifted + 127) << 23));
+}
+
+/* ---- Matrix products ---------------------------------------------------------------------- */
+
+/* y[rows][PANEL] (+)= x[rows][depth] w[depth][PANEL], prefetching `pace` bytes for each k. */
+INLINE void tile(const int rows, const float *x, i64 x_row, i64 x_depth, const floats *w,
+                 i64 depth, float *y, i64 y_row, int add, const char *ahead, i64 pace) {
+    floats sums[TILE_ROWS][2] = {{{0}}};
+#pragma GCC unroll 2
+    for (i64 k = 0; k < depth; k++) {
+        if (ahead) __builtin_prefetch(ahead + k * pace, 0, 2);
+        for (int r = 0; r < rows; r++) {
+            float input = x[r * x_row + k * x_depth];
+            sums[r][0] += input * w[2 * k];
+            sums[r][1] += input * w[2 * k + 1];
+        }
+    }
+    for (int r = 0; r < rows; r++)
+        for (int half = 0; half < 2; half++) {
+            floats *out = (floats *)(y + r * y_row) + half;
+            if (add) sums[r][half] += *out;
+            *out = sums[r][half];
+        }
+}
+
+/* Covers `rows` with tiles of nearly equal height, each compiled for its own height. */
+#define FOR_EACH_TILE(rows, CALL)                                                 \
+    for (i64 t = 0, r = 0, tiles = CEIL_DIV(rows, TILE_ROWS); t < tiles; t++) {   \
+        i64 height = CEIL_DIV(rows - r, tiles - t);                               \
+        switch (height) {                                                         \
+        case 1: CALL(1); break;                                                   \
+        case 2: CALL(2); break;                                                   \
+        case 3: CALL(3); break;                                                   \
+        case 4: CALL(4); break;                                                   \
+        case 5: CALL(5); break;                                                   \
+        default: CALL(6);                                                         \
+        }                                                                         \
+        r += height;                                                              \
+    }
+
+/* As `tile`, for any number of rows. The tiles share out the prefetch of `bytes` for each k. */
+INLINE void product(i64 rows, const float *x, i64 x_row, i64 x_depth, const floats *w, i64 depth,
+                    float *y, i64 y_row, int add, const char *ahead, i64 bytes) {
+    i64 pace = CEIL_DIV(bytes, CEIL_DIV(rows, TILE_ROWS));
+#define TILE(n)                                                                   \
+    tile(n, x + r * x_row, x_row, x_depth, w, depth, y + r * y_row, y_row, add,   \
+         bytes ? ahead + t * pace * depth : 0, pace)
+    FOR_EACH_TILE(rows, TILE)
+}
+
+/* y[rows][outputs] (+)= x[rows][inputs] times weights packed as [panel][input][PANEL].
+ * In bfloat16, a 32-bit word holds the columns j and j + LANES. */
+void linear(const float *x, const char *weights, i64 is_bfloat16, float *y, i64 add, i64 rows,
+            i64 inputs, i64 outputs) {
+    i64 bytes = PANEL * (is_bfloat16 ? 2 : 4);
+#pragma omp parallel if (rows * inputs * outputs > 16 * THREADED)
+    for (i64 row = 0; row < rows; row += ROW_BLOCK) {
+#pragma omp for schedule(guided) nowait
+        for (i64 panel = 0; panel < outputs / PANEL; panel++)
+            for (i64 k = 0; k < inputs; k += DEPTH) {
+                floats widened[2 * DEPTH] __attribute__((aligned(64)));
+                i64 depth = MIN(DEPTH, inputs - k);
+                const char *stored = weights + (panel * inputs + k) * bytes;
+                for (i64 i = 0; is_bfloat16 && i < depth; i++) {
+                    ints pair = ((const ints *)stored)[i];
+                    widened[2 * i] = (floats)(pair << 16);
+                    widened[2 * i + 1] = (floats)(pair & ~0xffff);
+                }
+                product(MIN(ROW_BLOCK, rows - row), x + row * inputs + k, inputs, 1,
+                        is_bfloat16 ? widened : (const floats *)stored, depth,
+                        y + row * outputs + panel * PANEL, outputs, add || k,
+                        stored + depth * bytes, bytes);
+            }
+    }
+}
+
+/* ---- Row by row --------------------------------------------------------------------------- */
+
+void rms_norm(const float *x, const float *weight, float *y, i64 rows, i64 width, double eps) {
+#pragma omp parallel for if (rows * width > THREADED)
+    for (i64 row = 0; row < rows; row++) {
+        const float *in = x + row * width;
+        float squares = 0;
+#pragma omp simd reduction(+ : squares)
+        for (i64 i = 0; i < width; i++) squares += in[i] * in[i];
+        float scale = 1 / sqrtf(squares / width + (float)eps);
+        for (i64 i = 0; i < width; i++) y[row * width + i] = in[i] * scale * weight[i];
+    }
+}
+
+/* Half-split RoPE, in place, on a row's first `heads` heads. `turns` is [row][cos, sin][half]. */
+void rotate(float *qkv, const float *turns, i64 rows, i64 width, i64 heads, i64 size, i64 half) {
+#pragma omp parallel for if (rows * width > THREADED)
+    for (i64 row = 0; row < rows; row++)
+        for (i64 head = 0; head < heads; head++) {
+            const float *cos = turns + row * 2 * half, *sin = cos + half;
+            float *x = qkv + row * width + head * size;
+#pragma omp simd
+            for (i64 i = 0; i < half; i++) {
+                float first = x[i], second = x[i + half];
+                x[i] = first * cos[i] - second * sin[i];
+                x[i + half] = second * cos[i] + first * sin[i];
+            }
+        }
+}
+
+/* y[rows][width] = silu(gate) * up, from rows of [gate, up]. LANES divides `width`. */
+void swiglu(const float *gate_up, float *y, i64 rows, i64 width) {
+#pragma omp parallel for if (rows * width > THREADED / 2)
+    for (i64 row = 0; row < rows; row++)
+        for (i64 i = 0; i < width; i += LANES) {
+            const float *in = gate_up + row * 2 * width + i;
+            floats gate = *(const floats *)in, up = *(const floats *)(in + width);
+            floats e = exp_negative(pick(gate < 0, gate, -gate));
+            *(floats *)(y + row * width + i) = gate * pick(gate < 0, e, splat(1)) / (1 + e) * up;
+        }
+}
+
+/* ---- Attention ---------------------------------------------------------------------------- */
+
+#define KEY_BLOCK 48
+#define TASK_PANELS 4 /* panels of queries that share one copy of a block of keys */
+
+typedef struct {
+    i64 row, count, start; /* its rows in qkv, and the first one's position */
+    i64 slot, keys;        /* the pool slot of position 0, and the positions that it may see */
+    i64 keep, causal_block;
+} Span;
+
+typedef struct {
+    const float *qkv; /* [row][heads + 2 kv_heads][size] */
+    float *pool;      /* [k, v][kv_heads][capacity][size] */
+    float *out;       /* [row][heads][size] */
+    i64 heads, kv_heads, size, capacity;
+} Attention;
+
+INLINE const float *fresh(const Attention *a, i64 row, i64 head) {
+    return a->qkv + (row * (a->heads + 2 * a->kv_heads) + head) * a->size;
+}
+INLINE float *pooled(const Attention *a, i64 slot, i64 kv_head) {
+    return a->pool + (kv_head * a->capacity + slot) * a->size;
+}
+INLINE i64 keys_seen(const Span *span, i64 row) {
+    i64 block = span->causal_block;
+    return block ? MIN(((span->start + row) / block + 1) * block, span->keys) : span->keys;
+}
+
+/* Online softmax attention for up to TASK_PANELS * PANEL queries of one span and K/V head.
+ * Queries lie along the vectors, so both products are `product`, and no sum crosses lanes. */
+static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 first) {
+    i64 size = a->size, group = a->heads / a->kv_heads;
+    i64 count = MIN(TASK_PANELS * PANEL, span->count * group - first);
+    i64 panels = CEIL_DIV(count, PANEL);
+    float queries[panels][size][PANEL], mixed[panels][size][PANEL], seen[panels * PANEL];
+    float kv[2][KEY_BLOCK][size], scale = 1 / sqrtf(size);
+    floats scores[KEY_BLOCK][2], top[panels][2], total[panels][2];
+
+    for (i64 q = 0; q < panels * PANEL; q++) {
+        i64 query = first + MIN(q, count - 1); /* spare lanes repeat the last query */
+        const float *in = fresh(a, span->row + query / group, kv_head * group + query % group);
+        for (i64 i = 0; i < size; i++) queries[q / PANEL][i][q % PANEL] = in[i] * scale;
+        seen[q] = keys_seen(span, query / group);
+    }
+    memset(mixed, 0, sizeof mixed);
+    memset(total, 0, sizeof total);
+    for (i64 p = 0; p < panels; p++) top[p][0] = top[p][1] = splat(-INFINITY);
+
+    for (i64 key = 0, end = seen[count - 1]; key < end; key += KEY_BLOCK) {
+        i64 keys = MIN(KEY_BLOCK, end - key);
+        for (i64 side = 0; side < 2; side++)
+            for (i64 j = 0; j < keys; j++) {
+                i64 own = key + j - span->start, head = side * a->kv_heads + kv_head;
+                const float *in = own >= 0 && own < span->count
+                                      ? fresh(a, span->row + own, a->heads + head)
+                                      : pooled(a, span->slot + key + j, head);
+                for (i64 i = 0; i < size; i += LANES)
+                    *(floats *)&kv[side][j][i] = *(const floats *)(in + i);
+            }
+        for (i64 p = 0; p < panels; p++) {
+            product(keys, kv[0][0], size, 1, (floats *)queries[p], size, (float *)scores, PANEL,
+                    0, 0, 0);
+            for (int half = 0; half < 2; half++) {
+                floats limit = ((floats *)seen)[2 * p + half] - (float)key, best = top[p][half];
+                for (i64 j = 0; j < keys; j++) {
+                    if (span->causal_block)
+                        scores[j][half] = pick(limit > (float)j, scores[j][half], splat(-INFINITY));
+                    best = larger(best, scores[j][half]);
+                }
+                floats fade = exp_negative(top[p][half] - best), sum = total[p][half] * fade;
+                for (i64 j = 0; j < keys; j++)
+                    sum += scores[j][half] = exp_negative(scores[j][half] - best);
+                for (i64 i = 0; i < size; i++) ((floats *)mixed[p][i])[half] *= fade;
+                top[p][half] = best, total[p][half] = sum;
+            }
+            product(size, kv[1][0], 1, size, scores[0], keys, mixed[p][0], PANEL, 1, 0, 0);
+        }
+    }
+    for (i64 q = 0; q < count; q++) {
+        i64 row = span->row + (first + q) / group, head = kv_head * group + (first + q) % group;
+        float *out = a->out + (row * a->heads + head) * size, share = 1 / ((float *)total)[q];
+        for (i64 i = 0; i < size; i++) out[i] = mixed[q / PANEL][i][q % PANEL] * share;
+    }
+}
+
+/* Attention for every span of a pass, reading the pool in place. LANES divides `size`. */
+void attend(const float *qkv, float *pool, float *out, const Span *spans, i64 span_count,
+            i64 heads, i64 kv_heads, i64 size, i64 capacity) {
+    const Attention a = {qkv, pool, out, heads, kv_heads, size, capacity};
+#pragma omp parallel
+    for (const Span *span = spans; span < spans + span_count; span++) {
+        i64 tasks = CEIL_DIV(span->count * (heads / kv_heads), TASK_PANELS * PANEL);
+#pragma omp for schedule(dynamic) nowait
+        for (i64 task = 0; task < tasks * kv_heads; task++) {
+            i64 kv_head = task % kv_heads, first = task / kv_heads * TASK_PANELS * PANEL;
+            attend_task(&a, span, kv_head, first);
+            if (!span->keep || first) continue;
+            for (i64 head = kv_head; head < 2 * kv_heads; head += kv_heads)
+                for (i64 row = 0; row < span->count; row++)
+                    memcpy(pooled(&a, span->slot + span->start + row, head),
+                           fresh(&a, span->row + row, heads + head), size * sizeof(float));
+        }
+    }
+}

@@ -1,0 +1,28 @@
+"""unmask from Python. The names in `__all__` are the public surface: see docs/python.md."""
+
+from engine.engine import LLMEngine
+from engine.errors import (
+    EngineError,
+    EngineUnavailable,
+    InvalidRequest,
+    QueueFull,
+    RequestTimeout,
+)
+from engine.params import SamplingParams, validate_params
+from engine.replies import Append, Reply, Snapshot
+from engine.request import Request
+
+__all__ = [
+    "Append",
+    "EngineError",
+    "EngineUnavailable",
+    "InvalidRequest",
+    "LLMEngine",
+    "QueueFull",
+    "Reply",
+    "Request",
+    "RequestTimeout",
+    "SamplingParams",
+    "Snapshot",
+    "validate_params",
+]

@@ -1,0 +1,34 @@
+"""The ways in which a request can fail."""
+
+from __future__ import annotations
+
+
+class EngineError(Exception):
+    """The base of all, and by itself a fault in the engine rather than in the request."""
+
+    code = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code or self.code
+
+
+class InvalidRequest(EngineError, ValueError):
+    """`param` names the field at fault."""
+
+    code = "invalid_value"
+
+
+class EngineUnavailable(EngineError):
+    """The model is loading, restarting, failed or stopped."""
+
+    code = "unavailable"
+
+
+class QueueFull(EngineError):
+    code = "queue_full"
+
+
+class RequestTimeout(EngineError, TimeoutError):
+    code = "timeout"

@@ -1,0 +1,120 @@
+"""Everything that crosses the queues between the parent and the worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+OPEN = -1  # on a canvas, a position that is still masked. No token can be mistaken for it.
+
+# ---- Parent to worker
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request, tokenized and resolved. Its decoding fields are named as in `SamplingParams`."""
+
+    key: int  # never used twice, unlike a request's id
+    prompt: tuple[int, ...]
+    length: int  # positions that the canvas may grow to, after the prompt
+    max_tokens: int  # positions that are wanted
+    block_length: int
+    steps_per_block: int
+    stop_ids: tuple[int, ...] = ()
+    threshold: float | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    remasking: str = "low_confidence"
+    cache: str = "dual"
+    suffix_window: int | None = None
+    max_nfe: int | None = None
+    report_steps: bool = False  # send progress after every step, not only after every block
+    script: tuple[int, ...] = ()  # what the mock model is to say
+
+
+@dataclass(frozen=True)
+class Abort:
+    key: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+Command = Job | Abort | Stop
+
+# ---- Worker to parent
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    folder: str | None  # None for the mock
+    device: str
+    dtype: str
+    context: int
+    vocab_size: int
+    mask_id: int
+    stop_ids: tuple[int, ...]
+    cache_tokens: int
+    kernels: str = "none"
+
+
+@dataclass(frozen=True)
+class Loading:
+    detail: str
+
+
+@dataclass(frozen=True)
+class LoadFailed:
+    cause: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    info: ModelInfo
+
+
+@dataclass(frozen=True)
+class Started:
+    """Sent before their first pass, so that a job that kills the worker is not run again."""
+
+    keys: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Progress:
+    key: int
+    offset: int  # of `tokens`, counted from the end of the prompt
+    tokens: tuple[int, ...]  # the current block
+    nfe: int
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Failed:
+    key: int
+    cause: str
+
+
+@dataclass
+class Totals:
+    """Work done since the last report."""
+
+    passes: int = 0
+    lane_passes: int = 0  # the sum of the passes' batch sizes
+    rows: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Tick:
+    events: tuple[Progress | Failed, ...]
+    totals: Totals
+    running: int
+    cache_used: int
+
+
+Report = Loading | LoadFailed | Ready | Started | Tick

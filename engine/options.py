@@ -1,0 +1,81 @@
+"""The one table of engine options: the keywords of `LLMEngine`, and the flags that start one."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import InvalidRequest
+from engine.kinds import BOOLEAN, OBJECT, Kind, choice, column, integer, matching, number, text
+from engine.params import DECODING_FIELDS, SamplingParams, check_fields, resolve
+
+MAX_BATCH = 64  # with no --max-batch, the cache's memory is what limits a batch below this
+_SECONDS = number(0, 1e6, above=True)
+_NAME = text(1, 4096)
+
+
+def _check_default_params(name: str, value: Any) -> dict[str, Any]:
+    try:
+        defaults = check_fields(OBJECT.check("it", value), DECODING_FIELDS)
+        resolve(SamplingParams(prompt=[0], open_ended=True), defaults)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{name}: {error}", name) from None
+    return defaults
+
+
+def _check_source(name: str, value: Any) -> str:
+    return _NAME.check(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A table whose values are checked when it is made. None stands for the default."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kind = getattr(self, field.name), field.metadata["kind"]
+            value = field.default if value is None else kind.check(field.name, value)
+            object.__setattr__(self, field.name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    model: str | None = column(
+        Kind(_NAME.schema, _check_source),
+        "a hub id, a folder or 'demo' (default: LLaDA-8B-Instruct on a GPU, else demo)",
+    )
+    revision: str | None = column(_NAME, "the branch, tag or commit of a hub model")
+    mock: bool = column(BOOLEAN, "echo the prompt, with no model and no torch", False)
+    mock_delay: float = column(number(0, 3600), "seconds that each step of --mock takes", 0.0)
+    device: str = column(
+        matching(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", "auto, cpu, cuda, cuda:N or mps"),
+        "auto, cpu, cuda, cuda:N or mps",
+        "auto",
+    )
+    dtype: str = column(
+        choice("auto", "float32", "bfloat16", "float16"), "the type of the arithmetic", "auto"
+    )
+    eager: bool = column(BOOLEAN, "no compiled kernels and no CUDA graphs", False)
+    timeout: float = column(_SECONDS, "seconds that a request may take", 600.0)
+    max_batch: int | None = column(
+        integer(1, 1024), f"requests that run at once (default: by memory, at most {MAX_BATCH})"
+    )
+    max_queue: int = column(integer(0, 4096), "further requests that may wait", 256)
+    cache_tokens: int | None = column(
+        integer(1, 2**31 - 1), "the size of the K/V pool (default: half of the free memory)"
+    )
+    stall_timeout: float = column(_SECONDS, "seconds without progress before a restart", 60.0)
+    default_params: dict[str, Any] | None = column(
+        Kind(OBJECT.schema, _check_default_params, OBJECT.parse),
+        "JSON of request defaults, for clients that cannot send our fields",
+    )
+
+    @property
+    def batch_limit(self) -> int:
+        return self.max_batch or MAX_BATCH
+
+    @property
+    def request_limit(self) -> int:
+        return self.batch_limit + self.max_queue

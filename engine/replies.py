@@ -1,0 +1,53 @@
+"""What a caller receives. Over HTTP these are the JSON bodies, field for field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True)
+class Reply:
+    event: ClassVar[str] = "final"
+
+    id: str
+    model: str
+    text: str
+    token_ids: list[int]
+    full_text: str
+    full_token_ids: list[int]
+    nfe: int
+    finish_reason: str  # stop, length or abort
+    usage: dict[str, int]
+    timings: dict[str, float]
+    params: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Update:
+    id: str
+    token_offset: int
+    text: str
+    token_ids: list[int]
+    nfe: int
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Append(_Update):
+    """Settled text. The pieces join to the reply's `text` and `token_ids`."""
+
+    event: ClassVar[str] = "append"
+
+
+@dataclass(frozen=True)
+class Snapshot(_Update):
+    """The canvas up to the end of the current block, masks included. It replaces the last one."""
+
+    event: ClassVar[str] = "buffer_snapshot"
+
+    absolute_start: int
+    absolute_end: int
+
+
+Event = Append | Snapshot | Reply

@@ -1,0 +1,118 @@
+"""Text to token ids and back, without torch."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from engine.errors import EngineError, InvalidRequest
+
+
+class Decode(Protocol):
+    def __call__(self, ids: Sequence[int], specials: bool = False) -> str: ...
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: tuple[int, ...]
+    decode: Decode  # for its reply
+    script: tuple[int, ...] = ()  # the mock's reply
+
+
+def as_messages(params: Mapping[str, Any]) -> Sequence[Mapping[str, str]]:
+    return params["messages"] or [{"role": "user", "content": params["prompt"]}]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, mask_id: int) -> None:
+        # AutoTokenizer would import torch, and would look for remote code.
+        from transformers import PreTrainedTokenizerFast
+
+        try:
+            if not (folder / "tokenizer.json").exists():
+                raise FileNotFoundError("there is no tokenizer.json")
+            self._templates = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        except Exception as error:  # the tokenizers library raises a bare Exception
+            raise EngineError(
+                f"cannot read the tokenizer in {folder}: {error}. Download its files again"
+            ) from error
+        self._backend = self._templates.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if mask := self._backend.id_to_token(mask_id):
+            self._backend.add_special_tokens([mask])  # only config.json may know it as one
+        added = self._backend.get_added_tokens_decoder()
+        self._specials = {token.content: id_ for id_, token in added.items() if token.special}
+        # A spelling of one character cannot be broken, and no supported model has one.
+        longest_first = sorted((s for s in self._specials if len(s) > 1), key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def known_ids(self) -> set[int]:
+        return set(self._backend.get_vocab().values())
+
+    def ids_of(self, tokens: Iterable[str]) -> list[int]:
+        """The ids of those that exist."""
+        return [id_ for token in tokens if (id_ := self._backend.token_to_id(token)) is not None]
+
+    def decode(self, ids: Sequence[int], specials: bool = False) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=not specials)
+
+    def encode(self, params: Mapping[str, Any]) -> Prompt:
+        if isinstance(params["prompt"], tuple):
+            ids = params["prompt"]
+        elif params["raw"]:
+            ids = _encode(self._backend, params["prompt"], framed=True)
+        else:
+            ids = self._encode_chat(as_messages(params))
+        return Prompt(ids, self.decode)
+
+    def _encode_chat(self, messages: Sequence[Mapping[str, str]]) -> tuple[int, ...]:
+        """The template's special tokens are special. The same spellings in a message are text."""
+        if not self._templates.chat_template:
+            lines = [f"{message['role']}: {message['content']}" for message in messages]
+            return _encode(self._literal, "\n".join([*lines, "assistant:"]), framed=True)
+        if not any(self._special.search(message["content"]) for message in messages):
+            return _encode(self._backend, self._render(messages))
+
+        # Break the messages' spellings with a mark that no user can guess, find the template's
+        # own tokens, and take the marks out of the text between them.
+        mark = secrets.token_hex(16)
+
+        def broken(content: str) -> str:
+            return self._special.sub(lambda hit: hit[0][0] + mark + hit[0][1:], content)
+
+        rendered = self._render([{**m, "content": broken(m["content"])} for m in messages])
+        ids: list[int] = []
+        for index, piece in enumerate(self._special.split(rendered)):
+            if index % 2:
+                ids.append(self._specials[piece])
+            else:
+                ids += _encode(self._literal, piece.replace(mark, ""))
+        return tuple(ids)
+
+    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        try:
+            return self._templates.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template can raise anything
+            raise InvalidRequest(
+                f"the chat template refused messages: {error}", "messages"
+            ) from error
+
+    @cached_property
+    def _literal(self) -> Any:
+        """A copy that knows no special spellings. One object with a switch would race."""
+        literal = type(self._backend).from_str(self._backend.to_str())
+        literal.encode_special_tokens = True
+        return literal
+
+
+def _encode(backend: Any, text: str, framed: bool = False) -> tuple[int, ...]:
+    # The batch call lets other threads run meanwhile.
+    return tuple(backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids)

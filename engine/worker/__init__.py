@@ -1,0 +1,1 @@
+"""Everything that runs in the worker process. The parent imports only `entry`."""

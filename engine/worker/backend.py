@@ -1,0 +1,17 @@
+"""What the tick loop needs of a loaded model, real or mock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine.messages import Job, ModelInfo
+from engine.worker.lane import Lane, Runner
+
+
+@dataclass(frozen=True)
+class Backend:
+    info: ModelInfo
+    runner: Runner
+    make_lane: Callable[[Job], Lane]
+    token_budget: int  # rows in one pass

@@ -1,0 +1,82 @@
+"""The first code to run in the worker: it ties the process to its parent, then starts the loop."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import logging
+import logging.handlers
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from multiprocessing.queues import Queue, SimpleQueue
+from pathlib import Path
+
+from engine.messages import Command, ModelInfo, Report
+from engine.options import EngineOptions
+
+# A terminal and systemd signal the whole group, but it is for the parent to say when we stop.
+GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_PR_SET_PDEATHSIG = 1
+
+
+def main(
+    options: EngineOptions,
+    previous: ModelInfo | None,
+    commands: Queue[Command],
+    reports: SimpleQueue[Report],
+    logs: SimpleQueue[logging.LogRecord],
+    progress: ctypes.c_uint64,
+) -> None:
+    for number in GROUP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
+    _die_with_parent()
+    logging.basicConfig(handlers=[_LogSender(logs)], format="%(message)s", force=True)
+    logging.getLogger("unmask").setLevel(logging.DEBUG)  # the host's levels do the filtering
+    logging.captureWarnings(True)
+
+    def heartbeat() -> None:
+        progress.value += 1
+
+    try:
+        _import_own_model_package()
+        from engine.worker.loop import serve
+
+        serve(options, previous, commands, reports.put, heartbeat)
+    except BrokenPipeError:  # the parent is gone
+        os._exit(1)
+    except Exception:
+        logging.getLogger("unmask.worker").exception("the worker cannot go on")
+        os._exit(1)
+    os._exit(0)  # tearing down torch takes a second, and can hang on a lost device
+
+
+class _LogSender(logging.handlers.QueueHandler):
+    def __init__(self, logs: SimpleQueue[logging.LogRecord]) -> None:
+        logging.Handler.__init__(self)
+        self.logs = logs
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self.logs.put(record)  # written at once, so a crash loses nothing
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":  # this holds even while we are frozen
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _import_own_model_package() -> None:
+    """The caller's folder is first on the path, and may well hold a model.py of its own."""
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    importlib.import_module("model")
+    del sys.path[0]

@@ -1,0 +1,34 @@
+"""All that the scheduler knows of a request, and of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from engine.messages import Progress
+from model.spans import Prediction, Span
+
+
+class Lane(Protocol):
+    key: int
+    finished: bool
+
+    @property
+    def cache_tokens(self) -> int:
+        """The slots that it needs until it next reaches a boundary."""
+
+    @property
+    def at_boundary(self) -> bool:
+        """Whether its cache can be taken away now, at no cost and with no change of tokens."""
+
+    def spans(self, slots: range | None) -> list[Span]:
+        """The work that it needs next. Asking changes nothing."""
+
+    def advance(self, results: Sequence[Sequence[Prediction]]) -> list[Progress]:
+        """Take the predictions for those spans, and move on."""
+
+
+class Runner(Protocol):
+    def run(self, spans: Sequence[Span]) -> list[list[Prediction]]: ...
+
+    def check_device(self) -> None: ...

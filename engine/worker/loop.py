@@ -1,0 +1,82 @@
+"""The worker's life: load, then tick until told to stop."""
+
+from __future__ import annotations
+
+import logging
+import queue
+from collections.abc import Callable, Iterator
+from multiprocessing.queues import Queue
+
+from engine.messages import Abort, Command, Job, LoadFailed, Loading, ModelInfo, Ready, Report
+from engine.options import EngineOptions
+from engine.worker.backend import Backend
+from engine.worker.mock import load_mock
+from engine.worker.scheduler import Scheduler
+from model.errors import LoadError
+
+log = logging.getLogger("unmask.worker")
+
+
+def serve(
+    options: EngineOptions,
+    previous: ModelInfo | None,
+    commands: Queue[Command],
+    send: Callable[[Report], None],
+    heartbeat: Callable[[], None],
+) -> None:
+    try:
+        backend = _load(options, previous, lambda detail: send(Loading(detail)), heartbeat)
+    except LoadError as error:
+        return send(LoadFailed(str(error)))
+    except Exception as error:
+        log.exception("the load failed unexpectedly")
+        return send(LoadFailed(f"{type(error).__name__}: {error}"))
+    scheduler = Scheduler(
+        backend.runner,
+        send,
+        cache_tokens=backend.info.cache_tokens,
+        max_batch=options.batch_limit,
+        token_budget=backend.token_budget,
+    )
+    send(Ready(backend.info))
+
+    while True:
+        for command in _drain(commands, block=scheduler.idle):
+            if isinstance(command, Job):
+                scheduler.add(backend.make_lane(command))
+            elif isinstance(command, Abort):
+                scheduler.remove(command.key)
+            else:
+                return
+        scheduler.step()
+        heartbeat()
+
+
+def _drain(commands: Queue[Command], block: bool) -> Iterator[Command]:
+    try:
+        yield commands.get(block)
+        while True:
+            yield commands.get_nowait()
+    except queue.Empty:
+        return
+
+
+def _load(
+    options: EngineOptions,
+    previous: ModelInfo | None,
+    report: Callable[[str], None],
+    heartbeat: Callable[[], None],
+) -> Backend:
+    if options.mock:
+        return load_mock(options, heartbeat)
+    try:
+        from engine.worker.startup import load_model  # the first import of torch
+    except ModuleNotFoundError as error:
+        raise LoadError(
+            f"{error.name} is not installed. Install unmask with its dependencies, or use --mock"
+        ) from error
+    # These print their records themselves, and the host is to get each line once.
+    for name in ("transformers", "huggingface_hub"):
+        logging.getLogger(name).handlers.clear()
+        logging.getLogger(name).propagate = True
+    return load_model(options, previous, report, heartbeat)

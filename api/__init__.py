@@ -1,0 +1,20 @@
+"""The HTTP server and the command line."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from flask import Flask
+
+    from engine import LLMEngine
+
+__all__ = ["create_app"]
+
+
+def create_app(engine: LLMEngine | None = None) -> Flask:
+    """The WSGI app, set up by the UNMASK_* variables. With no `engine`, it starts its own."""
+    # Imported here so that `unmask bench` runs without Flask.
+    from api.app import app_from_environment
+
+    return app_from_environment(engine)

@@ -1,0 +1,69 @@
+"""Puts the Flask app together."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import sys
+
+from flask import Flask
+
+from api import errors, guards, native_routes, openai_routes
+from api.disconnects import DisconnectWatcher
+from api.metrics import Metrics
+from api.settings import ServerOptions, read_options
+from api.state import State
+from engine import LLMEngine
+from engine.options import EngineOptions
+
+
+def build_app(engine: LLMEngine, options: ServerOptions) -> Flask:
+    app = Flask("unmask", root_path=os.path.dirname(__file__), static_folder=None)
+    app.json.sort_keys = False  # type: ignore[attr-defined]
+    app.url_map.strict_slashes = app.url_map.merge_slashes = False
+    app.extensions["unmask"] = State(engine, options, Metrics(engine), DisconnectWatcher())
+    app.before_request(guards.check_request)
+    app.after_request(guards.add_headers)
+    app.register_error_handler(Exception, errors.respond)
+    app.register_blueprint(native_routes.routes)
+    app.register_blueprint(openai_routes.routes)
+    return app
+
+
+def app_from_environment(engine: LLMEngine | None) -> Flask:
+    options = read_options(ServerOptions)
+    if engine is None:
+        _refuse_unfit_gunicorn()
+        engine = start_engine(read_options(EngineOptions), options)
+    return build_app(engine, options)
+
+
+def start_engine(engine_options: EngineOptions, options: ServerOptions) -> LLMEngine:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("unmask").setLevel(options.log_level.upper())
+    engine = LLMEngine(**vars(engine_options))
+    engine.start()
+    return engine
+
+
+def _refuse_unfit_gunicorn() -> None:
+    """Found on the stack, because a check in our config would miss those who do not use it."""
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith("gunicorn.app"):
+        frame = frame.f_back
+    config = frame and getattr(frame.f_back and frame.f_back.f_locals.get("self"), "cfg", None)
+    if not config:
+        return
+    faults = {
+        "--preload would start the engine before the fork": config.preload_app,
+        "several --workers would each load the model": config.workers > 1,
+        "a sync or async worker cannot serve it, only gthread": config.worker_class.__name__
+        != "ThreadWorker",
+    }
+    for fault in (fault for fault, present in faults.items() if present):
+        print(
+            f"unmask: {fault}. Run: gunicorn -c python:api.gunicorn_config 'api:create_app()'",
+            file=sys.stderr,
+        )
+        sys.exit(3)  # gunicorn's status for a worker that cannot boot, so it is not tried again

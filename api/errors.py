@@ -1,0 +1,60 @@
+"""One shape for every error, on every route: OpenAI's."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from flask import Response, jsonify, request
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from engine import EngineError, EngineUnavailable, InvalidRequest, QueueFull, RequestTimeout
+
+log = logging.getLogger("unmask.api")
+
+_STATUSES = {InvalidRequest: 400, QueueFull: 429, EngineUnavailable: 503, RequestTimeout: 504}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status, and the value of the body's `error`."""
+    if isinstance(error, EngineError):
+        status, message, param, code = (
+            _STATUSES.get(type(error), 500),
+            str(error),
+            error.param,
+            error.code,
+        )
+    elif isinstance(error, HTTPException):
+        status, message, param = error.code or 500, error.description or error.name, None
+        code = error.name.lower().replace(" ", "_")
+    else:
+        log.error("a route failed", exc_info=error)
+        status, message, param, code = (
+            500,
+            "internal error; see the server's log",
+            None,
+            "internal_error",
+        )
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {"message": message, "type": kind, "param": param, "code": code}
+
+
+def respond(error: Exception) -> Response:
+    status, body = describe(error)
+    if error is request.routing_exception:
+        body["message"] = f"there is no {request.method} {request.path[:100]}; see /openapi.json"
+    response = jsonify(error=body)
+    response.status_code = status
+    response.headers.update(_HEADERS.get(status, {}))
+    if isinstance(error, MethodNotAllowed):
+        response.allow.update(error.valid_methods or ())
+    if "unmask.admitted" not in request.environ:  # the engine logs those that it took
+        # Not the message, which may quote the prompt.
+        log.info("refused %s %r: %d %s", request.method, request.path[:100], status, body["code"])
+    return response

@@ -1,0 +1,74 @@
+"""The server's options, and how any table of options is read from flags and the environment."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from engine.errors import InvalidRequest
+from engine.kinds import BOOLEAN, Kind, choice, column, integer, list_of, matching, number, text
+from engine.options import Options
+
+Table = TypeVar("Table", bound=Options)
+
+_LEVEL = choice("debug", "info", "warning", "error", "critical")
+_ORIGIN = matching(r"\*|[\w.+-]+://[^/\s]+/?", "an origin like http://localhost:3000, or *")
+
+
+def _check_key(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value.isascii() and value.isprintable() and value.strip()):
+        raise InvalidRequest(f"{name} must be printable ASCII, and not empty", name)  # never shown
+    return value.strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Options):
+    host: str = column(text(1, 255), "the address to listen on", "127.0.0.1")
+    port: int = column(integer(0, 65535), "the port; 0 picks a free one", 8000)
+    log_level: str = column(Kind(_LEVEL.schema, _LEVEL.check, str.lower), "how much to log", "info")
+    api_key: str | None = column(Kind({}, _check_key), "require this as a Bearer token")
+    cors_origin: tuple[str, ...] = column(
+        list_of(_ORIGIN, most=256), "a web page's origin that may call the server (repeatable)", ()
+    )
+    allowed_host: tuple[str, ...] = column(
+        list_of(text(1, 255), most=256), "a further name for this server (repeatable)", ()
+    )
+    drain_timeout: float = column(
+        number(0, 86400), "seconds that running requests get after SIGTERM", 30.0
+    )
+
+
+def add_flags(parser: argparse.ArgumentParser, table: type[Options], title: str) -> None:
+    group = parser.add_argument_group(title)
+    for field in dataclasses.fields(table):
+        kind, about = field.metadata["kind"], field.metadata["about"]
+        if kind is BOOLEAN:
+            group.add_argument(_flag(field.name), action="append_const", const="true", help=about)
+            continue
+        if field.default:
+            about += f" (default: {field.default})"
+        choices = "|".join(kind.schema.get("enum", []))
+        group.add_argument(_flag(field.name), action="append", metavar=choices or None, help=about)
+
+
+def read_options(table: type[Table], flags: argparse.Namespace | None = None) -> Table:
+    """A flag wins over its variable. An error names whichever was at fault."""
+    values = {}
+    for field in dataclasses.fields(table):
+        variable = f"UNMASK_{field.name.upper()}"
+        if given := getattr(flags, field.name, None):
+            source, value = _flag(field.name), ",".join(given) if field.default == () else given[-1]
+        elif value := os.environ.get(variable, "").strip():
+            source = variable
+        else:
+            continue
+        kind = field.metadata["kind"]
+        values[field.name] = kind.check(source, kind.parse(value))
+    return table(**values)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,24 @@
+"""What the routes of one app share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flask import Flask, current_app
+
+from api.disconnects import DisconnectWatcher
+from api.metrics import Metrics
+from api.settings import ServerOptions
+from engine import LLMEngine
+
+
+@dataclass(frozen=True)
+class State:
+    engine: LLMEngine
+    options: ServerOptions
+    metrics: Metrics
+    disconnects: DisconnectWatcher
+
+
+def state_of(app: Flask = current_app) -> State:
+    return app.extensions["unmask"]

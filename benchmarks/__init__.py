@@ -1,0 +1,1 @@
+"""Speed, memory and endurance measurements. docs/performance.md has the results."""

@@ -1,0 +1,37 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness import RANDOM_LLADA, Server, load_runner
+
+EXACT = ("--device", "cpu", "--dtype", "float32")
+
+
+@pytest.fixture(scope="session")
+def demo():
+    with Server("--model", "demo", *EXACT) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def noise():
+    """Random weights, whose output changes with any slip in the algorithm."""
+    with Server("--model", RANDOM_LLADA, *EXACT) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mock():
+    with Server("--mock") as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["tuned", "eager"])
+def runner(request):
+    return load_runner(RANDOM_LLADA, eager=request.param == "eager")
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(32) as pool:
+        yield pool

@@ -56,21 +56,21 @@ INLINE floats exp_negative(floats x) {
 INLINE void tile(const int rows, const float *x, i64 x_row, i64 x_depth, const floats *w,
                  i64 depth, float *y, i64 y_row, int add, const char *ahead, i64 pace) {
     floats sums[TILE_ROWS][2] = {{{0}}};
-#pragma GCC unroll 2
+    for (int r = 0; !add && r < rows; r++) memset(y + r * y_row, 0, PANEL * sizeof(float));
+    /* Not unrolled: gcc then spills sums to memory, and the product takes half as long again. */
     for (i64 k = 0; k < depth; k++) {
-        if (ahead) __builtin_prefetch(ahead + k * pace, 0, 2);
+        __builtin_prefetch(ahead + k * pace, 0, 2);
         for (int r = 0; r < rows; r++) {
             float input = x[r * x_row + k * x_depth];
             sums[r][0] += input * w[2 * k];
             sums[r][1] += input * w[2 * k + 1];
         }
     }
-    for (int r = 0; r < rows; r++)
-        for (int half = 0; half < 2; half++) {
-            floats *out = (floats *)(y + r * y_row) + half;
-            if (add) sums[r][half] += *out;
-            *out = sums[r][half];
-        }
+    for (int r = 0; r < rows; r++) {
+        floats *out = (floats *)(y + r * y_row);
+        out[0] += sums[r][0];
+        out[1] += sums[r][1];
+    }
 }
 
 /* Covers `rows` with tiles of nearly equal height, each compiled for its own height. */
@@ -89,12 +89,13 @@ INLINE void tile(const int rows, const float *x, i64 x_row, i64 x_depth, const f
     }
 
 /* As `tile`, for any number of rows. The tiles share out the prefetch of `bytes` for each k. */
-INLINE void product(i64 rows, const float *x, i64 x_row, i64 x_depth, const floats *w, i64 depth,
-                    float *y, i64 y_row, int add, const char *ahead, i64 bytes) {
+static __attribute__((noinline)) void
+product(i64 rows, const float *x, i64 x_row, i64 x_depth, const floats *w, i64 depth,
+        float *y, i64 y_row, int add, const char *ahead, i64 bytes) {
     i64 pace = CEIL_DIV(bytes, CEIL_DIV(rows, TILE_ROWS));
 #define TILE(n)                                                                   \
     tile(n, x + r * x_row, x_row, x_depth, w, depth, y + r * y_row, y_row, add,   \
-         bytes ? ahead + t * pace * depth : 0, pace)
+         ahead + t * pace * depth, pace)
     FOR_EACH_TILE(rows, TILE)
 }
 
@@ -228,7 +229,7 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
             }
         for (i64 p = 0; p < panels; p++) {
             product(keys, kv[0][0], size, 1, (floats *)queries[p], size, (float *)scores, PANEL,
-                    0, 0, 0);
+                    0, (char *)kv, 0);
             for (int half = 0; half < 2; half++) {
                 floats limit = ((floats *)seen)[2 * p + half] - (float)key, best = top[p][half];
                 for (i64 j = 0; j < keys; j++) {
@@ -242,7 +243,7 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
                 for (i64 i = 0; i < size; i++) ((floats *)mixed[p][i])[half] *= fade;
                 top[p][half] = best, total[p][half] = sum;
             }
-            product(size, kv[1][0], 1, size, scores[0], keys, mixed[p][0], PANEL, 1, 0, 0);
+            product(size, kv[1][0], 1, size, scores[0], keys, mixed[p][0], PANEL, 1, (char *)kv, 0);
         }
     }
     for (i64 q = 0; q < count; q++) {

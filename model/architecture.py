@@ -64,5 +64,11 @@ class Architecture:
         return sum(map(math.prod, self.tensors().values()))
 
     @property
+    def layer_parameters(self) -> int:
+        """All but the embedding and the head."""
+        layers = (parts for name, parts in self.modules().items() if name.startswith("layers."))
+        return sum(math.prod(shape) for parts in layers for shape in parts.values())
+
+    @property
     def cache_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size

@@ -24,7 +24,8 @@ def load_transformer(
     files = checkpoint.verify()
     with init_empty_weights():
         model = Transformer(plan.architecture, plan.kernels(), plan.device)
-    make_linear = plan.choose_linear()
+    make_linear = plan.choose_linear(plan.quantize)
+    make_head = make_linear if plan.quantize != "int4" else plan.choose_linear("int8")
 
     modules = plan.architecture.modules()
     for done, (name, parts) in enumerate(modules.items()):
@@ -38,7 +39,7 @@ def load_transformer(
                 weight = weight if name == "embedding" else weight.to(plan.dtype)
                 model.get_submodule(name).weight = nn.Parameter(weight, requires_grad=False)
             else:
-                model.set_submodule(name, make_linear(weight))
+                model.set_submodule(name, (make_head if name == "head" else make_linear)(weight))
         except (MemoryError, RuntimeError) as error:
             if not hardware.is_out_of_memory(error):
                 raise

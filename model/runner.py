@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model import hardware
+from model import graphs, hardware
 from model.reducer import Reducer, Row
 from model.spans import Prediction, Span
 from model.transformer import Batch, Transformer
@@ -24,14 +24,18 @@ class Runner:
         cache_tokens: int,
         banned: Sequence[int] = (),
         heartbeat: Callable[[], None] = lambda: None,
+        capture: graphs.Capture | None = None,
     ) -> None:
         shape, weight = model.architecture, model.norm.weight
         self.model, self.device = model, weight.device
-        self.pool = weight.new_empty(
-            shape.layers, 2 * shape.kv_heads, cache_tokens, shape.head_size
-        )
+        slots = cache_tokens + (graphs.SCRATCH_SLOTS if capture else 0)
+        self.pool = weight.new_empty(shape.layers, 2 * shape.kv_heads, slots, shape.head_size)
         self._reduce = Reducer(banned, self.device)
         self._heartbeat = heartbeat
+        self.graphs = graphs.StepGraphs()
+        if capture:
+            with torch.inference_mode():
+                self.graphs.build(model, self.pool, capture, self._eager)
 
     @torch.inference_mode()
     def run(self, spans: Sequence[Span]) -> list[list[Prediction]]:
@@ -65,6 +69,17 @@ class Runner:
         return torch.cat(reduced)
 
     def _hidden(self, spans: Sequence[Span]) -> Tensor:
+        if not self.graphs.steps:
+            return self._eager(spans)
+        by_index: dict[int, Tensor] = {}
+        for step, indices in self.graphs.group(spans):
+            members = [spans[index] for index in indices]
+            hidden = graphs.run_step(step, members) if step else self._eager(members)
+            parts = hidden.split([len(span.wanted) for span in members])
+            by_index.update(zip(indices, parts, strict=True))
+        return torch.cat([by_index[index] for index in range(len(spans))])
+
+    def _eager(self, spans: Sequence[Span]) -> Tensor:
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []

@@ -9,7 +9,8 @@ import torch
 
 from model.checkpoint import Checkpoint
 from model.kernels import compiler
-from model.kernels.native import NativeKernels, NativeLinear
+from model.kernels.native import NativeKernels
+from model.kernels.native_linear import NativeLinear
 from model.kernels.plain import Kernels, Linear
 from model.kernels.tuning import fastest
 from model.spans import Span

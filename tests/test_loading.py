@@ -144,14 +144,24 @@ def test_a_path_that_is_no_checkpoint_is_explained(source, message):
         Checkpoint.locate(source)
 
 
-@pytest.mark.parametrize(("gigabytes", "way_out"), [(20, "--dtype bfloat16"), (2, "--model demo")])
+@pytest.mark.parametrize(
+    ("gigabytes", "way_out"),
+    [
+        (20, "big --device cpu$"),
+        (12, "--quantize int8"),
+        (8, "--quantize int4"),
+        (2, "--model demo"),
+    ],
+)
 def test_too_little_memory_gives_a_command_that_fits(folder, monkeypatch, gigabytes, way_out):
     edit_config(folder, **EIGHT_B)
     monkeypatch.setattr(hardware, "free_bytes", lambda device: gigabytes * 10**9)
     with pytest.raises(
-        LoadError, match=f"needs 33.7 GB.* {gigabytes}.0 GB free.*unmask serve .*{way_out}"
+        LoadError, match=f"needs 32.6 GB.* {gigabytes}.0 GB free.*unmask serve .*{way_out}"
     ):
-        make_plan("big", Checkpoint(folder).architecture, False, torch.device("cpu"), "float32")
+        make_plan(
+            "big", Checkpoint(folder).architecture, True, torch.device("cpu"), "float32", eager=True
+        )
 
 
 def test_too_little_disk_stops_a_download_before_it_begins(folder, monkeypatch):

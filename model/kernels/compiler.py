@@ -19,6 +19,8 @@ _FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared",
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 _SIGNATURES = {
     "linear": "ppipiiii",
+    "linear_int8": "ppppppiiiii",
+    "quantize": "pppiiii",
     "rms_norm": "pppiid",
     "rotate": "ppiiiii",
     "swiglu": "ppii",
@@ -49,7 +51,8 @@ def native_library(target: str = "-march=native") -> ctypes.CDLL | None:
 def _load(command: list[str]) -> ctypes.CDLL:
     # The macros name the compiler and the CPU's features, so a home folder can serve many hosts.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-    recipe = repr((command, sorted(macros.splitlines()), _SOURCE.read_text()))
+    sources = [file.read_text() for file in sorted(_SOURCE.parent.glob("*.c"))]
+    recipe = repr((command, sorted(macros.splitlines()), sources))
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "unmask"
     cached = home / f"native-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:

@@ -20,7 +20,7 @@
 #define PANEL (2 * LANES) /* columns of a tile */
 #define TILE_ROWS 6       /* 12 sums, 2 weights and 1 input fit AVX2's 16 registers */
 #define ROW_BLOCK 96      /* input rows that stay in cache while the weights stream past */
-#define DEPTH 192         /* weight rows that stay in L1 while the tiles use them */
+#define DEPTH 288         /* weight rows that stay in L1 while the tiles use them */
 #define THREADED 16384    /* values below which waking the other threads costs more */
 
 #define INLINE static inline __attribute__((always_inline))
@@ -73,37 +73,57 @@ INLINE void tile(const int rows, const float *x, i64 x_row, i64 x_depth, const f
     }
 }
 
-/* Covers `rows` with tiles of nearly equal height, each compiled for its own height. */
-#define FOR_EACH_TILE(rows, CALL)                                                 \
-    for (i64 t = 0, r = 0, tiles = CEIL_DIV(rows, TILE_ROWS); t < tiles; t++) {   \
-        i64 height = CEIL_DIV(rows - r, tiles - t);                               \
-        switch (height) {                                                         \
-        case 1: CALL(1); break;                                                   \
-        case 2: CALL(2); break;                                                   \
-        case 3: CALL(3); break;                                                   \
-        case 4: CALL(4); break;                                                   \
-        case 5: CALL(5); break;                                                   \
-        default: CALL(6);                                                         \
-        }                                                                         \
-        r += height;                                                              \
+/* As `tile`, for any number of rows: in tiles of nearly equal height, each compiled for its own.
+ * The tiles share out the prefetch of `bytes` for each k. */
+static __attribute__((noinline)) void product(i64 rows, const float *x, i64 x_row, i64 x_depth,
+                                              const floats *w, i64 depth, float *y, i64 y_row,
+                                              int add, const char *ahead, i64 bytes) {
+    int tiles = CEIL_DIV((int)rows, TILE_ROWS), pace = CEIL_DIV((int)bytes, tiles);
+    int least = (int)rows / tiles, taller = (int)rows % tiles;
+    for (int t = 0; t < tiles; t++) {
+        int height = least + (t < taller);
+#define TILE(n) tile(n, x, x_row, x_depth, w, depth, y, y_row, add, ahead, pace)
+        switch (height) {
+        case 1: TILE(1); break;
+        case 2: TILE(2); break;
+        case 3: TILE(3); break;
+        case 4: TILE(4); break;
+        case 5: TILE(5); break;
+        default: TILE(6);
+        }
+        x += height * x_row, y += height * y_row, ahead += pace * depth;
     }
-
-/* As `tile`, for any number of rows. The tiles share out the prefetch of `bytes` for each k. */
-static __attribute__((noinline)) void
-product(i64 rows, const float *x, i64 x_row, i64 x_depth, const floats *w, i64 depth,
-        float *y, i64 y_row, int add, const char *ahead, i64 bytes) {
-    i64 pace = CEIL_DIV(bytes, CEIL_DIV(rows, TILE_ROWS));
-#define TILE(n)                                                                   \
-    tile(n, x + r * x_row, x_row, x_depth, w, depth, y + r * y_row, y_row, add,   \
-         ahead + t * pace * depth, pace)
-    FOR_EACH_TILE(rows, TILE)
 }
 
-/* y[rows][outputs] (+)= x[rows][inputs] times weights packed as [panel][input][PANEL].
- * In bfloat16, a 32-bit word holds the columns j and j + LANES. */
-void linear(const float *x, const char *weights, i64 is_bfloat16, float *y, i64 add, i64 rows,
+enum { FLOAT32, BFLOAT16, INT4 };
+#define GROUP 32 /* int4 inputs that share a scale. It divides DEPTH. */
+
+/* `depth` rows of a panel in float32. In bfloat16, a word holds the columns j and j + LANES. In
+ * int4, a column has for each group a word of bfloat16 (scale, zero) and then words of 8 codes. */
+INLINE const floats *widen(const ints *stored, i64 format, i64 depth, floats *widened) {
+    if (format == FLOAT32) return (const floats *)stored;
+    for (i64 k = 0; format == BFLOAT16 && k < depth; k++) {
+        widened[2 * k] = (floats)(stored[k] << 16);
+        widened[2 * k + 1] = (floats)(stored[k] & ~0xffff);
+    }
+    for (i64 k = 0; format == INT4 && k < depth; k += GROUP, stored += 2 * (1 + GROUP / 8))
+        for (int half = 0; half < 2; half++) {
+            floats scale = (floats)(stored[half] << 16);
+            floats lowest = (floats)(stored[half] & ~0xffff) - 8 * scale;
+#pragma GCC unroll 32
+            for (int i = 0; i < GROUP; i++) {
+                ints code = stored[2 * (1 + i / 8) + half] >> 4 * (i % 8) & 15;
+                widened[2 * (k + i) + half] = __builtin_convertvector(code, floats) * scale + lowest;
+            }
+        }
+    return widened;
+}
+
+/* y[rows][outputs] (+)= x[rows][inputs] times weights packed as [panel][input][PANEL]. */
+void linear(const float *x, const char *weights, i64 format, float *y, i64 add, i64 rows,
             i64 inputs, i64 outputs) {
-    i64 bytes = PANEL * (is_bfloat16 ? 2 : 4);
+    i64 bits = format == FLOAT32 ? 32 : format == BFLOAT16 ? 16 : 4 + 32 / GROUP;
+    i64 bytes = PANEL * bits / 8;
 #pragma omp parallel if (rows * inputs * outputs > 16 * THREADED)
     for (i64 row = 0; row < rows; row += ROW_BLOCK) {
 #pragma omp for schedule(guided) nowait
@@ -112,18 +132,17 @@ void linear(const float *x, const char *weights, i64 is_bfloat16, float *y, i64 
                 floats widened[2 * DEPTH] __attribute__((aligned(64)));
                 i64 depth = MIN(DEPTH, inputs - k);
                 const char *stored = weights + (panel * inputs + k) * bytes;
-                for (i64 i = 0; is_bfloat16 && i < depth; i++) {
-                    ints pair = ((const ints *)stored)[i];
-                    widened[2 * i] = (floats)(pair << 16);
-                    widened[2 * i + 1] = (floats)(pair & ~0xffff);
-                }
                 product(MIN(ROW_BLOCK, rows - row), x + row * inputs + k, inputs, 1,
-                        is_bfloat16 ? widened : (const floats *)stored, depth,
+                        widen((const ints *)stored, format, depth, widened), depth,
                         y + row * outputs + panel * PANEL, outputs, add || k,
                         stored + depth * bytes, bytes);
             }
     }
 }
+
+#ifdef __AVX2__
+#include "native_int8.c"
+#endif
 
 /* ---- Row by row --------------------------------------------------------------------------- */
 

@@ -1,4 +1,4 @@
-"""The Python side of native.c. All tensors here are contiguous float32 on the CPU."""
+"""A layer's other operations on native.c. All tensors here are contiguous float32 on the CPU."""
 
 from __future__ import annotations
 
@@ -6,67 +6,15 @@ import ctypes
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from model.architecture import Architecture
-from model.kernels.plain import Attend, Kernels, Linear
+from model.kernels.plain import Attend, Kernels
 from model.spans import Span
 
 
 def empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32)
-
-
-def in_panels(weight: Tensor, width: int) -> Tensor:
-    """[outputs, inputs] as [panels, width, inputs], the last panel filled with zeros."""
-    spare = -len(weight) % width
-    return (F.pad(weight, (0, 0, 0, spare)) if spare else weight).unflatten(0, (-1, width))
-
-
-class PanelLinear(Linear):
-    """A product whose kernel writes whole panels of outputs, and can add to what is there."""
-
-    name = "native"
-
-    def __init__(self, library: ctypes.CDLL, packed: Tensor, shape: torch.Size) -> None:
-        super().__init__(packed)
-        self.library = library
-        self.outputs, self.inputs = shape
-        self.padded = self.outputs + -self.outputs % library.panel_width()
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if residual is None or self.padded != self.outputs:
-            return super().forward(x, residual)
-        self.run(x, residual, add=True)
-        return residual
-
-    def multiply(self, x: Tensor) -> Tensor:
-        y = empty(x.shape[0], self.padded)
-        self.run(x, y, add=False)
-        return y if self.padded == self.outputs else y[:, : self.outputs].contiguous()
-
-    def run(self, x: Tensor, y: Tensor, add: bool) -> None:
-        raise NotImplementedError
-
-
-class NativeLinear(PanelLinear):
-    """Float32 arithmetic. Bfloat16 weights stay so, and are widened, exactly, as they are used."""
-
-    def __init__(self, library: ctypes.CDLL, weight: Tensor) -> None:
-        panels = in_panels(weight, library.panel_width())
-        self.is_bfloat16 = weight.dtype == torch.bfloat16
-        if self.is_bfloat16:
-            packed = panels.unflatten(1, (2, -1)).permute(0, 3, 2, 1)
-        else:
-            packed = panels.float().transpose(1, 2)
-        super().__init__(library, packed.contiguous(), weight.shape)
-
-    def run(self, x: Tensor, y: Tensor, add: bool) -> None:
-        self.library.linear(
-            x.data_ptr(), self.weight.data_ptr(), self.is_bfloat16, y.data_ptr(), add,
-            x.shape[0], self.inputs, self.padded,
-        )  # fmt: skip
 
 
 class NativeKernels(Kernels):

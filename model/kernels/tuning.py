@@ -44,15 +44,17 @@ def fastest(
     for make in candidates:
         try:
             error = (make(weight)(x) - expected).norm() / expected.norm()
-            if not error < (1e-3 if dtype == torch.float32 else 3e-2):
+            if not error < (3e-3 if dtype == torch.float32 else 3e-2):
                 raise RuntimeError(f"its result is off by {error:.1%}")
             trials[make] = [make(weight.clone()) for _ in range(copies)]
         except (AttributeError, RuntimeError, TypeError) as problem:
             log.debug("a matrix kernel is unusable here: %s", problem)
 
     seconds = dict.fromkeys(trials, float("inf"))
-    for _ in range(_ROUNDS):
+    for round_ in range(_ROUNDS):
         for make, linears in trials.items():
+            if round_ > 1 and seconds[make] > 3 * min(seconds.values()):
+                continue  # it has lost, and is the slowest to time
             began = time.perf_counter()
             [linear(x) for linear in linears][-1][0, 0].item()  # .item() waits for a GPU
             seconds[make] = min(seconds[make], time.perf_counter() - began)

@@ -23,8 +23,11 @@ _GAUGES = {
     "running": ("requests_running", "Requests that have started and not ended."),
     "cache_used": ("cache_used_tokens", "Slots of the K/V pool that are reserved."),
     "cache_tokens": ("cache_capacity_tokens", "The size of the K/V pool."),
+    "draft_length": ("speculation_draft_length", "Steps that a request now guesses ahead."),
 }
 _COUNTERS = {
+    "drafted": ("speculation_drafted", "Steps that were guessed ahead."),
+    "accepted": ("speculation_accepted", "Guessed steps that were right."),
     "passes": ("forward_passes", "Forward passes of the model."),
     "rows": ("forward_tokens", "Tokens that went through the model."),
     "seconds": ("forward_seconds", "Time spent in forward passes."),

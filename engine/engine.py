@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import dataclasses
 import itertools
 import logging
 import threading
@@ -15,7 +14,7 @@ from typing import Any
 
 from engine.admission import make_job
 from engine.errors import EngineError, EngineUnavailable, InvalidRequest, QueueFull, RequestTimeout
-from engine.messages import Abort, Failed, ModelInfo, Started, Tick
+from engine.messages import Abort, Failed, ModelInfo, Started, Tick, Totals
 from engine.mock import MockTokenizer
 from engine.options import EngineOptions
 from engine.params import REQUEST_ID, SamplingParams, resolve
@@ -144,17 +143,23 @@ class LLMEngine:
                 "worker_pid": self._worker and self._worker.pid,
             } | ({} if serving else {"error": self._cause})
 
+    @property
+    def model_info(self) -> ModelInfo:
+        with self._lock:
+            return self._require_worker()[1]
+
     def stats(self) -> dict[str, float]:
         """Totals since the engine was made, and present levels."""
         with self._lock:
             started = sum(request.started_at is not None for request in self._requests.values())
             tick = self._last_tick if self._requests else None
             return {
-                **dict.fromkeys(("passes", "lane_passes", "rows", "seconds", "restarts"), 0),
+                **dict.fromkeys([*vars(Totals()), "restarts"], 0),
                 **self._totals,
                 "running": started,
                 "waiting": len(self._requests) - started,
                 "cache_used": tick.cache_used if tick else 0,
+                "draft_length": tick.draft_length if tick else 0,
                 "cache_tokens": self._model[0].cache_tokens if self._model else 0,
             }
 
@@ -234,7 +239,7 @@ class LLMEngine:
                 request.started_at = time.monotonic()
             return
         with self._lock:
-            self._totals.update(dataclasses.asdict(report.totals))
+            self._totals.update(vars(report.totals))
             self._last_tick = report
         for event in report.events:
             if not (target := self._requests.get(event.key)):

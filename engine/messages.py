@@ -21,6 +21,8 @@ class Job:
     steps_per_block: int
     stop_ids: tuple[int, ...] = ()
     threshold: float | None = None
+    factor: float | None = None
+    entropy_bound: float | None = None
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -106,6 +108,8 @@ class Totals:
     passes: int = 0
     lane_passes: int = 0  # the sum of the passes' batch sizes
     rows: int = 0
+    drafted: int = 0
+    accepted: int = 0
     seconds: float = 0.0
 
 
@@ -113,8 +117,8 @@ class Totals:
 class Tick:
     events: tuple[Progress | Failed, ...]
     totals: Totals
-    running: int
     cache_used: int
+    draft_length: int
 
 
 Report = Loading | LoadFailed | Ready | Started | Tick

@@ -13,6 +13,7 @@ from engine.params import DECODING_FIELDS, SamplingParams, check_fields, resolve
 
 MAX_BATCH = 64  # with no --max-batch, the cache's memory is what limits a batch below this
 _SECONDS = number(0, 1e6, above=True)
+_DEPTH = matching("auto|off|[1-9]|1[0-6]", "auto, off or a depth from 1 to 16")
 _NAME = text(1, 4096)
 
 
@@ -56,6 +57,14 @@ class EngineOptions(Options):
     )
     dtype: str = column(
         choice("auto", "float32", "bfloat16", "float16"), "the type of the arithmetic", "auto"
+    )
+    quantize: str = column(
+        choice("none", "int8", "int4"), "int8 is faster; int4 takes the least memory", "none"
+    )
+    self_speculation: str = column(
+        Kind(_DEPTH.schema, lambda name, value: _DEPTH.check(name, str(value))),
+        "steps to try in one pass, which never changes the tokens: auto, off or 1 to 16",
+        "auto",
     )
     eager: bool = column(BOOLEAN, "no compiled kernels and no CUDA graphs", False)
     timeout: float = column(_SECONDS, "seconds that a request may take", 600.0)

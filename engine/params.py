@@ -23,7 +23,7 @@ DEFAULT_MAX_TOKENS = 128
 OPEN_ENDED_WINDOW = 256
 OPEN_ENDED_THRESHOLD = 0.9
 # How many positions a step commits. A request follows one of these; `steps` yields to the rest.
-RULES = ("steps", "threshold")
+RULES = ("steps", "threshold", "factor", "entropy_bound")
 
 
 def _request(kind: Kind, about: str, fallback: Any = None) -> Any:
@@ -58,6 +58,12 @@ class SamplingParams:
     steps: int | None = _decoding(COUNT, "Steps for max_tokens tokens; by default one each.")
     threshold: float | None = _decoding(
         number(0, 1, above=True), "Commit every position at least this sure."
+    )
+    factor: float | None = _decoding(
+        number(0, 1e6, above=True), "Commit n positions if all are 1 - factor / (n + 1) sure."
+    )
+    entropy_bound: float | None = _decoding(
+        number(0, 1e6), "Commit while the entropies, less the largest, sum to at most this."
     )
     temperature: float | None = _decoding(number(0, 100), "0 is greedy.", 0.0)
     top_p: float | None = _decoding(number(0, 1), "Sample within this much of the mass.", 1.0)
@@ -136,6 +142,10 @@ def _resolve_schedule(values: dict[str, Any]) -> None:
         raise InvalidRequest(f"give {rules[0]} or {rules[1]}, not both", rules[1])
     if rules:
         values["steps"] = None
+    if rules == ["entropy_bound"] and values["remasking"] == "random":
+        raise InvalidRequest(
+            "entropy_bound orders by entropy, so remasking cannot be random", "remasking"
+        )
 
     if values["open_ended"]:
         if values["suffix_window"] is None:

@@ -17,6 +17,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine.messages import Failed, Job, Tick
+from engine.worker.controller import FixedController
 from engine.worker.diffusion import DiffusionLane
 from engine.worker.scheduler import Scheduler
 
@@ -150,7 +151,9 @@ def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, **more):
 class Loop:
     """The worker's scheduler in this process, keeping what it reports."""
 
-    def __init__(self, runner, jobs=(), cache_tokens=4096, max_batch=16, token_budget=4096, **more):
+    def __init__(
+        self, runner, jobs=(), cache_tokens=4096, max_batch=16, token_budget=4096, controller=None
+    ):
         self.canvases, self.nfe, self.failures, self.finished = {}, {}, {}, []
         self.scheduler = Scheduler(
             runner,
@@ -158,7 +161,7 @@ class Loop:
             cache_tokens=cache_tokens,
             max_batch=max_batch,
             token_budget=token_budget,
-            **more,
+            controller=controller or FixedController(0),
         )
         for each in jobs:
             self.add(each)
@@ -191,7 +194,7 @@ def decode(runner, job, **options):
     return loop.canvases[job.key]
 
 
-def load_runner(folder, dtype="float32", device="cpu", banned=(MASK,), **options):
+def load_runner(folder, dtype="float32", device="cpu", banned=(MASK,), capture=None, **options):
     import torch
 
     from model.checkpoint import Checkpoint
@@ -208,6 +211,6 @@ def load_runner(folder, dtype="float32", device="cpu", banned=(MASK,), **options
         dtype,
         **options,
     )
-    runner = Runner(load_transformer(checkpoint, plan), 4096, banned)
+    runner = Runner(load_transformer(checkpoint, plan), 4096, banned, capture=capture)
     runner.pool.fill_(float("nan"))  # so that reading a slot that was never written shows
     return runner

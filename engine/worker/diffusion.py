@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from engine.messages import OPEN, Job, Progress
 from engine.worker import rules
@@ -13,14 +14,18 @@ from model.spans import Prediction, Sampling, Span
 class DiffusionLane:
     block: range  # the positions being decoded
     open: list[int]  # those of them that are still masked
+    leftovers: dict[int, Prediction]  # the last step's predictions for those
     block_step: int
 
     def __init__(self, job: Job, mask_id: int) -> None:
         self.job, self.key, self.mask_id = job, job.key, mask_id
-        self.sampling = Sampling(job.temperature, job.top_p, job.top_k, job.seed)
+        self.sampling = Sampling(
+            job.temperature, job.top_p, job.top_k, job.seed, job.entropy_bound is not None
+        )
         self.canvas = list(job.prompt)
         self.step = self.passes = 0
         self.finished = False
+        self.accepted: int | None = None
         self._begin_block(len(job.prompt))
 
     @property
@@ -31,27 +36,49 @@ class DiffusionLane:
     def at_boundary(self) -> bool:
         return self.block_step == 0 or self.job.cache == "none"
 
-    def spans(self, slots: range | None) -> list[Span]:
+    def spans(self, slots: range | None, draft_length: int) -> list[Span]:
+        """The present state, then guesses at the next ones from the predictions in hand."""
+        spans = [self._span(slots)]
+        left = self.leftovers
+        for ahead in range(draft_length if left else 0):
+            chosen = rules.commits(self.job, left, self.block_step + ahead, self.step + ahead)
+            left = {at: prediction for at, prediction in left.items() if at not in chosen}
+            if not left:
+                break
+            last = spans[-1]
+            tokens = [chosen.get(at, token) for at, token in enumerate(last.tokens, last.start)]
+            spans.append(replace(last, tokens=tokens, wanted=tuple(left), step=last.step + 1))
+        return spans
+
+    def advance(
+        self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
+    ) -> list[Progress]:
+        """One ordinary step, and another for as long as the next guess is what came of it."""
+        self.passes += 1
+        self.accepted = 0 if self.leftovers else None
+        events = self._step(dict(zip(self.open, results[0], strict=True)))
+        for accepted, (guess, result) in enumerate(zip(spans[1:], results[1:], strict=True), 1):
+            if self.finished or guess != self._span(guess.slots):
+                break
+            events += self._step(dict(zip(self.open, result, strict=True)))
+            self.accepted = accepted
+        return events
+
+    def _span(self, slots: range | None) -> Span:
         if self.at_boundary:
             start, stop = 0, len(self.canvas)
         else:
             start = self.block.start
             stop = self.block.stop if self.job.cache == "dual" else len(self.canvas)
-        return [
-            Span(
-                self.canvas[start:stop],
-                start,
-                wanted=tuple(self.open),
-                slots=slots,
-                keep=self.at_boundary,
-                sampling=self.sampling,
-                step=self.step,
-            )
-        ]
-
-    def advance(self, results: Sequence[Sequence[Prediction]]) -> list[Progress]:
-        self.passes += 1
-        return self._step(dict(zip(self.open, results[0], strict=True)))
+        return Span(
+            self.canvas[start:stop],
+            start,
+            wanted=tuple(self.open),
+            slots=slots,
+            keep=self.at_boundary and slots is not None,
+            sampling=self.sampling,
+            step=self.step,
+        )
 
     def _step(self, predictions: dict[int, Prediction]) -> list[Progress]:
         if any(math.isnan(prediction.doubt) for prediction in predictions.values()):
@@ -60,6 +87,7 @@ class DiffusionLane:
         for position, token in chosen.items():
             self.canvas[position] = token
         self.open = [position for position in self.open if position not in chosen]
+        self.leftovers = {position: predictions[position] for position in self.open}
         self.step += 1
         self.block_step += 1
 
@@ -85,7 +113,7 @@ class DiffusionLane:
             end = min(end, self.block.stop + job.suffix_window)
         self.canvas += [self.mask_id] * (end - len(self.canvas))
         self.open = list(self.block)  # by position: the prompt may hold the mask's id too
-        self.block_step = 0
+        self.leftovers, self.block_step = {}, 0
 
     def _progress(self) -> Progress:
         still_open = set(self.open)

@@ -12,6 +12,7 @@ from model.spans import Prediction, Span
 class Lane(Protocol):
     key: int
     finished: bool
+    accepted: int | None  # drafts that its last pass confirmed; None if it could carry none
 
     @property
     def cache_tokens(self) -> int:
@@ -21,10 +22,12 @@ class Lane(Protocol):
     def at_boundary(self) -> bool:
         """Whether its cache can be taken away now, at no cost and with no change of tokens."""
 
-    def spans(self, slots: range | None) -> list[Span]:
+    def spans(self, slots: range | None, draft_length: int) -> list[Span]:
         """The work that it needs next. Asking changes nothing."""
 
-    def advance(self, results: Sequence[Sequence[Prediction]]) -> list[Progress]:
+    def advance(
+        self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
+    ) -> list[Progress]:
         """Take the predictions for those spans, and move on."""
 
 

@@ -10,6 +10,7 @@ from multiprocessing.queues import Queue
 from engine.messages import Abort, Command, Job, LoadFailed, Loading, ModelInfo, Ready, Report
 from engine.options import EngineOptions
 from engine.worker.backend import Backend
+from engine.worker.controller import AdaptiveController, Controller, FixedController
 from engine.worker.mock import load_mock
 from engine.worker.scheduler import Scheduler
 from model.errors import LoadError
@@ -37,6 +38,7 @@ def serve(
         cache_tokens=backend.info.cache_tokens,
         max_batch=options.batch_limit,
         token_budget=backend.token_budget,
+        controller=_controller(options),
     )
     send(Ready(backend.info))
 
@@ -50,6 +52,13 @@ def serve(
                 return
         scheduler.step()
         heartbeat()
+
+
+def _controller(options: EngineOptions) -> Controller:
+    depth = options.self_speculation
+    if depth == "auto" and not options.mock:
+        return AdaptiveController()
+    return FixedController(int(depth) - 1 if depth.isdigit() else 0)
 
 
 def _drain(commands: Queue[Command], block: bool) -> Iterator[Command]:

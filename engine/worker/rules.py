@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 from engine.messages import Job
 from model.noise import uniform
@@ -18,7 +19,10 @@ def commits(
             position: prediction._replace(doubt=1 / uniform(b"order", job.seed, position, step) - 1)
             for position, prediction in predictions.items()
         }
-    ranked = sorted(predictions.items(), key=lambda item: item[1].doubt)
+    if job.entropy_bound is None:
+        ranked = sorted(predictions.items(), key=lambda item: item[1].doubt)
+    else:
+        ranked = sorted(predictions.items(), key=lambda item: item[1].entropy)
     count = _count(job, [prediction for _, prediction in ranked], block_step)
     return {position: prediction.token for position, prediction in ranked[: max(1, count)]}
 
@@ -26,5 +30,11 @@ def commits(
 def _count(job: Job, ranked: list[Prediction], block_step: int) -> int:
     if job.threshold is not None:
         return sum(prediction.confidence >= job.threshold for prediction in ranked)
+    if job.factor is not None:
+        return sum(p.confidence >= 1 - job.factor / (n + 1) for n, p in enumerate(ranked, 1))
+    if job.entropy_bound is not None:
+        # In this order the largest is the last, so sum - max is the sum of those before it.
+        before = accumulate((prediction.entropy for prediction in ranked[:-1]), initial=0.0)
+        return sum(total <= job.entropy_bound for total in before)
     quota, remainder = divmod(job.block_length, job.steps_per_block)
     return quota + (block_step < remainder)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from engine.messages import Failed, Progress, Started, Tick, Totals
+from engine.worker.controller import Controller
 from engine.worker.lane import Lane, Runner
 from model.slots import SlotAllocator
 from model.spans import Span
@@ -31,8 +32,10 @@ class Scheduler:
         cache_tokens: int,
         max_batch: int,
         token_budget: int,
+        controller: Controller,
     ) -> None:
-        self.runner, self.send = runner, send
+        self.runner, self.send, self.controller = runner, send, controller
+        self.batch = self.draft_length = 0  # of the present tick
         self.max_batch, self.token_budget = max_batch, token_budget
         self.pool = SlotAllocator(cache_tokens)
         self.waiting: dict[int, Lane] = {}  # in order of arrival
@@ -57,6 +60,8 @@ class Scheduler:
 
     def step(self) -> None:
         self._admit()
+        self.batch = len(self.running)
+        self.draft_length = self.controller.length(self.batch)
         work = self._plan()
         if starting := tuple(lane.key for lane, _ in work if lane.key in self.unstarted):
             self.unstarted.difference_update(starting)
@@ -64,7 +69,7 @@ class Scheduler:
         events = self._run(work) if work else []
         # Waking the parent costs a small model much of a step, so quiet ticks are summed up.
         if events or self.idle or self.totals.seconds > 0.5:
-            self.send(Tick(tuple(events), self.totals, len(self.running), self.pool.used))
+            self.send(Tick(tuple(events), self.totals, self.pool.used, self.draft_length))
             self.totals = Totals()
 
     def _admit(self) -> None:
@@ -80,7 +85,7 @@ class Scheduler:
         work: Work = []
         room = self.token_budget
         for lane, slots in self.running.values():
-            spans = lane.spans(slots)
+            spans = lane.spans(slots, self.draft_length)
             if _rows(spans) <= room or not work:
                 work.append((lane, spans))
                 room -= _rows(spans)
@@ -99,21 +104,32 @@ class Scheduler:
                 self.token_budget = max(1, _rows(spans) // 2)
             log.warning("a batch of %d failed (%s); running each alone", len(work), error)
         else:
-            self.totals.passes += 1
-            self.totals.lane_passes += len(work)
-            self.totals.rows += _rows(spans)
-            self.totals.seconds += time.perf_counter() - began
             events: list[Progress | Failed] = []
             for lane, lane_spans in work:
                 own = list(islice(results, len(lane_spans)))
                 try:
-                    events += lane.advance(own)
+                    events += lane.advance(lane_spans, own)
                     self._requeue(lane)
                 except Exception as error:
                     events.append(self._fail(lane, error))
+            self._record(work, time.perf_counter() - began)
             return events
         # Outside the handler, whose traceback keeps the failed pass's tensors alive.
         return [event for item in work for event in self._run([item])]
+
+    def _record(self, work: Work, seconds: float) -> None:
+        rows = sum(_rows(spans) for _, spans in work)
+        drafting = [(lane.accepted, spans) for lane, spans in work if lane.accepted is not None]
+        accepted = [count for count, _ in drafting]
+        if drafting:
+            share = sum(_rows(spans) for _, spans in drafting) / rows
+            self.controller.observe(self.batch, self.draft_length, accepted, seconds * share)
+        self.totals.passes += 1
+        self.totals.lane_passes += len(work)
+        self.totals.rows += rows
+        self.totals.drafted += sum(len(spans) - 1 for _, spans in drafting)
+        self.totals.accepted += sum(accepted)
+        self.totals.seconds += seconds
 
     def _requeue(self, lane: Lane) -> None:
         if lane.finished or lane.at_boundary:

@@ -13,7 +13,7 @@ from engine.options import EngineOptions
 from engine.tokenizer import Tokenizer
 from engine.worker.backend import Backend
 from engine.worker.diffusion import DiffusionLane
-from model import hardware
+from model import graphs, hardware
 from model.checkpoint import Checkpoint
 from model.errors import LoadError
 from model.loader import load_transformer
@@ -46,11 +46,17 @@ def load_model(
         raise LoadError(str(error)) from error
 
     dtype = previous.dtype if previous else options.dtype
-    plan = make_plan(name, architecture, checkpoint.is_bfloat16, device, dtype, options.eager)
+    plan = make_plan(
+        name, architecture, checkpoint.is_bfloat16, device, dtype, options.quantize, options.eager
+    )
     model = load_transformer(checkpoint, plan, report)
     cache_tokens = _cache_tokens(plan, previous.cache_tokens if previous else None, options)
     unknown_ids = set(range(architecture.vocab_size)) - tokenizer.known_ids()
-    runner = Runner(model, cache_tokens, sorted({architecture.mask_id, *unknown_ids}), heartbeat)
+    banned, capture = sorted({architecture.mask_id, *unknown_ids}), None
+    if device.type == "cuda" and not options.eager:
+        report("capturing CUDA graphs")
+        capture = graphs.cuda_graph_capture()
+    runner = Runner(model, cache_tokens, banned, heartbeat, capture)
     runner.run([Span([architecture.mask_id], 0, wanted=[0])])  # a broken kernel fails the load
 
     info = ModelInfo(
@@ -63,7 +69,7 @@ def load_model(
         mask_id=architecture.mask_id,
         stop_ids=(*architecture.stop_ids, *tokenizer.ids_of(architecture.stop_tokens)),
         cache_tokens=cache_tokens,
-        kernels=model.head.name,
+        kernels=str(model.get_submodule("layers.0.qkv").name),
     )
     make_lane = partial(DiffusionLane, mask_id=architecture.mask_id)
     return Backend(info, runner, make_lane, _token_budget(plan))

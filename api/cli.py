@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
@@ -11,32 +12,39 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if sys.platform == "win32":
         sys.exit("unmask does not run on Windows itself. Use WSL2: https://aka.ms/wsl")
     from api.settings import ServerOptions, add_flags, read_options
-    from engine import InvalidRequest
+    from benchmarks.options import BenchOptions
+    from engine import EngineError, InvalidRequest
     from engine.options import EngineOptions
 
+    # Each command's own options, the module whose `main` runs it, and what it is for.
+    commands = {
+        "serve": (ServerOptions, "api.server", "serve a model over HTTP (the default)"),
+        "bench": (BenchOptions, "benchmarks.bench", "measure this machine's speed with a model"),
+    }
     parser = argparse.ArgumentParser(
         prog="unmask", description="A fast server for diffusion language models."
     )
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    serve = commands.add_parser(
-        "serve",
-        help="serve a model over HTTP (the default)",
-        epilog="Each flag can also be set as UNMASK_<FLAG>, such as UNMASK_MAX_QUEUE=16.",
-        allow_abbrev=False,  # or a new flag could break an old command
-    )
-    add_flags(serve, EngineOptions, "engine")
-    add_flags(serve, ServerOptions, "server")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, (table, _, about) in commands.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=about,
+            description=f"{name}: {about}. The commands are {', '.join(commands)}.",
+            epilog="Each flag can also be set as UNMASK_<FLAG>, such as UNMASK_MAX_QUEUE=16.",
+            allow_abbrev=False,  # or a new flag could break an old command
+        )
+        add_flags(subparser, EngineOptions, "engine")
+        add_flags(subparser, table, name)
 
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or words[0].startswith("-"):
         words.insert(0, "serve")
     flags = parser.parse_args(words)
+    table, module, _ = commands[flags.command]
     try:
         engine_options = read_options(EngineOptions, flags)
-        server_options = read_options(ServerOptions, flags)
-    except InvalidRequest as error:
-        parser.exit(2, f"unmask: {error}\n")
-
-    from api.server import serve_forever
-
-    serve_forever(engine_options, server_options)
+        importlib.import_module(module).main(engine_options, read_options(table, flags))
+    except EngineError as error:
+        parser.exit(2 if isinstance(error, InvalidRequest) else 1, f"unmask: {error}\n")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.1
 _SPARE_THREADS = 64  # for /health, 429s and aborts while every admitted request holds a thread
 
 
-def serve_forever(engine_options: EngineOptions, options: ServerOptions) -> None:
+def main(engine_options: EngineOptions, options: ServerOptions) -> None:
     listener = _listen(options.host, options.port)
     settings = gunicorn_settings(engine_options, options) | {"bind": f"fd://{listener.detach()}"}
 

@@ -1,0 +1,79 @@
+"""The benchmarks' models, made on first use and kept in the user's cache folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from model import families
+from model.checkpoint import BUNDLED
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EIGHT_B = {
+    "d_model": 4096,
+    "n_layers": 32,
+    "n_heads": 32,
+    "n_kv_heads": 32,
+    "mlp_hidden_size": 12288,
+    "vocab_size": 126464,
+    "embedding_size": 126464,
+    "rope_theta": 500000.0,
+}
+HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unmask" / "benchmarks"
+
+
+def smol_llada() -> Path:
+    """SmolLM2-135M's weights in LLaDA's layout: real statistics and a real vocabulary, but it
+    was never trained to denoise, so its text is noise."""
+
+    def make(folder: Path) -> None:
+        from transformers import AutoTokenizer, LlamaForCausalLM
+
+        from model.demo.llada_layout import save_as_llada
+
+        model = LlamaForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
+        # Token 16 is <empty_output>, a special token that the chat model does not use.
+        save_as_llada(model, folder, mask_id=16, eos_id=2, dtype=torch.bfloat16)
+        AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+
+    return _cached("smol-llada", make)
+
+
+def random_8b() -> Path:
+    """LLaDA-8B's shape in bfloat16, 16 GB in shards, with the demo's tokenizer."""
+
+    def make(folder: Path) -> None:
+        shutil.copytree(BUNDLED["demo"], folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        config = json.loads((folder / "config.json").read_text()) | EIGHT_B
+        (folder / "config.json").write_text(json.dumps(config))
+        tensors = list(families.describe(config).tensors().items())
+        generator, files = torch.Generator().manual_seed(0), {}
+        # Slices of one long draw: eight billion draws would take minutes.
+        draws = torch.randn(2**29, generator=generator, dtype=torch.bfloat16).mul_(0.02)
+        for first in range(0, len(tensors), 30):
+            shard = {}
+            for name, shape in tensors[first : first + 30]:
+                size = torch.Size(shape).numel()
+                start = int(torch.randint(len(draws) - size, (), generator=generator))
+                shard[name] = draws[start : start + size].view(shape) + (len(shape) == 1)
+                files[name] = f"model-{first // 30:02}.safetensors"
+            save_file(shard, folder / files[name])
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    return _cached("random-8b", make)
+
+
+def _cached(name: str, make: Callable[[Path], None]) -> Path:
+    folder, partial = HOME / name, HOME / f"{name}.partial"
+    if not folder.exists():
+        print(f"making {folder}", flush=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        make(partial)
+        partial.rename(folder)
+    return folder

@@ -1,0 +1,14 @@
+"""What HTTP and the queues cost: whole requests under --mock, on one kept-alive connection."""
+
+from __future__ import annotations
+
+from benchmarks.harness import Client, Server, interleaved, machine
+
+if __name__ == "__main__":
+    print(machine())
+    with Server("--mock", log_level="info") as server, Client(server.port) as client:
+        seconds = interleaved({"request": lambda: client.post({"prompt": "Hello"})}, 3000)
+        print(
+            f"ready in {server.start_seconds:.2f} s; "
+            f"median request {1000 * seconds['request']:.2f} ms"
+        )

@@ -1,0 +1,48 @@
+"""20,000 mixed requests to the demo model, watching both processes for growth."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from benchmarks.harness import Client, Json, Server
+from model.demo import tasks
+
+ROUNDS, REQUESTS, CLIENTS = 10, 2000, 8
+
+
+def send(port: int, number: int) -> int | str:
+    rng = random.Random(number)
+    prompt, path = tasks.draw(rng).prompt, "/generate"
+    body: Json = {
+        "prompt": prompt,
+        "max_tokens": 32,
+        "threshold": 0.7,
+        "stream": rng.random() < 0.5,
+    }
+    if number % 10 == 0:
+        path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": prompt}]
+    body |= rng.choice([{}, {}, {"stop": ["5", "tea"]}, {"temperature": 0.5}])
+    if number % 50 == 1:
+        body["max_tokens"] = 33
+    with Client(port) as client:
+        client.send("POST", path, body)
+        return "dropped" if number % 20 == 2 else client.receive()[0]
+
+
+if __name__ == "__main__":
+    with Server("--model", "demo", log_level="info") as server, ThreadPoolExecutor(CLIENTS) as pool:
+        worker, statuses = server.worker(), Counter[int | str]()
+        for done in range(0, ROUNDS * REQUESTS, REQUESTS):
+            statuses.update(pool.map(partial(send, server.port), range(done, done + REQUESTS)))
+            time.sleep(0.5)
+            levels = [
+                f"{name} {p.memory_info().rss / 1e6:.1f} MB, "
+                f"{p.num_threads()} threads, {p.num_fds()} files"
+                for name, p in (("parent", worker.parent()), ("worker", worker))
+            ]
+            print(f"{done + REQUESTS:6}: {'; '.join(levels)}", flush=True)
+        print(dict(statuses))

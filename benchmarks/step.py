@@ -1,0 +1,124 @@
+"""Where a step's time goes, and how time and memory grow with the request. On smol-llada."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.checkpoints import smol_llada
+from benchmarks.harness import Server, interleaved, machine, peak_bytes, workload
+from model.checkpoint import Checkpoint
+from model.graphs import cuda_graph_capture
+from model.loader import load_transformer
+from model.plan import make_plan
+from model.runner import Runner
+from model.spans import Span
+
+
+def load_runner(
+    folder: Path,
+    device: str = "cpu",
+    dtype: str = "float32",
+    quantize: str = "none",
+    graphs: bool = False,
+) -> Runner:
+    checkpoint = Checkpoint(folder)
+    plan = make_plan(
+        folder.name,
+        checkpoint.architecture,
+        checkpoint.is_bfloat16,
+        torch.device(device),
+        dtype,
+        quantize,
+    )
+    return Runner(
+        load_transformer(checkpoint, plan), 4096, capture=cuda_graph_capture() if graphs else None
+    )
+
+
+def block_step(runner: Runner) -> Span:
+    """The middle step of a block of the standard workload, with its cache filled."""
+    tokens = list(range(100, 356))
+    runner.run([Span(tokens, 0, [128], range(256), keep=True)])
+    return Span(tokens[128:160], 128, range(128, 144), range(256))
+
+
+@torch.inference_mode()
+def profile(quantize: str) -> None:
+    runner = load_runner(smol_llada(), quantize=quantize)
+    step, calls = block_step(runner), []
+    hooks = [
+        module.register_forward_pre_hook(lambda linear, args: calls.append((linear, args[0])))
+        for module in runner.model.modules()
+        if hasattr(module, "multiply")
+    ]
+    runner.run([step])
+    for hook in hooks:
+        hook.remove()
+    shape = runner.model.architecture
+    qkv = torch.randn(32, shape.heads + 2 * shape.kv_heads, shape.head_size)
+    attend = runner.model.kernels.attention([step], runner.pool)
+    runs: dict[str, Callable[[], object]] = {
+        "step": lambda: runner.run([step]),
+        "products": lambda: [linear.multiply(x) for linear, x in calls],
+        "attention": lambda: [attend(layer, qkv) for layer in range(shape.layers)],
+    }
+    seconds = interleaved(runs, 41)
+    parts = ", ".join(f"{name} {1000 * value:.1f} ms" for name, value in seconds.items())
+    print(
+        f"quantize {quantize}: {parts}; {seconds['step'] / seconds['products']:.2f}x its products"
+    )
+
+
+def scaling() -> None:
+    folder = smol_llada()
+    shape = Checkpoint(folder).architecture
+    flags = (
+        "--model",
+        folder,
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+        "--self-speculation",
+        "off",
+    )
+    with Server(*flags) as server:
+        first_block = workload() | {"steps": None, "max_nfe": 32, "ignore_eos": True}
+        cases = {
+            f"max_tokens {length}, suffix_window {window}": first_block
+            | {"max_tokens": length, "suffix_window": window}
+            for length, window in ((288, 256), (4096, 256), (4096, None))
+        }
+        seconds = interleaved({name: partial(server.post, body) for name, body in cases.items()}, 3)
+        for name, value in seconds.items():
+            print(f"{name}: {1000 * value / 32:.0f} ms a step, over the first block")
+
+    def multiply_adds(keys: int) -> int:
+        rows = 4 * (keys + 31 * 32)
+        head = 4 * sum(range(33)) * shape.vocab_size * shape.width
+        return rows * (shape.layer_parameters + 2 * shape.layers * keys * shape.width) + head
+
+    with Server(*flags) as server:
+        pid = server.worker().pid
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # forget the load's peak
+        idle = peak_bytes(pid)
+        for prompt in (128, 1280):
+            began = time.perf_counter()
+            server.post(workload() | {"prompt": list(range(100, 100 + prompt)), "ignore_eos": True})
+            print(
+                f"prompt of {prompt}: {time.perf_counter() - began:.1f} s, "
+                f"{(peak_bytes(pid) - idle) / 1e6:.0f} MB over idle, "
+                f"{multiply_adds(prompt + 128) / 1e9:.0f} G multiply-adds"
+            )
+
+
+if __name__ == "__main__":
+    print(machine())
+    profile("none")
+    profile("int8")
+    scaling()

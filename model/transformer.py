@@ -61,13 +61,13 @@ class Transformer(nn.Module):
         """The final hidden states of the wanted rows. `head` turns them into logits."""
         shape, kernels = self.architecture, self.kernels
         x = self.embedding(batch.tokens).to(self.norm.weight.dtype)
-        turns = self.turns[batch.positions]
+        turns = self.turns.index_select(0, batch.positions)
         for number, layer in enumerate(cast(Iterable[Layer], self.layers)):
             qkv = layer.qkv(layer.attention_norm(x)).view(x.shape[0], -1, shape.head_size)
             kernels.rotate(qkv, turns, shape.heads + shape.kv_heads)
             mixed = batch.attend(number, qkv)
-            if number == shape.layers - 1 and batch.wanted is not None:
-                x, mixed = x[batch.wanted], mixed[batch.wanted]  # no later layer reads the rest
+            if number == shape.layers - 1 and batch.wanted is not None:  # nothing reads the rest
+                x, mixed = x.index_select(0, batch.wanted), mixed.index_select(0, batch.wanted)
             x = layer.out(mixed, x)
             x = layer.down(kernels.swiglu(layer.gate_up(layer.mlp_norm(x))), x)
             heartbeat()

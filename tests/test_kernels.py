@@ -71,7 +71,7 @@ def test_attention(library, seed):
             Span([0] * count, start, [], slots, rng.random() < 0.5, rng.choice([0, 0, 1, 4]))
         )
     qkv = 2 * torch.randn(sum(len(span.tokens) for span in spans), kv_heads * (group + 2), size)
-    ours = torch.randn(2, 2 * kv_heads, 800, size)
+    ours = torch.randn(3, 2 * kv_heads, 800, size)
     plain = ours.clone()
     mixed = NativeKernels(library).attention(spans, ours)(1, qkv)
     torch.testing.assert_close(mixed, PLAIN.attention(spans, plain)(1, qkv), atol=1e-4, rtol=1e-4)

@@ -44,9 +44,9 @@ INLINE floats exp_negative(floats x) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves n in the low bits */
     floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
-    floats series = r * (1.0f / 5040) + 1.0f / 720;
-    series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
-    series = ((series * r + 0.5f) * r + 1.0f) * r + 1.0f;
+    floats r2 = r * r; /* in pairs, for a shorter chain of dependent steps */
+    floats high = (r * (1.0f / 5040) + 1.0f / 720) * r2 + (r * (1.0f / 120) + 1.0f / 24);
+    floats series = (high * r2 + (r * (1.0f / 6) + 0.5f)) * r2 + (r + 1.0f);
     return pick(x < -80.0f, splat(0), series * (floats)(((ints)shifted + 127) << 23));
 }
 
@@ -56,7 +56,6 @@ INLINE floats exp_negative(floats x) {
 INLINE void tile(const int rows, const float *x, i64 x_row, i64 x_depth, const floats *w,
                  i64 depth, float *y, i64 y_row, int add, const char *ahead, i64 pace) {
     floats sums[TILE_ROWS][2] = {{{0}}};
-    for (int r = 0; !add && r < rows; r++) memset(y + r * y_row, 0, PANEL * sizeof(float));
     /* Not unrolled: gcc then spills sums to memory, and the product takes half as long again. */
     for (i64 k = 0; k < depth; k++) {
         __builtin_prefetch(ahead + k * pace, 0, 2);
@@ -67,9 +66,11 @@ INLINE void tile(const int rows, const float *x, i64 x_row, i64 x_depth, const f
         }
     }
     for (int r = 0; r < rows; r++) {
+        static const floats zeros[2];
         floats *out = (floats *)(y + r * y_row);
-        out[0] += sums[r][0];
-        out[1] += sums[r][1];
+        const floats *before = add ? out : zeros;
+        out[0] = before[0] + sums[r][0];
+        out[1] = before[1] + sums[r][1];
     }
 }
 
@@ -188,13 +189,14 @@ void swiglu(const float *gate_up, float *y, i64 rows, i64 width) {
 
 /* ---- Attention ---------------------------------------------------------------------------- */
 
-#define KEY_BLOCK 48
+#define KEY_BLOCK 96
 #define TASK_PANELS 4 /* panels of queries that share one copy of a block of keys */
 
 typedef struct {
     i64 row, count, start; /* its rows in qkv, and the first one's position */
     i64 slot, keys;        /* the pool slot of position 0, and the positions that it may see */
     i64 keep, causal_block;
+    i64 first_query, end_query; /* the rows, counted from its first, whose output is needed */
 } Span;
 
 typedef struct {
@@ -219,7 +221,7 @@ INLINE i64 keys_seen(const Span *span, i64 row) {
  * Queries lie along the vectors, so both products are `product`, and no sum crosses lanes. */
 static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 first) {
     i64 size = a->size, group = a->heads / a->kv_heads;
-    i64 count = MIN(TASK_PANELS * PANEL, span->count * group - first);
+    i64 count = MIN(TASK_PANELS * PANEL, span->end_query * group - first);
     i64 panels = CEIL_DIV(count, PANEL);
     float queries[panels][size][PANEL], mixed[panels][size][PANEL], seen[panels * PANEL];
     float kv[2][KEY_BLOCK][size], scale = 1 / sqrtf(size);
@@ -249,18 +251,20 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
         for (i64 p = 0; p < panels; p++) {
             product(keys, kv[0][0], size, 1, (floats *)queries[p], size, (float *)scores, PANEL,
                     0, (char *)kv, 0);
-            for (int half = 0; half < 2; half++) {
-                floats limit = ((floats *)seen)[2 * p + half] - (float)key, best = top[p][half];
-                for (i64 j = 0; j < keys; j++) {
-                    if (span->causal_block)
-                        scores[j][half] = pick(limit > (float)j, scores[j][half], splat(-INFINITY));
-                    best = larger(best, scores[j][half]);
+            for (i64 j = 0; span->causal_block && j < keys; j++)
+                for (int half = 0; half < 2; half++) {
+                    ints visible = ((floats *)seen)[2 * p + half] > (float)(key + j);
+                    scores[j][half] = pick(visible, scores[j][half], splat(-INFINITY));
                 }
-                floats fade = exp_negative(top[p][half] - best), sum = total[p][half] * fade;
+            floats best[2] = {top[p][0], top[p][1]};
+            for (i64 j = 0; j < keys; j++)
+                best[0] = larger(best[0], scores[j][0]), best[1] = larger(best[1], scores[j][1]);
+            for (int half = 0; half < 2; half++) {
+                floats fade = exp_negative(top[p][half] - best[half]), sum = total[p][half] * fade;
                 for (i64 j = 0; j < keys; j++)
-                    sum += scores[j][half] = exp_negative(scores[j][half] - best);
+                    sum += scores[j][half] = exp_negative(scores[j][half] - best[half]);
                 for (i64 i = 0; i < size; i++) ((floats *)mixed[p][i])[half] *= fade;
-                top[p][half] = best, total[p][half] = sum;
+                top[p][half] = best[half], total[p][half] = sum;
             }
             product(size, kv[1][0], 1, size, scores[0], keys, mixed[p][0], PANEL, 1, (char *)kv, 0);
         }
@@ -278,12 +282,13 @@ void attend(const float *qkv, float *pool, float *out, const Span *spans, i64 sp
     const Attention a = {qkv, pool, out, heads, kv_heads, size, capacity};
 #pragma omp parallel
     for (const Span *span = spans; span < spans + span_count; span++) {
-        i64 tasks = CEIL_DIV(span->count * (heads / kv_heads), TASK_PANELS * PANEL);
+        i64 group = heads / kv_heads, each = TASK_PANELS * PANEL;
+        i64 tasks = CEIL_DIV((span->end_query - span->first_query) * group, each);
 #pragma omp for schedule(dynamic) nowait
         for (i64 task = 0; task < tasks * kv_heads; task++) {
-            i64 kv_head = task % kv_heads, first = task / kv_heads * TASK_PANELS * PANEL;
-            attend_task(&a, span, kv_head, first);
-            if (!span->keep || first) continue;
+            i64 kv_head = task % kv_heads, part = task / kv_heads;
+            attend_task(&a, span, kv_head, span->first_query * group + part * each);
+            if (!span->keep || part) continue;
             for (i64 head = kv_head; head < 2 * kv_heads; head += kv_heads)
                 for (i64 row = 0; row < span->count; row++)
                     memcpy(pooled(&a, span->slot + span->start + row, head),

@@ -14,7 +14,7 @@ from model.spans import Span
 
 
 def empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32)
+    return torch.empty(*shape, dtype=torch.float32)
 
 
 class NativeKernels(Kernels):
@@ -47,23 +47,31 @@ class NativeKernels(Kernels):
     def attention(self, spans: Sequence[Span], pool: Tensor) -> Attend:
         _, both_heads, capacity, size = pool.shape
         layer_bytes = pool.stride(0) * pool.element_size()
-        fields: list[int] = []  # native.c's Span
+        every_row: list[int] = []  # native.c's Span
+        wanted_rows: list[int] = []
         row = 0
         for span in spans:
             count, slot = len(span.tokens), span.slots.start if span.slots else 0
             if span.start + count > span.keys or (span.slots and span.slots.stop > capacity):
                 raise ValueError("a span lies outside its slots, or they outside the pool")
             keep = span.keep and span.slots is not None
-            fields += (row, count, span.start, slot, span.keys, keep, span.causal_block)
+            fields = (row, count, span.start, slot, span.keys, keep, span.causal_block)
+            wanted = span.wanted or [span.start]
+            first, end = min(wanted) - span.start, max(wanted) - span.start + 1
+            if first < 0 or end > count:
+                raise ValueError("a wanted position lies outside its span")
+            every_row += (*fields, 0, count)
+            wanted_rows += (*fields, first, end)
             row += count
-        table = (ctypes.c_int64 * len(fields))(*fields)
+        tables = [(ctypes.c_int64 * len(rows))(*rows) for rows in (every_row, wanted_rows)]
+        last_layer = pool.shape[0] - 1
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             heads = qkv.shape[1] - both_heads
             mixed = empty(row, heads * size)
             self.library.attend(
                 qkv.data_ptr(), pool.data_ptr() + layer * layer_bytes, mixed.data_ptr(),
-                table, len(spans), heads, both_heads // 2, size, capacity,
+                tables[layer == last_layer], len(spans), heads, both_heads // 2, size, capacity,
             )  # fmt: skip
             return mixed
 

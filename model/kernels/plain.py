@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from model.spans import Span
 
 # (layer, qkv [rows, heads + 2 * kv_heads, head_size]) -> [rows, heads * head_size]
+# In the last layer, rows that are not wanted may hold anything.
 Attend = Callable[[int, Tensor], Tensor]
 
 

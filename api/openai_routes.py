@@ -119,11 +119,14 @@ class _Completion:
         } | ({"usage": None} if self.call.include_usage else {})
 
     def _usage(self) -> Json:
-        usages = [(index, reply.usage) for index, reply in self.replies.items()]
-        prompt = sum(usage["prompt_tokens"] for index, usage in usages if index % self.call.n == 0)
-        completion = sum(usage["completion_tokens"] for _, usage in usages)
+        one_for_each_prompt = [reply for n, reply in self.replies.items() if n % self.call.n == 0]
+        prompt = sum(reply.usage["prompt_tokens"] for reply in one_for_each_prompt)
+        completion = sum(reply.usage["completion_tokens"] for reply in self.replies.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(reply.cached_tokens for reply in one_for_each_prompt)
+            },
         }

@@ -69,13 +69,14 @@ _STATUS = _object(
 _HEALTH = _object(
     status={"enum": ["ok", "loading", "restarting", "failed", "stopped"]},
     model_loaded={"type": "boolean"},
-    **dict.fromkeys(("model", "device", "dtype", "kernels"), _nullable(_STRING)),
+    **dict.fromkeys(("model", "family", "device", "dtype", "kernels"), _nullable(_STRING)),
     **dict.fromkeys(("context_length", "worker_pid"), _nullable(_INTEGER)),
 )
 _REPLY = _object(
     **dict.fromkeys(("id", "model", "text", "full_text"), _STRING),
     **dict.fromkeys(("token_ids", "full_token_ids"), _array(_INTEGER)),
     nfe=_INTEGER,
+    cached_tokens=_INTEGER,
     finish_reason={"enum": ["stop", "length", "abort"]},
     usage=_USAGE,
     timings=_object(queue_s=_NUMBER, generate_s=_NUMBER, tokens_per_second=_NUMBER),

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from benchmarks.baseline import Baseline
 from benchmarks.harness import Client, Json, Server, machine
-from engine.params import SamplingParams, resolve
+from engine.params import SamplingParams
+from engine.resolution import resolve
 from engine.tokenizer import Tokenizer
 from model.checkpoint import BUNDLED
 from model.demo import tasks
@@ -52,7 +53,7 @@ def main() -> None:
     options = parser.parse_args()
     rng = random.Random(0)
     examples = [tasks.draw(rng) for _ in range(options.tasks)]
-    tokenizer, baseline = Tokenizer(BUNDLED["demo"], mask_id=5), Baseline(BUNDLED["demo"])
+    tokenizer, baseline = Tokenizer(BUNDLED["demo"]), Baseline(BUNDLED["demo"])
 
     def text_of(canvas: list[int]) -> str:
         end = next((n for n, token in enumerate(canvas) if token in (1, 4)), None)

@@ -22,11 +22,7 @@ from engine import EngineUnavailable, LLMEngine, SamplingParams
 from engine.messages import Job, ModelInfo
 from engine.options import EngineOptions
 
-RULES: dict[str, Json] = {
-    "one token a step": {},
-    "threshold 0.9": {"threshold": 0.9},
-    "factor 1": {"factor": 1.0},
-}
+RULES: dict[str, Json] = {"threshold 0.9": {"threshold": 0.9}, "factor 1": {"factor": 1.0}}
 
 
 def main(engine_options: EngineOptions, options: BenchOptions) -> None:
@@ -36,14 +32,14 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
     rows: list[Json] = []
     notes: list[str] = []
     with tqdm(
-        total=len(formats) * len(RULES) + (not options.no_baseline), disable=None, leave=False
+        total=len(formats) * (len(RULES) + 1) + (not options.no_baseline), disable=None, leave=False
     ) as bar:
         for quantize in formats[: 1 if engine_options.mock else None]:
             bar.set_description(f"loading (quantize: {quantize})")
             try:
                 with LLMEngine(**vars(replace(engine_options, quantize=quantize))) as engine:
                     info, job = engine.model_info, _job(engine, options)
-                    for rule, fields in RULES.items():
+                    for rule, fields in _rules(info, options).items():
                         bar.set_description(f"{info.kernels}, {rule}")
                         row = _time(partial(_generate, engine, options, fields), options.runs)
                         weights = info.dtype if quantize == "none" else quantize
@@ -77,6 +73,12 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
     print(json.dumps(report) if options.json else _table(report))
 
 
+def _rules(info: ModelInfo, options: BenchOptions) -> dict[str, Json]:
+    if info.attention == "causal":
+        return {"one token a step": {}}
+    return {"one token a step": {"steps": options.max_tokens}} | RULES
+
+
 def _job(engine: LLMEngine, options: BenchOptions) -> Job:
     """Also a warm-up, of two steps."""
     params = SamplingParams(prompt=options.prompt, max_tokens=options.max_tokens, max_nfe=2)
@@ -103,8 +105,8 @@ def _time(generate: Callable[[], tuple[list[int], int]], runs: int) -> Json:
 
 
 def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
-    if info.folder is None:
-        raise ValueError("the mock has no weights")
+    if info.folder is None or info.family != "LLaDA":
+        raise ValueError("it runs only LLaDA checkpoints")
     stored = sum(file.stat().st_size for file in Path(info.folder).glob("*.safetensors"))
     needed = stored * (2 if info.dtype == "float32" else 1)
     if info.device == "cpu" and needed > psutil.virtual_memory().available:

@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from model import families
-from model.checkpoint import BUNDLED
+from model.checkpoint import BUNDLED, Checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EIGHT_B = {
@@ -52,7 +51,7 @@ def random_8b() -> Path:
         shutil.copytree(BUNDLED["demo"], folder, ignore=shutil.ignore_patterns("*.safetensors"))
         config = json.loads((folder / "config.json").read_text()) | EIGHT_B
         (folder / "config.json").write_text(json.dumps(config))
-        tensors = list(families.describe(config).tensors().items())
+        tensors = list(Checkpoint(folder).architecture.tensors().items())
         generator, files = torch.Generator().manual_seed(0), {}
         # Slices of one long draw: eight billion draws would take minutes.
         draws = torch.randn(2**29, generator=generator, dtype=torch.bfloat16).mul_(0.02)

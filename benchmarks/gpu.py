@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -28,12 +27,15 @@ def steps(quantize: str) -> None:
     runner = load_runner(random_8b(), "cuda", "bfloat16", quantize, graphs=True)
     step = block_step(runner)
     runs = {f"{n} block steps": partial(runner.run, [step] * n) for n in (1, 4, 16)}
-    runs["1 block step, eager"] = partial(runner.run, [replace(step, keep=True)])
     for name, seconds in interleaved(runs, 21).items():
         print(f"{name}: {1000 * seconds:.2f} ms, {seconds / read:.2f}x that")
     print(
         f"{len(runner.graphs.steps)} graphs, peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
     )
+
+    runner.graphs.steps.clear()
+    eager = interleaved({"eager": partial(runner.run, [step])}, 21)["eager"]
+    print(f"1 block step with no graph: {1000 * eager:.2f} ms")
 
 
 def requests(quantize: str) -> None:

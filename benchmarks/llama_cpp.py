@@ -55,7 +55,7 @@ def _write(folder: Path, file: Path, kind: gguf.GGMLQuantizationType) -> None:
     writer.add_feed_forward_length(shape.mlp_width)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_rope_freq_base(shape.rope_theta)
+    writer.add_rope_freq_base(shape.rope.theta)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
     writer.add_causal_attention(False)
     writer.add_diffusion_shift_logits(False)
@@ -65,13 +65,15 @@ def _write(folder: Path, file: Path, kind: gguf.GGMLQuantizationType) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
     writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
-    writer.add_mask_token_id(shape.mask_id)
-    writer.add_eos_token_id(shape.stop_ids[0])
+    config = Checkpoint(folder).config
+    writer.add_mask_token_id(config.get("mask_token_id"))
+    writer.add_eos_token_id(config.get("eos_token_id"))
     writer.add_add_bos_token(False)
 
     for role, name in _NAMES.items():
         for layer in range(shape.layers if "{}" in name else 1):
-            weight = tensors[f"{shape.names[role].format(layer)}.weight"].float()
+            inside = f"{shape.names['mlp']}." if role in ("gate", "up", "down") else ""
+            weight = tensors[f"{inside}{shape.names[role]}.weight".format(layer)].float()
             if role in ("q", "k"):  # its RoPE pairs neighbouring channels, and ours the halves
                 weight = (
                     weight.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)

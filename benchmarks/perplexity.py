@@ -14,9 +14,10 @@ import torch
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import machine
 from benchmarks.step import load_runner
-from engine.params import SamplingParams, resolve
+from engine.params import SamplingParams
+from engine.resolution import resolve
 from engine.tokenizer import Tokenizer
-from model.spans import Span
+from model.spans import Grid, Span
 
 CHAPTERS = ("execmodel", "objects", "exceptions", "import", "comparisons", "calls", "types")
 WINDOW, MOST_WINDOWS = 512, 32
@@ -28,14 +29,14 @@ def main() -> None:
     file = parser.parse_args().text
     text = file.read_text("utf-8-sig") if file else " ".join(topics[name] for name in CHAPTERS)
     params = resolve(SamplingParams(prompt=" ".join(text.split()), raw=True), {})
-    ids = Tokenizer(smol_llada(), mask_id=16).encode(params).ids[: WINDOW * MOST_WINDOWS]
+    ids = Tokenizer(smol_llada()).encode(params).ids[: WINDOW * MOST_WINDOWS]
     windows = [ids[first : first + WINDOW] for first in range(0, len(ids) - 1, WINDOW)]
     print(f"{machine()}\n{len(ids)} tokens")
     perplexities = {}
     for quantize in ("none", "int8", "int4"):
         runner, losses = load_runner(smol_llada(), quantize=quantize), []
         for window in windows:
-            logits = runner.logits([Span(window, 0, range(len(window) - 1), causal_block=1)])
+            logits = runner.logits([Span(window, 0, range(len(window) - 1), grid=Grid(1))])
             losses.append(
                 torch.nn.functional.cross_entropy(
                     logits, torch.tensor(window[1:]), reduction="none"

@@ -15,7 +15,7 @@ from model.checkpoint import Checkpoint
 from model.graphs import cuda_graph_capture
 from model.loader import load_transformer
 from model.plan import make_plan
-from model.runner import Runner
+from model.runner import DecoderRunner
 from model.spans import Span
 
 
@@ -25,7 +25,7 @@ def load_runner(
     dtype: str = "float32",
     quantize: str = "none",
     graphs: bool = False,
-) -> Runner:
+) -> DecoderRunner:
     checkpoint = Checkpoint(folder)
     plan = make_plan(
         folder.name,
@@ -35,12 +35,12 @@ def load_runner(
         dtype,
         quantize,
     )
-    return Runner(
+    return DecoderRunner(
         load_transformer(checkpoint, plan), 4096, capture=cuda_graph_capture() if graphs else None
     )
 
 
-def block_step(runner: Runner) -> Span:
+def block_step(runner: DecoderRunner) -> Span:
     """The middle step of a block of the standard workload, with its cache filled."""
     tokens = list(range(100, 356))
     runner.run([Span(tokens, 0, [128], range(256), keep=True)])

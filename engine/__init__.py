@@ -8,9 +8,10 @@ from engine.errors import (
     QueueFull,
     RequestTimeout,
 )
-from engine.params import SamplingParams, validate_params
+from engine.params import SamplingParams
 from engine.replies import Append, Reply, Snapshot
 from engine.request import Request
+from engine.resolution import validate_params
 
 __all__ = [
     "Append",

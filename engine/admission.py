@@ -25,9 +25,13 @@ def make_job(key: int, params: Mapping[str, Any], prompt: Prompt, info: ModelInf
         )
     length = _canvas_length(params, field, len(prompt.ids), info)
     # `steps` is for max_tokens tokens. Only in an open-ended request can this division be inexact.
-    max_tokens = params["max_tokens"] or DEFAULT_MAX_TOKENS
-    steps_per_block = (params["steps"] or max_tokens) * params["block_length"] // max_tokens
-    decoding = {name: params[name] for name in _PASSED_ON}
+    max_tokens, block_length = (
+        params["max_tokens"] or DEFAULT_MAX_TOKENS,
+        params["block_length"] or 1,
+    )
+    steps_per_block = (params["steps"] or max_tokens) * block_length // max_tokens
+    decoding = {name: params[name] for name in _PASSED_ON if params[name] is not None}
+    decoding["block_length"] = block_length
     decoding["max_tokens"] = min(params["max_tokens"] or length, length)
     return Job(
         key=key,
@@ -35,7 +39,7 @@ def make_job(key: int, params: Mapping[str, Any], prompt: Prompt, info: ModelInf
         length=length,
         steps_per_block=max(1, steps_per_block),
         stop_ids=() if params["ignore_eos"] else info.stop_ids,
-        report_steps=params["stream"] or bool(params["stop"]),
+        report_steps=params["stream"] or bool(params["stop"] or info.stop_strings),
         script=prompt.script,
         **decoding,
     )
@@ -54,7 +58,8 @@ def _canvas_length(
         problem = f"{field} ({prompt_tokens} tokens) leaves no room in {limit_name} ({limit})"
     else:
         if room >= params["max_tokens"]:
-            return params["max_tokens"]
+            # A block-causal model decodes its last block whole, and has no canvas beyond it.
+            return room if info.attention == "block" else params["max_tokens"]
         problem = (
             f"{field} ({prompt_tokens} tokens) plus max_tokens ({params['max_tokens']}) is "
             f"{prompt_tokens + params['max_tokens']}, which is past {limit_name} ({limit})"

@@ -17,10 +17,11 @@ from engine.errors import EngineError, EngineUnavailable, InvalidRequest, QueueF
 from engine.messages import Abort, Failed, ModelInfo, Started, Tick, Totals
 from engine.mock import MockTokenizer
 from engine.options import EngineOptions
-from engine.params import REQUEST_ID, SamplingParams, resolve
+from engine.params import REQUEST_ID, SamplingParams
 from engine.process import WorkerProcess
 from engine.replies import Reply
 from engine.request import Request
+from engine.resolution import resolve, unused_fields
 from engine.supervisor import Supervisor
 from engine.tokenizer import Tokenizer
 
@@ -101,12 +102,12 @@ class LLMEngine:
 
     def submit_request(self, request_id: str | None, params: SamplingParams) -> Request:
         """Admit a request. With no id here or in `params`, one is made up."""
-        values = resolve(params, self.options.default_params or {})
+        with self._lock:
+            _, info, tokenizer = self._require_room()
+        values = resolve(params, self.options.default_params or {}, info)
         if request_id is None:
             request_id = values["request_id"] or f"req-{uuid.uuid4().hex}"
         REQUEST_ID.check("request_id", request_id)
-        with self._lock:
-            _, info, tokenizer = self._require_room()  # before the cost of tokenizing
         prompt = tokenizer.encode(values)
         job = make_job(next(self._keys), values, prompt, info)
         with self._lock:
@@ -136,6 +137,7 @@ class LLMEngine:
                 "status": self._status,
                 "model_loaded": serving,
                 "model": info.name if info else self.options.model,
+                "family": info and info.family,
                 "device": info and info.device,
                 "dtype": info and info.dtype,
                 "kernels": info and info.kernels,
@@ -200,12 +202,9 @@ class LLMEngine:
     # ---- For the supervisor
 
     def worker_ready(self, worker: WorkerProcess, info: ModelInfo) -> None:
-        if self._model:
-            tokenizer = self._model[1]
-        else:
-            tokenizer = (
-                Tokenizer(Path(info.folder), info.mask_id) if info.folder else MockTokenizer()
-            )
+        tokenizer = self._model[1] if self._model else _tokenizer_for(info)
+        for name in set(self.options.default_params or ()) & set(unused_fields(info)):
+            log.warning("--default-params: %s does not apply to %s models", name, info.family)
         log.info(
             "%s is ready: %s, %s, %s kernels, a cache of %d tokens",
             *(info.name, info.device, info.dtype, info.kernels, info.cache_tokens),
@@ -261,6 +260,12 @@ class LLMEngine:
 
     def has_requests(self) -> bool:
         return bool(self._requests)
+
+
+def _tokenizer_for(info: ModelInfo) -> Tokenizer | MockTokenizer:
+    if info.folder is None:
+        return MockTokenizer()
+    return Tokenizer(Path(info.folder), info.mask_id, info.stop_ids, info.template_options)
 
 
 def _summary(request: Request) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 OPEN = -1  # on a canvas, a position that is still masked. No token can be mistaken for it.
 
@@ -58,10 +60,17 @@ class ModelInfo:
     dtype: str
     context: int
     vocab_size: int
-    mask_id: int
+    mask_id: int | None  # a causal model has none
     stop_ids: tuple[int, ...]
-    cache_tokens: int
+    cache_tokens: int  # 0 if the model cannot use a cache
     kernels: str = "none"
+    # As in the model's `Family`.
+    family: str = "LLaDA"
+    attention: str = "full"
+    stop_strings: tuple[str, ...] = ()
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    parallel_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -90,9 +99,10 @@ class Started:
 class Progress:
     key: int
     offset: int  # of `tokens`, counted from the end of the prompt
-    tokens: tuple[int, ...]  # the current block
+    tokens: tuple[int, ...]  # the current block, or the newest tokens
     nfe: int
     finished: bool
+    cached_tokens: int = 0  # of the prompt, whose K/V an earlier request had left
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 from engine.errors import InvalidRequest
 from engine.kinds import BOOLEAN, OBJECT, Kind, choice, column, integer, matching, number, text
-from engine.params import DECODING_FIELDS, SamplingParams, check_fields, resolve
+from engine.params import DECODING_FIELDS, SamplingParams, check_fields
+from engine.resolution import resolve
 
 MAX_BATCH = 64  # with no --max-batch, the cache's memory is what limits a batch below this
 _SECONDS = number(0, 1e6, above=True)
@@ -64,6 +65,11 @@ class EngineOptions(Options):
     self_speculation: str = column(
         Kind(_DEPTH.schema, lambda name, value: _DEPTH.check(name, str(value))),
         "steps to try in one pass, which never changes the tokens: auto, off or 1 to 16",
+        "auto",
+    )
+    attention: str = column(
+        choice("auto", "full", "block"),
+        "for a dllm-hub model whose name lacks mdlm or bd3lm",
         "auto",
     )
     eager: bool = column(BOOLEAN, "no compiled kernels and no CUDA graphs", False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,20 +19,18 @@ REQUEST_ID = matching(
 )
 
 DEFAULT_MAX_TOKENS = 128
-OPEN_ENDED_WINDOW = 256
-OPEN_ENDED_THRESHOLD = 0.9
-# How many positions a step commits. A request follows one of these; `steps` yields to the rest.
-RULES = ("steps", "threshold", "factor", "entropy_bound")
+_DIFFUSION = ("full", "block")  # the kinds of attention, as in a model's family
+_ANY = (*_DIFFUSION, "causal")
 
 
 def _request(kind: Kind, about: str, fallback: Any = None) -> Any:
     """A field that says what to answer, or how to deliver it."""
-    return kinds.column(kind, about, fallback=fallback, decoding=False)
+    return kinds.column(kind, about, fallback=fallback, decoding=False, attention=_ANY)
 
 
-def _decoding(kind: Kind, about: str, fallback: Any = None) -> Any:
+def _decoding(kind: Kind, about: str, fallback: Any = None, only: tuple[str, ...] = _ANY) -> Any:
     """A field that says how to decode. A server can give it a default, and a reply echoes it."""
-    return kinds.column(kind, about, fallback=fallback, decoding=True)
+    return kinds.column(kind, about, fallback=fallback, decoding=True, attention=only)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,30 +50,39 @@ class SamplingParams:
         BOOLEAN, "Decode until the model stops; max_tokens is any number, and only cuts.", False
     )
 
-    max_tokens: int | None = _decoding(COUNT, "Masks on the canvas.")
-    block_length: int | None = _decoding(COUNT, "Positions decoded together.", 32)
-    steps: int | None = _decoding(COUNT, "Steps for max_tokens tokens; by default one each.")
+    max_tokens: int | None = _decoding(COUNT, "Tokens to generate.")
+    block_length: int | None = _decoding(COUNT, "Positions decoded together.", 32, _DIFFUSION)
+    steps: int | None = _decoding(
+        COUNT, "Steps for max_tokens tokens; by default one each.", only=_DIFFUSION
+    )
     threshold: float | None = _decoding(
-        number(0, 1, above=True), "Commit every position at least this sure."
+        number(0, 1, above=True), "Commit every position at least this sure.", only=_DIFFUSION
     )
     factor: float | None = _decoding(
-        number(0, 1e6, above=True), "Commit n positions if all are 1 - factor / (n + 1) sure."
+        number(0, 1e6, above=True),
+        "Commit n positions if all are 1 - factor / (n + 1) sure.",
+        only=_DIFFUSION,
     )
     entropy_bound: float | None = _decoding(
-        number(0, 1e6), "Commit while the entropies, less the largest, sum to at most this."
+        number(0, 1e6),
+        "Commit while the entropies, less the largest, sum to at most this.",
+        only=_DIFFUSION,
     )
     temperature: float | None = _decoding(number(0, 100), "0 is greedy.", 0.0)
     top_p: float | None = _decoding(number(0, 1), "Sample within this much of the mass.", 1.0)
     top_k: int | None = _decoding(integer(0, 2**31 - 1), "Sample among this many; 0 is all.", 0)
     seed: int | None = _decoding(integer(0, 2**63 - 1), "Fixes the noise; random by default.")
     remasking: str | None = _decoding(
-        choice("low_confidence", "random"), "Which positions wait.", "low_confidence"
+        choice("low_confidence", "random", "entropy", "margin"),
+        "Which positions wait.",
+        "low_confidence",
+        _DIFFUSION,
     )
     cache: str | None = _decoding(
-        choice("dual", "prefix", "none"), "What a block's later steps reuse.", "dual"
+        choice("dual", "prefix", "none"), "What a block's later steps reuse.", "dual", _DIFFUSION
     )
     suffix_window: int | None = _decoding(
-        integer(0, 2**31 - 1), "Masks kept on the canvas after the current block."
+        integer(0, 2**31 - 1), "Masks kept on the canvas after the current block.", only=("full",)
     )
     max_nfe: int | None = _decoding(COUNT, "End after this many decoding steps.")
     ignore_eos: bool | None = _decoding(BOOLEAN, "Fill and return the whole canvas.", False)
@@ -101,72 +107,3 @@ def check_fields(values: Mapping[str, Any], known: Sequence[str] = tuple(FIELDS)
         for name, value in values.items()
         if value is not None
     }
-
-
-def resolve(params: SamplingParams, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Every field's value: the request's, else from `defaults`, else the table's."""
-    given = check_fields(vars(params))
-    if any(rule in given for rule in RULES):
-        defaults = {name: value for name, value in defaults.items() if name not in RULES}
-    values = {name: field["fallback"] for name, field in FIELDS.items()} | dict(defaults) | given
-    _check_prompt(values)
-    _resolve_schedule(values)
-    if values["seed"] is None:
-        values["seed"] = secrets.randbits(32)  # small enough for JavaScript to send back
-    return values
-
-
-def validate_params(params: SamplingParams) -> str | None:
-    """What is wrong with `params`, as far as can be told without a model, or None."""
-    try:
-        resolve(params, {})
-    except InvalidRequest as error:
-        return str(error)
-    return None
-
-
-def _check_prompt(values: dict[str, Any]) -> None:
-    if (values["prompt"] is None) == (values["messages"] is None):
-        both = values["prompt"] is not None
-        problem = "give prompt or messages, not both" if both else "prompt or messages is required"
-        raise InvalidRequest(problem, "prompt")
-    if values["raw"] and values["messages"]:
-        raise InvalidRequest("raw applies to prompt, not to messages", "raw")
-    if isinstance(values["prompt"], str) and not values["raw"] and values["prompt"].isspace():
-        raise InvalidRequest("prompt must not be empty: it holds only white space", "prompt")
-
-
-def _resolve_schedule(values: dict[str, Any]) -> None:
-    rules = [rule for rule in RULES if rule != "steps" and values[rule] is not None]
-    if len(rules) > 1:
-        raise InvalidRequest(f"give {rules[0]} or {rules[1]}, not both", rules[1])
-    if rules:
-        values["steps"] = None
-    if rules == ["entropy_bound"] and values["remasking"] == "random":
-        raise InvalidRequest(
-            "entropy_bound orders by entropy, so remasking cannot be random", "remasking"
-        )
-
-    if values["open_ended"]:
-        if values["suffix_window"] is None:
-            values["suffix_window"] = OPEN_ENDED_WINDOW
-        if not rules and values["steps"] is None:
-            values["threshold"] = OPEN_ENDED_THRESHOLD
-        return
-
-    max_tokens = values["max_tokens"] = values["max_tokens"] or DEFAULT_MAX_TOKENS
-    blocks, spare = divmod(max_tokens, values["block_length"])
-    if spare:
-        raise InvalidRequest(
-            f"max_tokens ({max_tokens}) must be divisible by block_length "
-            f"({values['block_length']})",
-            "max_tokens",
-        )
-    if not rules:
-        steps = values["steps"] = values["steps"] or max_tokens
-        if steps % blocks:
-            raise InvalidRequest(
-                f"steps ({steps}) must be divisible by num_blocks ({blocks}) "
-                "[max_tokens/block_length]",
-                "steps",
-            )

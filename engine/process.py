@@ -36,7 +36,6 @@ class WorkerProcess:
         # A thread writes this one, so a frozen worker never blocks a caller.
         self._commands = context.Queue()
         self._commands._ignore_epipe = True
-        self._commands.cancel_join_thread()
         reports = context.SimpleQueue()
         logs = context.SimpleQueue()
         self._progress = context.RawValue(ctypes.c_uint64, 0)
@@ -77,6 +76,7 @@ class WorkerProcess:
         for reader in self._readers:
             reader.join(5)  # bounded, since a host's log handler may block
         self._commands.close()
+        self._commands.join_thread()  # which cannot block: the pipe has no reader left
         code = self._process.exitcode or 0
         self._process.close()
         if code == -signal.SIGKILL:

@@ -17,6 +17,7 @@ class Reply:
     full_text: str
     full_token_ids: list[int]
     nfe: int
+    cached_tokens: int
     finish_reason: str  # stop, length or abort
     usage: dict[str, int]
     timings: dict[str, float]

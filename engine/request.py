@@ -33,15 +33,16 @@ class Request:
     ) -> None:
         self.id, self.job = id_, job
         self._params, self._model, self._on_end = params, info.name, on_end
+        stops = (*params["stop"], *(() if params["ignore_eos"] else info.stop_strings))
         self._transcript = Transcript(
-            decode, info.mask_id, job.max_tokens, job.stop_ids, params["stop"]
+            decode, info.mask_id or 0, job.max_tokens, job.stop_ids, stops
         )
         self._canvas: list[int] = []  # replaced whole, so a reader can keep it outside the lock
         self._changed = threading.Condition()
         self._listeners: list[threading.Event] = []
         self._is_read = True
         self._appended = Passage([], "")
-        self.nfe = 0
+        self.nfe = self._cached_tokens = 0
         self.outcome: Reply | EngineError | None = None
         self.left_worker = False  # whether the worker is known to be done with it
         self.submitted_at = time.monotonic()
@@ -85,6 +86,7 @@ class Request:
             if self.outcome:
                 return
             self._canvas, self.nfe, self.left_worker = canvas, progress.nfe, progress.finished
+            self._cached_tokens = progress.cached_tokens
         if self.first_text_at is None and canvas[0] != OPEN:
             self.first_text_at = time.monotonic()
         may_stop = self._transcript.stop_strings
@@ -127,6 +129,7 @@ class Request:
             full_text=self._transcript.decode(decoded, specials=True),
             full_token_ids=decoded,
             nfe=self.nfe,
+            cached_tokens=self._cached_tokens,
             finish_reason="abort" if aborted else "stop" if answer.stopped else "length",
             usage={
                 "prompt_tokens": prompt_tokens,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,23 +30,30 @@ def as_messages(params: Mapping[str, Any]) -> Sequence[Mapping[str, str]]:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, mask_id: int) -> None:
-        # AutoTokenizer would import torch, and would look for remote code.
-        from transformers import PreTrainedTokenizerFast
-
-        try:
-            if not (folder / "tokenizer.json").exists():
-                raise FileNotFoundError("there is no tokenizer.json")
-            self._templates = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
-        except Exception as error:  # the tokenizers library raises a bare Exception
-            raise EngineError(
-                f"cannot read the tokenizer in {folder}: {error}. Download its files again"
-            ) from error
+    def __init__(
+        self,
+        folder: Path,
+        mask: int | str | None = None,
+        stop_tokens: Iterable[int | str] = (),
+        template_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A token is an id or a spelling. A stop token that this tokenizer lacks is passed over."""
+        self._templates, self._template_options = _load(folder), template_options or {}
         self._backend = self._templates.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        if mask := self._backend.id_to_token(mask_id):
-            self._backend.add_special_tokens([mask])  # only config.json may know it as one
+        self.mask_id = self._id_of(
+            (self._templates.mask_token or mask) if isinstance(mask, str) else mask
+        )
+        if mask is not None and self.mask_id is None:
+            raise EngineError(f"the tokenizer in {folder} has no {mask}. Download its files again")
+        stops = map(self._id_of, [*stop_tokens, self._templates.eos_token])
+        self.stop_ids = tuple(sorted({id_ for id_ in stops if id_ is not None}))
+        # The tokenizer's own files may not know these as special.
+        ours = (id_ for id_ in (self.mask_id, *self.stop_ids) if id_ is not None)
+        known = self._backend.get_added_tokens_decoder()
+        ours = (id_ for id_ in ours if id_ not in known or not known[id_].special)
+        self._backend.add_special_tokens(list(filter(None, map(self._backend.id_to_token, ours))))
         added = self._backend.get_added_tokens_decoder()
         self._specials = {token.content: id_ for id_, token in added.items() if token.special}
         # A spelling of one character cannot be broken, and no supported model has one.
@@ -55,21 +63,30 @@ class Tokenizer:
     def known_ids(self) -> set[int]:
         return set(self._backend.get_vocab().values())
 
-    def ids_of(self, tokens: Iterable[str]) -> list[int]:
-        """The ids of those that exist."""
-        return [id_ for token in tokens if (id_ := self._backend.token_to_id(token)) is not None]
-
     def decode(self, ids: Sequence[int], specials: bool = False) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=not specials)
 
     def encode(self, params: Mapping[str, Any]) -> Prompt:
         if isinstance(params["prompt"], tuple):
-            ids = params["prompt"]
-        elif params["raw"]:
-            ids = _encode(self._backend, params["prompt"], framed=True)
-        else:
-            ids = self._encode_chat(as_messages(params))
-        return Prompt(ids, self.decode)
+            return Prompt(params["prompt"], self._decode_continuation)
+        if params["raw"]:
+            return Prompt(
+                _encode(self._backend, params["prompt"], framed=True), self._decode_continuation
+            )
+        return Prompt(self._encode_chat(as_messages(params)), self.decode)
+
+    def _decode_continuation(self, ids: Sequence[int], specials: bool = False) -> str:
+        """SentencePiece and WordPiece drop the space before a text's first word."""
+        return self.decode([*self._anchor, *ids], specials)[
+            len(self.decode(self._anchor, specials)) :
+        ]
+
+    @cached_property
+    def _anchor(self) -> tuple[int, ...]:
+        return _encode(self._backend, "a")
+
+    def _id_of(self, token: int | str | None) -> int | None:
+        return self._backend.token_to_id(token) if isinstance(token, str) else token
 
     def _encode_chat(self, messages: Sequence[Mapping[str, str]]) -> tuple[int, ...]:
         """The template's special tokens are special. The same spellings in a message are text."""
@@ -98,7 +115,7 @@ class Tokenizer:
     def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
         try:
             return self._templates.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
+                list(messages), tokenize=False, add_generation_prompt=True, **self._template_options
             )
         except Exception as error:  # a template can raise anything
             raise InvalidRequest(
@@ -111,6 +128,26 @@ class Tokenizer:
         literal = type(self._backend).from_str(self._backend.to_str())
         literal.encode_special_tokens = True
         return literal
+
+
+def _load(folder: Path) -> Any:
+    # AutoTokenizer would import torch, and would look for remote code.
+    import transformers
+
+    try:
+        if (folder / "tokenizer.json").exists():
+            return transformers.PreTrainedTokenizerFast.from_pretrained(
+                folder, local_files_only=True
+            )
+        named = json.loads((folder / "tokenizer_config.json").read_bytes()).get("tokenizer_class")
+        # Dream's class is remote code, but it is Qwen2's BPE under another name.
+        if named in ("DreamTokenizer", "Qwen2Tokenizer") and (folder / "merges.txt").exists():
+            return transformers.Qwen2Tokenizer.from_pretrained(folder, local_files_only=True)
+        raise FileNotFoundError("there is no tokenizer.json")
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise EngineError(
+            f"cannot read the tokenizer in {folder}: {error}. Download its files again"
+        ) from error
 
 
 def _encode(backend: Any, text: str, framed: bool = False) -> tuple[int, ...]:

@@ -1,17 +1,40 @@
-"""The description that a family gives of a checkpoint. Free of torch."""
+"""The shape of a decoder, and the checkpoint's name for each of its tensors. Free of torch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Shape = tuple[int, ...]
+Tensors = dict[str, Shape]
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    size: int  # the channels of a head that are rotated
+    kind: str = "default"  # or linear, llama3, yarn
+    scaling: Mapping[str, float] = field(default_factory=dict)  # that kind's config keys
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: frozenset[int]  # the others are dense
+    count: int
+    active: int
+    width: int
+    shared_width: int = 0
+    # Otherwise scores are a softmax, and are used as they are.
+    sigmoid: bool = False  # with a bias for choosing, and weights that sum to `scale`
+    scale: float = 1.0
+    groups: int = 1
+    active_groups: int = 1
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A pre-norm RoPE decoder with a SwiGLU MLP."""
+    """A pre-norm RoPE decoder with a SwiGLU MLP, dense or routed."""
 
     layers: int
     width: int
@@ -21,53 +44,90 @@ class Architecture:
     mlp_width: int
     vocab_size: int  # rows of the embedding, padding included
     context: int
-    rope_theta: float
+    rope: Rope
     norm_eps: float
-    mask_id: int
-    stop_ids: tuple[int, ...]
-    stop_tokens: tuple[str, ...]  # further stop tokens, which only the tokenizer knows
     # The checkpoint's module name for each role. `{}` stands for the layer's number.
     names: Mapping[str, str]
+    tied: bool = False  # the head is the embedding
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    experts: Experts | None = None
 
-    def modules(self) -> dict[str, dict[str, Shape]]:
+    def modules(self) -> dict[str, Tensors]:
         """For each module of the transformer, the tensors that are stacked to make its weight."""
-        width, mlp = self.width, self.mlp_width
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-
-        def tensors(layer: int | None = None, **shapes: Shape) -> dict[str, Shape]:
-            return {f"{self.names[role].format(layer)}.weight": s for role, s in shapes.items()}
-
+        table = (self.vocab_size, self.width)
         # The largest come first, so that their temporary copies never add to a full model.
         modules = {
-            "head": tensors(head=(self.vocab_size, width)),
-            "embedding": tensors(embedding=(self.vocab_size, width)),
-            "norm": tensors(norm=(width,)),
+            "head": {f"{self.names['embedding' if self.tied else 'head']}.weight": table},
+            "embedding": {f"{self.names['embedding']}.weight": table},
+            "norm": {f"{self.names['norm']}.weight": (self.width,)},
         }
         for n in range(self.layers):
-            layer = {
-                "attention_norm": tensors(n, attention_norm=(width,)),
-                "qkv": tensors(n, q=(queries, width), k=(keys, width), v=(keys, width)),
-                "out": tensors(n, out=(width, queries)),
-                "mlp_norm": tensors(n, mlp_norm=(width,)),
-                "gate_up": tensors(n, gate=(mlp, width), up=(mlp, width)),
-                "down": tensors(n, down=(width, mlp)),
-            }
-            modules |= {f"layers.{n}.{name}": parts for name, parts in layer.items()}
+            modules |= {f"layers.{n}.{name}": parts for name, parts in self._layer(n).items()}
         return modules
 
-    def tensors(self) -> dict[str, Shape]:
+    def _layer(self, number: int) -> dict[str, Tensors]:
+        width, head = self.width, (self.head_size,)
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+
+        def tensors(prefix: str = "", suffix: str = ".weight", **shapes: Shape) -> Tensors:
+            return {
+                prefix + self.names[role].format(number) + suffix: s for role, s in shapes.items()
+            }
+
+        def mlp(ours: str, role: str, inner: int, index: str = "") -> dict[str, Tensors]:
+            prefix = self.names[role].format(number) + index + "."
+            return {
+                f"{ours}{index}.gate_up": tensors(prefix, gate=(inner, width), up=(inner, width)),
+                f"{ours}{index}.down": tensors(prefix, down=(width, inner)),
+            }
+
+        layer: dict[str, Tensors] = {
+            "attention_norm": tensors(attention_norm=(width,)),
+            "qkv": tensors(qkv=(queries + 2 * keys, width))
+            if "qkv" in self.names
+            else tensors(q=(queries, width), k=(keys, width), v=(keys, width)),
+            "out": tensors(out=(width, queries)),
+            "mlp_norm": tensors(mlp_norm=(width,)),
+        }
+        if self.qkv_bias:
+            layer["qkv_bias"] = tensors(suffix=".bias", q=(queries,), k=(keys,), v=(keys,))
+        if self.qk_norm:
+            layer["qk_norm"] = tensors(q_norm=head, k_norm=head)
+        if not (experts := self.experts) or number not in experts.layers:
+            return layer | mlp("mlp", "mlp", self.mlp_width)
+        layer["mlp.router"] = tensors(router=(experts.count, width))
+        if experts.sigmoid:
+            layer["mlp.router_bias"] = tensors(suffix=".expert_bias", router=(experts.count,))
+        if experts.shared_width:
+            layer |= mlp("mlp.shared", "shared", experts.shared_width)
+        for expert in range(experts.count):
+            layer |= mlp("mlp.experts", "experts", experts.width, f".{expert}")
+        return layer
+
+    def tensors(self) -> Tensors:
         """Every tensor that the checkpoint must hold."""
         return {name: shape for parts in self.modules().values() for name, shape in parts.items()}
 
+    def is_redundant(self, tensor: str) -> bool:
+        """Whether a checkpoint may hold this tensor as well, to no effect."""
+        return tensor.endswith(".inv_freq") or (
+            self.tied and tensor == f"{self.names['head']}.weight"
+        )
+
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.tensors().values()))
+        return self.layer_parameters + self.width + self.vocab_size * self.width * (2 - self.tied)
 
     @property
     def layer_parameters(self) -> int:
-        """All but the embedding and the head."""
-        layers = (parts for name, parts in self.modules().items() if name.startswith("layers."))
+        layers = (parts for n in range(self.layers) for parts in self._layer(n).values())
         return sum(math.prod(shape) for parts in layers for shape in parts.values())
+
+    @property
+    def mlp_widths(self) -> list[int]:
+        routed = [self.experts.width, self.experts.shared_width] if self.experts else []
+        return [self.mlp_width, *routed]
 
     @property
     def cache_values_per_token(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from model import families, hub
+from model.architecture import Architecture
 from model.errors import LoadError
+from model.families.config import Config
 
 BUNDLED = {"demo": Path(__file__).parent / "demo" / "llada"}
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -21,23 +24,38 @@ _FETCH_AGAIN = "Delete it and download it again (in a git clone, run `git lfs pu
 class Checkpoint:
     """A folder with a config. Its weights may still be on the hub, in `repo`."""
 
-    def __init__(self, folder: Path, repo: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, repo: str | None = None, name: str = "", attention: str = "auto"
+    ) -> None:
         self.folder, self.repo = folder, repo
-        self.config = _read_json(folder / "config.json")
-        self.architecture = families.describe(self.config)
+        advice = folder / "generation_config.json"
+        self.config = Config(
+            _read_json(folder / "config.json"),
+            _read_json(advice) if advice.exists() else None,
+            name or folder.name,
+            attention,
+        )
+        self.family = families.describe(self.config)
         self._index = _read_json(folder / _INDEX) if (folder / _INDEX).exists() else None
 
     @classmethod
-    def locate(cls, source: str, revision: str | None = None) -> Checkpoint:
-        """`source` is the name of a bundled model, a folder or a hub id."""
+    def locate(
+        cls, source: str, revision: str | None = None, name: str = "", attention: str = "auto"
+    ) -> Checkpoint:
+        """`source` is a bundled model, a folder or a hub id. `name` is what the user called it."""
         path = BUNDLED.get(source) or Path(source).expanduser()
         if path.is_dir():
-            return cls(path.resolve())
+            return cls(path.resolve(), None, os.path.abspath(name or source), attention)
         if path.exists():
             raise LoadError(f"{source} is a file. Give --model the folder that holds config.json")
         if source.startswith((".", "/", "~")):
             raise LoadError(f"the folder {source} does not exist. Check --model")
-        return cls(hub.download_description(source, revision), repo=source)
+        return cls(hub.download_description(source, revision), source, source, attention)
+
+    @property
+    def architecture(self) -> Architecture:
+        assert self.family.architecture, "a masked LM has none"
+        return self.family.architecture
 
     @property
     def files(self) -> list[str]:
@@ -52,7 +70,9 @@ class Checkpoint:
     def is_bfloat16(self) -> bool:
         """Whether the weights are stored so, as far as can be told before they are here."""
         if not self._absent():
-            return all(dtype == "BF16" for _, _, dtype in self._headers().values())
+            return all(
+                kind == "BF16" for _, shape, kind in self.headers().values() if len(shape) == 2
+            )
         # LLaDA-8B-Base names no type.
         return (self.config.get("dtype") or self.config.get("torch_dtype")) in ("bfloat16", None)
 
@@ -64,12 +84,7 @@ class Checkpoint:
 
     def verify(self) -> dict[str, Path]:
         """The file of each tensor, once the tensors are known to be just those of the config."""
-        if absent := self._absent():
-            raise LoadError(
-                f"{self.folder} has no {absent[0]}. Download it; weights in other formats than "
-                "safetensors are not read, because loading a pickle can run code"
-            )
-        found, expected = self._headers(), self.architecture.tensors()
+        found, expected = self.headers(), self.architecture.tensors()
         for name, shape in expected.items():
             if name not in found:
                 raise LoadError(
@@ -86,7 +101,8 @@ class Checkpoint:
                     f"{name} in {file} is stored as {dtype}. Use the unquantized checkpoint, "
                     "with --quantize if memory is short"
                 )
-        if unused := sorted(found.keys() - expected.keys()):
+        extra = found.keys() - expected.keys()
+        if unused := sorted(name for name in extra if not self.architecture.is_redundant(name)):
             raise LoadError(
                 f"config.json has no use for the tensor {unused[0]}, so the result would be "
                 "wrong. Use the config.json that came with these weights"
@@ -96,7 +112,13 @@ class Checkpoint:
     def _absent(self) -> list[str]:
         return [name for name in self.files if not (self.folder / name).exists()]
 
-    def _headers(self) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+    def headers(self) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+        """Each tensor's file, shape and type. A file that is absent or cut short is an error."""
+        if absent := self._absent():
+            raise LoadError(
+                f"{self.folder} has no {absent[0]}. Download it; weights in other formats than "
+                "safetensors are not read, because loading a pickle can run code"
+            )
         headers = {}
         for file in (self.folder / name for name in self.files):
             try:

@@ -20,10 +20,10 @@ from model.transformer import Batch, Transformer
 
 log = logging.getLogger("unmask.model")
 
-SPAN_ROWS = 32
+MOST_ROWS = 32
 SPAN_COUNTS = (1, 2, 4, 8, 16, 32)
 KEY_COUNTS = (128, 256, 512, 1024, 2048, 4096)
-SCRATCH_SLOTS = SPAN_ROWS * SPAN_COUNTS[-1]  # at the pool's end, for the spans' own K/V
+SCRATCH_SLOTS = MOST_ROWS * SPAN_COUNTS[-1]  # at the pool's end, for K/V that are not kept
 _MOST_KEYS = 16384  # over a bucket's spans, which bounds the memory that a layer gathers
 
 Forward = Callable[[], Tensor]
@@ -38,63 +38,74 @@ class Bucket(NamedTuple):
 class StaticStep:
     """One bucket's input buffer, and a forward pass that reads nothing else."""
 
-    def __init__(self, model: Transformer, pool: Tensor, bucket: Bucket) -> None:
-        self.model, self.pool, self.bucket = model, pool, bucket
-        self.scratch = pool.shape[2] - SCRATCH_SLOTS
-        self.inputs = torch.zeros(
-            bucket.spans, 2 * SPAN_ROWS + 1 + bucket.keys, dtype=torch.long, device=pool.device
-        )
+    def __init__(self, model: Transformer, pool: Tensor, bucket: Bucket, rows: int) -> None:
+        self.model, self.pool, self.bucket, self.rows = model, pool, bucket, rows
+        # For each span: four numbers a row (its token, its position, how many keys it sees and
+        # where its K/V go), then the slot of each key.
+        self._columns = [rows, 2 * rows, 3 * rows, 4 * rows]
+        shape = (bucket.spans, 4 * rows + bucket.keys)
+        self.inputs = torch.zeros(shape, dtype=torch.long, device=pool.device)
         self.replay: Forward = self.forward
-        self.load([])
+        self._load([])
 
-    def load(self, spans: Sequence[Span]) -> None:
-        """A row is tokens, positions, the number of keys, and the slot of each key."""
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        """The wanted rows, copied out before another graph can overwrite them."""
+        self._load(spans)
+        rows = [n * self.rows + at - s.start for n, s in enumerate(spans) for at in s.wanted]
+        return self.replay()[torch.tensor(rows).to(self.pool.device, non_blocking=True)]
+
+    def _load(self, spans: Sequence[Span]) -> None:
         inputs = np.zeros(self.inputs.shape, dtype=np.int64)
-        tokens, positions, key_counts, slots = np.split(inputs, self._columns(), axis=1)
-        # Padding points at a slot that this pass writes: masking cannot hide a NaN.
-        key_counts[:], slots[:] = 1, self.scratch
+        tokens, positions, seen, stores, slots = np.split(inputs, self._columns, axis=1)
+        scratch = self.pool.shape[2] - SCRATCH_SLOTS
+        stores[:] = np.arange(scratch, scratch + stores.size).reshape(stores.shape)
+        seen[:] = 1
         for n, span in enumerate(spans):
-            count, own = len(span.tokens), self.scratch + n * SPAN_ROWS
-            first = span.slots.start if span.slots else 0
-            tokens[n, :count] = span.tokens
-            positions[n, :count] = np.arange(span.start, span.start + count)
-            key_counts[n] = span.keys
+            count, first = len(span.tokens), span.slots.start if span.slots else 0
+            own = range(span.start, span.stop)
+            tokens[n, :count], positions[n, :count] = span.tokens, own
+            seen[n, :count] = (
+                [min(span.keys, span.grid.ceiling(at + 1)) for at in own]
+                if span.grid
+                else span.keys
+            )
+            if span.keep and span.slots:
+                stores[n, :count] = span.slots[span.start : span.stop]
             slots[n, : span.keys] = np.arange(first, first + span.keys)
-            slots[n, span.start : span.start + count] = np.arange(own, own + count)
+            slots[n, span.start : span.stop] = stores[n, :count]
+        # Padding points at a slot that this pass writes: masking cannot hide a NaN.
+        for n in range(len(inputs)):
+            slots[n, spans[n].keys if n < len(spans) else 0 :] = stores[n, 0]
         self.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
 
     def forward(self) -> Tensor:
-        """[spans * SPAN_ROWS, width]. All rows are kept: in a step they are nearly free."""
-        tokens, positions, key_counts, slots = self.inputs.tensor_split(self._columns(), 1)
-        (spans, keys), pool, slots = self.bucket, self.pool, slots.flatten()
+        """[spans * rows, width]. All rows are kept: in a step they are nearly free."""
+        tokens, positions, seen, stores, slots = (
+            part.flatten() for part in self.inputs.tensor_split(self._columns, 1)
+        )
+        (spans, keys), pool, rows = self.bucket, self.pool, self.rows
         kv_heads, size = pool.shape[1] // 2, pool.shape[3]
-        hidden = torch.arange(keys, device=pool.device) >= key_counts
-        mask = pool.new_zeros(spans, keys).masked_fill_(hidden, -torch.inf)[:, None, None]
+        # Heads that share K/V become more rows, because the masked kernel has no GQA.
+        group = self.model.architecture.heads // kv_heads
+        limits = seen[:, None].expand(-1, group).reshape(spans, 1, -1, 1)
+        hidden = torch.arange(keys, device=pool.device) >= limits
+        mask = pool.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             queries, fresh = qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads :]
-            pool[layer, :, self.scratch : self.scratch + len(qkv)] = fresh.transpose(0, 1)
+            pool[layer].index_copy_(1, stores, fresh.transpose(0, 1))
             gathered = pool[layer].index_select(1, slots).view(2, kv_heads, spans, keys, size)
             k, v = gathered.transpose(1, 2)
-            # Heads that share K/V become more rows, because the masked kernel has no GQA.
-            q = queries.view(spans, SPAN_ROWS, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
-            mixed = F.scaled_dot_product_attention(q, k, v, mask)
-            return (
-                mixed.unflatten(2, (SPAN_ROWS, -1))
-                .transpose(1, 2)
-                .reshape(len(qkv), -1)
-                .contiguous()
-            )
+            q = queries.view(spans, rows, kv_heads, group, size).transpose(1, 2).flatten(2, 3)
+            mixed = F.scaled_dot_product_attention(q, k, v, mask).unflatten(2, (rows, group))
+            return mixed.transpose(1, 2).reshape(len(qkv), -1).contiguous()
 
-        return self.model(Batch(tokens.flatten(), positions.flatten(), None, attend))
-
-    @staticmethod
-    def _columns() -> list[int]:
-        return [SPAN_ROWS, 2 * SPAN_ROWS, 2 * SPAN_ROWS + 1]
+        return self.model(Batch(tokens, positions, None, attend))
 
 
 class StepGraphs:
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
+        self.rows = rows  # that each span is padded to
         self.steps: dict[Bucket, StaticStep] = {}  # the cheapest first
 
     def build(
@@ -116,7 +127,7 @@ class StepGraphs:
         problems = []
         for bucket in reversed(buckets):  # the largest first, whose memory the others reuse
             try:
-                step = StaticStep(model, pool, bucket)
+                step = StaticStep(model, pool, bucket, self.rows)
                 step.replay = capture(step.forward)
                 _check(step, min(bucket.keys - 1, longest), eager)
                 self.steps = {bucket: step} | self.steps
@@ -133,7 +144,7 @@ class StepGraphs:
         groups: list[tuple[StaticStep | None, list[int]]] = []
         rest, keys = [], 0
         for index, span in enumerate(spans):
-            is_step = len(span.tokens) <= SPAN_ROWS and not span.keep and not span.causal_block
+            is_step = len(span.tokens) <= self.rows
             members = groups[-1][1] if groups else []
             if is_step and members and (step := self._fit(len(members) + 1, max(keys, span.keys))):
                 groups[-1], keys = (step, [*members, index]), max(keys, span.keys)
@@ -149,16 +160,9 @@ class StepGraphs:
         return next(fitting, None)
 
 
-def run_step(step: StaticStep, spans: Sequence[Span]) -> Tensor:
-    """The wanted rows, copied out before another graph can overwrite them."""
-    step.load(spans)
-    rows = [n * SPAN_ROWS + at - span.start for n, span in enumerate(spans) for at in span.wanted]
-    return step.replay()[torch.tensor(rows).to(step.pool.device, non_blocking=True)]
-
-
 def _check(step: StaticStep, keys: int, eager: Callable[[Sequence[Span]], Tensor]) -> None:
     """On inputs that the capture never saw, with padding in both rows and keys."""
-    count, vocabulary = min(SPAN_ROWS - 1, keys), step.model.architecture.vocab_size
+    count, vocabulary = min(max(1, step.rows - 1), keys), step.model.architecture.vocab_size
     start = (keys - count) // 2
     spans = [
         Span(
@@ -169,7 +173,7 @@ def _check(step: StaticStep, keys: int, eager: Callable[[Sequence[Span]], Tensor
         )
         for n in range(step.bucket.spans)
     ]
-    ours, expected = run_step(step, spans).float(), eager(spans).float()
+    ours, expected = step.run(spans).float(), eager(spans).float()
     error = ((ours - expected).norm() / expected.norm()).item()
     if not error < (0.03 if step.pool.dtype == torch.float32 else 0.1):  # int8 rounds too
         raise RuntimeError(f"it differs from the eager pass by {error:.0%}")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from model import hardware
 from model.checkpoint import Checkpoint
 from model.errors import LoadError
+from model.mlp import Weight
 from model.plan import Plan
 from model.transformer import Transformer
 
@@ -28,16 +29,17 @@ def load_transformer(
     make_head = make_linear if plan.quantize != "int4" else plan.choose_linear("int8")
 
     modules = plan.architecture.modules()
+    plain = {name: module for name, module in model.named_modules() if isinstance(module, Weight)}
     for done, (name, parts) in enumerate(modules.items()):
         if len(modules) > 50 and done % (len(modules) // 10 + 1) == 0:
             report(f"loading weights: {done / len(modules):.0%}")
         try:
             # One copy, which also lets go of the mapped files.
             weight = torch.cat([_read(files[part], part) for part in parts]).to(plan.device)
-            if name == "embedding" or weight.ndim == 1:
-                # Rows of the embedding are converted as they are looked up.
-                weight = weight if name == "embedding" else weight.to(plan.dtype)
-                model.get_submodule(name).weight = nn.Parameter(weight, requires_grad=False)
+            if holder := plain.get(name):
+                if name != "embedding":  # whose rows are converted as they are looked up
+                    weight = weight.to(torch.float32 if holder.wide else plan.dtype)
+                holder.weight = nn.Parameter(weight, requires_grad=False)
             else:
                 model.set_submodule(name, (make_head if name == "head" else make_linear)(weight))
         except (MemoryError, RuntimeError) as error:

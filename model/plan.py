@@ -113,11 +113,11 @@ def make_plan(
     eager: bool = False,
 ) -> Plan:
     """The fastest plan that fits. If none does, the error gives a command that would."""
-    widths = (
+    widths = [
         architecture.width,
-        architecture.mlp_width,
         architecture.heads * architecture.head_size,
-    )
+        *architecture.mlp_widths,
+    ]
     if quantize != "none" and any(width % quantized.GROUP for width in widths):
         raise LoadError(
             f"--quantize needs layers whose widths divide by {quantized.GROUP}, and {source} has "

@@ -14,6 +14,7 @@ from model.noise import noise_key
 from model.spans import Sampling
 
 _TINY = torch.finfo(torch.float32).tiny
+_COLDEST = 1e-6  # to divide by, so that nothing overflows
 
 
 class Row(NamedTuple):
@@ -31,59 +32,68 @@ class Reducer:
 
     def __call__(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         """[rows, fields of Prediction] in float32, which holds ids exactly. Consumes `logits`."""
-        logits = logits.float()
-        if any(row.sampling.with_entropy for row in rows):
-            entropies = torch.special.entr(logits.softmax(-1)).sum(-1, keepdim=True)
-        else:
-            entropies = logits.new_zeros(len(rows), 1)
+        # Neighbours that differ only in their seed, as most do, are reduced together.
+        groups = [
+            list(group) for _, group in groupby(rows, lambda row: row.sampling._replace(seed=0))
+        ]
+        parts = logits.float().split([len(group) for group in groups])
+        return torch.cat([self._reduce(*each) for each in zip(parts, groups, strict=True)])
 
+    def _reduce(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        sampling = rows[0].sampling
         banned_logits = logits.index_select(1, self._banned)
-        tokens = self._choose(logits.index_fill_(1, self._banned, -math.inf), rows)
+        logits.index_fill_(1, self._banned, -math.inf)
+        floor = _floor(logits, sampling) if sampling.temperature or sampling.tempered else None
+        tokens = _argmax(self._perturbed(logits, floor, rows) if sampling.temperature else logits)
         logits.index_copy_(1, self._banned, banned_logits)
 
-        weights = logits.sub_(logits.gather(1, tokens)).exp_()
-        doubts = weights.scatter_(1, tokens, 0.0).sum(-1, keepdim=True)
-        return torch.cat([tokens, doubts, entropies], 1)
+        if sampling.tempered and floor is not None:
+            logits.masked_fill_(logits < floor, -math.inf)
+        logits.sub_(logits.gather(1, tokens))
+        if sampling.tempered and sampling.temperature:
+            logits.div_(max(sampling.temperature, _COLDEST))
+        spreads = _spread(logits, sampling.spread)
+        doubts = logits.exp_().scatter_(1, tokens, 0.0).sum(-1, keepdim=True)
+        return torch.cat([tokens, doubts, spreads], 1)
 
-    def _choose(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        if not any(row.sampling.temperature for row in rows):
-            return _argmax(logits)
-        groups = [list(group) for _, group in groupby(rows, lambda row: row.sampling)]
-        parts = zip(logits.split([len(group) for group in groups]), groups, strict=True)
-        return torch.cat([self._sample(part, group) for part, group in parts])
-
-    def _sample(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def _perturbed(self, logits: Tensor, floor: Tensor | None, rows: Sequence[Row]) -> Tensor:
         """Gumbel-max. Unlike a draw from the cumulative sum, rounding almost never changes it."""
-        sampling = rows[0].sampling
-        if not sampling.temperature:
-            return _argmax(logits)
         noise = torch.empty_like(logits)
-        for draws, row in zip(noise, rows, strict=True):
-            self._generator.manual_seed(noise_key(b"token", sampling.seed, row.position, row.step))
+        for draws, (sampling, position, step) in zip(noise, rows, strict=True):
+            self._generator.manual_seed(noise_key(b"token", sampling.seed, position, step))
             draws.uniform_(generator=self._generator)
         noise.clamp_(_TINY, 1 - 2**-24).log_().neg_().log_()
         # Scaling the noise, not the logits, cannot overflow at a tiny temperature.
-        return _argmax(torch.sub(_filter(logits, sampling), noise, alpha=sampling.temperature))
+        perturbed = torch.sub(logits, noise, alpha=rows[0].sampling.temperature, out=noise)
+        return perturbed if floor is None else perturbed.masked_fill_(logits < floor, -math.inf)
+
+
+def _spread(logits: Tensor, kind: str | None) -> Tensor:
+    if kind is None:
+        return logits.new_zeros(len(logits), 1)
+    probabilities = logits.softmax(-1)
+    if kind == "entropy":
+        return torch.special.entr(probabilities).sum(-1, keepdim=True)
+    return probabilities.topk(2).values.diff()  # the margin, negated
+
+
+def _floor(logits: Tensor, sampling: Sampling) -> Tensor | None:
+    """The least logit among the `top_k` best, and the fewest of those whose mass is `top_p`."""
+    count = min(sampling.top_k or logits.shape[1], logits.shape[1])
+    if count == logits.shape[1] and sampling.top_p == 1:
+        return None
+    best = _descending(logits, count)
+    if sampling.top_p == 1:
+        return best[:, -1:]
+    scaled = (best - best[:, :1]) / max(sampling.temperature or 1, _COLDEST)
+    last = (scaled.softmax(-1).cumsum(-1) < sampling.top_p).sum(-1, keepdim=True)
+    return best.gather(1, last.clamp_(max=count - 1))
 
 
 def _argmax(logits: Tensor) -> Tensor:
     if logits.is_cpu:  # NumPy's is vectorized, and torch's is not
         return torch.from_numpy(logits.numpy().argmax(-1, keepdims=True))
     return logits.argmax(-1, keepdim=True)
-
-
-def _filter(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Keep the `top_k` best, then the fewest of those whose tempered mass reaches `top_p`."""
-    count = min(sampling.top_k or logits.shape[1], logits.shape[1])
-    if count == logits.shape[1] and sampling.top_p == 1:
-        return logits
-    best = _descending(logits, count)
-    floor = best[:, -1:]
-    if sampling.top_p < 1:
-        mass = ((best - best[:, :1]) / max(sampling.temperature, _TINY)).softmax(-1).cumsum(-1)
-        last = (mass < sampling.top_p).sum(-1, keepdim=True).clamp_(max=count - 1)
-        floor = best.gather(1, last)
-    return logits.masked_fill(logits < floor, -math.inf)
 
 
 def _descending(logits: Tensor, count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""One forward call over a list of spans: pack, run, reduce, and copy to the host once."""
+"""One forward call over a list of spans: run, reduce, and copy to the host once."""
 
 from __future__ import annotations
 
@@ -18,6 +18,59 @@ _LOGITS_AT_ONCE = 2**23  # bounds the memory of the head's output, whatever the 
 
 
 class Runner:
+    """From spans to predictions. A subclass gives the model."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        vocab_size: int,
+        banned: Sequence[int],
+        heartbeat: Callable[[], None],
+    ) -> None:
+        self.device, self._heartbeat = device, heartbeat
+        self._rows_at_once = max(1, _LOGITS_AT_ONCE // vocab_size)
+        self._reduce = Reducer(banned, device)
+
+    @torch.inference_mode()
+    def run(self, spans: Sequence[Span]) -> list[list[Prediction]]:
+        """For each span, a prediction for each wanted row. A failed call can be repeated."""
+        try:
+            reduced = self._predict(spans).tolist()
+        except RuntimeError as error:
+            if hardware.is_out_of_memory(error):
+                raise MemoryError(str(error).partition("\n")[0]) from error
+            raise
+        predictions = (Prediction(int(token), *measures) for token, *measures in reduced)
+        return [list(islice(predictions, len(span.wanted))) for span in spans]
+
+    @torch.inference_mode()
+    def logits(self, spans: Sequence[Span]) -> Tensor:
+        """[wanted rows, vocabulary], for checks and measurements."""
+        return self._head(self._hidden(spans))
+
+    def check_device(self) -> None:
+        """Raises if an earlier error has left the device unusable."""
+        torch.ones(1, device=self.device).sum().item()
+
+    def _predict(self, spans: Sequence[Span]) -> Tensor:
+        hidden, reduced = self._hidden(spans), []
+        rows = [Row(span.sampling, at, span.step) for span in spans for at in span.wanted]
+        for first in range(0, len(rows), self._rows_at_once):
+            part = slice(first, first + self._rows_at_once)
+            reduced.append(self._reduce(self._head(hidden[part]), rows[part]))
+            self._heartbeat()
+        return torch.cat(reduced)
+
+    def _hidden(self, spans: Sequence[Span]) -> Tensor:
+        raise NotImplementedError
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class DecoderRunner(Runner):
+    """Our transformer, with its K/V pool."""
+
     def __init__(
         self,
         model: Transformer,
@@ -25,48 +78,26 @@ class Runner:
         banned: Sequence[int] = (),
         heartbeat: Callable[[], None] = lambda: None,
         capture: graphs.Capture | None = None,
+        step_rows: int = graphs.MOST_ROWS,
     ) -> None:
         shape, weight = model.architecture, model.norm.weight
-        self.model, self.device = model, weight.device
+        super().__init__(weight.device, shape.vocab_size, banned, heartbeat)
+        self.model = model
         slots = cache_tokens + (graphs.SCRATCH_SLOTS if capture else 0)
         self.pool = weight.new_empty(shape.layers, 2 * shape.kv_heads, slots, shape.head_size)
-        self._reduce = Reducer(banned, self.device)
-        self._heartbeat = heartbeat
-        self.graphs = graphs.StepGraphs()
+        self.graphs = graphs.StepGraphs(step_rows)
         if capture:
             with torch.inference_mode():
                 self.graphs.build(model, self.pool, capture, self._eager)
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span]) -> list[list[Prediction]]:
-        """For each span, a prediction for each wanted position. A failed call can be repeated."""
-        try:
-            reduced = self._predict(spans).tolist()
-        except RuntimeError as error:
-            if hardware.is_out_of_memory(error):
-                raise MemoryError(str(error).partition("\n")[0]) from error
-            raise
-        predictions = (Prediction(int(token), doubt, entropy) for token, doubt, entropy in reduced)
-        return [list(islice(predictions, len(span.wanted))) for span in spans]
+    def copy_slots(self, source: range, target: range) -> None:
+        """They may overlap."""
+        for layer in self.pool:
+            layer[:, target.start : target.stop] = layer[:, source.start : source.stop].clone()
 
-    @torch.inference_mode()
-    def logits(self, spans: Sequence[Span]) -> Tensor:
-        """[wanted positions, vocabulary], for checks and measurements."""
-        return self.model.head(self._hidden(spans))
-
-    def check_device(self) -> None:
-        """Raises if an earlier error has left the device unusable."""
-        torch.ones(1, device=self.device).sum().item()
-
-    def _predict(self, spans: Sequence[Span]) -> Tensor:
-        hidden = self._hidden(spans)
-        rows = [Row(span.sampling, at, span.step) for span in spans for at in span.wanted]
-        chunk, reduced = max(1, _LOGITS_AT_ONCE // self.model.architecture.vocab_size), []
-        for first in range(0, len(rows), chunk):
-            part = slice(first, first + chunk)
-            reduced.append(self._reduce(self.model.head(hidden[part]), rows[part]))
-            self._heartbeat()
-        return torch.cat(reduced)
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self.model.head(hidden)
 
     def _hidden(self, spans: Sequence[Span]) -> Tensor:
         if not self.graphs.steps:
@@ -74,7 +105,7 @@ class Runner:
         by_index: dict[int, Tensor] = {}
         for step, indices in self.graphs.group(spans):
             members = [spans[index] for index in indices]
-            hidden = graphs.run_step(step, members) if step else self._eager(members)
+            hidden = step.run(members) if step else self._eager(members)
             parts = hidden.split([len(span.wanted) for span in members])
             by_index.update(zip(indices, parts, strict=True))
         return torch.cat([by_index[index] for index in range(len(spans))])
@@ -86,7 +117,7 @@ class Runner:
         for span in spans:
             offset = len(tokens) - span.start
             wanted += [offset + position for position in span.wanted]
-            positions += range(span.start, span.start + len(span.tokens))
+            positions += range(span.start, span.stop)
             tokens += span.tokens
         indices = torch.from_numpy(np.array(tokens + positions + wanted, dtype=np.int64))
         parts = indices.to(self.device, non_blocking=True).tensor_split(

@@ -31,5 +31,7 @@ class SlotAllocator:
         bisect.insort(self._held, slots, key=lambda held: held.start)
         return slots
 
-    def release(self, slots: range) -> None:
-        self._held.remove(slots)
+    def release(self, slots: range, keeping: int = 0) -> None:
+        """All but the first `keeping`."""
+        index = self._held.index(slots)
+        self._held[index : index + 1] = [slots[:keeping]] if keeping else []

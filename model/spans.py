@@ -7,15 +7,31 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How a row's logits become a candidate."""
+class Sampling(NamedTuple):
+    """How a row's logits become a prediction."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
-    with_entropy: bool = False
+    tempered: bool = False  # measure it after temperature and filters, not before
+    spread: str | None = None  # entropy or margin, if one is needed
+
+
+GREEDY = Sampling()
+
+
+class Grid(NamedTuple):
+    """Blocks of positions, the first `offset` short. A position sees its block and earlier ones."""
+
+    size: int
+    offset: int = 0
+
+    def floor(self, position: int) -> int:
+        return max(0, position - (position + self.offset) % self.size)
+
+    def ceiling(self, position: int) -> int:
+        return position + -(position + self.offset) % self.size
 
 
 @dataclass(frozen=True)
@@ -29,12 +45,16 @@ class Span:
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]
-    wanted: Sequence[int]  # the positions whose predictions are needed
+    wanted: Sequence[int]  # the positions whose logits are needed
     slots: range | None = None
     keep: bool = False
-    causal_block: int = 0  # position i sees j when j // this <= i // this; 0 sees all
-    sampling: Sampling = Sampling()
+    grid: Grid | None = None  # with none, every position sees all
+    sampling: Sampling = GREEDY
     step: int = 0  # with the seed and the position, it decides the noise
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
     @property
     def keys(self) -> int:
@@ -47,7 +67,7 @@ class Prediction(NamedTuple):
     # The other tokens' summed weight over this token's. Unlike a probability next to one, it
     # keeps its precision in float32.
     doubt: float
-    entropy: float = 0.0  # in nats, if the span asked for it
+    spread: float = 0.0  # if asked for: the entropy in nats, or the top two's margin negated
 
     @property
     def confidence(self) -> float:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from model.architecture import Architecture
 from model.kernels.plain import Attend, Kernels, Linear
+from model.mlp import Mlp, RoutedMlp, Weight
+from model.rope import rope_table
 
 
 @dataclass(frozen=True)
@@ -21,62 +23,51 @@ class Batch:
     attend: Attend  # the only place where rows meet, and only those of one span
 
 
-class Norm(nn.Module):
-    def __init__(self, width: int, eps: float, kernels: Kernels) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(width), requires_grad=False)
-        self.eps, self.kernels = eps, kernels
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.norm(x, self.weight, self.eps)
-
-
 class Layer(nn.Module):
     # The loader sets these, because a kernel packs a matrix in its own way.
     qkv: Linear
     out: Linear
-    gate_up: Linear
-    down: Linear
 
-    def __init__(self, architecture: Architecture, kernels: Kernels) -> None:
+    def __init__(self, shape: Architecture, number: int, kernels: Kernels) -> None:
         super().__init__()
-        self.attention_norm = Norm(architecture.width, architecture.norm_eps, kernels)
-        self.mlp_norm = Norm(architecture.width, architecture.norm_eps, kernels)
+        self.attention_norm, self.mlp_norm = Weight(shape.width), Weight(shape.width)
+        if shape.qkv_bias:
+            self.qkv_bias = Weight((shape.heads + 2 * shape.kv_heads) * shape.head_size)
+        if shape.qk_norm:
+            self.qk_norm = Weight(2 * shape.head_size)  # for queries, then for keys
+        self.mlp: nn.Module = Mlp(kernels)
+        if shape.experts and number in shape.experts.layers:
+            self.mlp = RoutedMlp(shape.width, shape.experts, kernels)
 
 
 class Transformer(nn.Module):
     head: Linear
 
-    def __init__(self, architecture: Architecture, kernels: Kernels, device: torch.device) -> None:
+    def __init__(self, shape: Architecture, kernels: Kernels, device: torch.device) -> None:
         super().__init__()
-        self.architecture, self.kernels = architecture, kernels
-        self.embedding = nn.Embedding(architecture.vocab_size, architecture.width)
-        self.layers = nn.ModuleList(
-            Layer(architecture, kernels) for _ in range(architecture.layers)
-        )
-        self.norm = Norm(architecture.width, architecture.norm_eps, kernels)
-        self.turns = rope_table(architecture).to(device)
+        self.architecture, self.kernels = shape, kernels
+        self.embedding = Weight(shape.vocab_size, shape.width)
+        self.layers = nn.ModuleList(Layer(shape, n, kernels) for n in range(shape.layers))
+        self.norm = Weight(shape.width)
+        self.turns = rope_table(shape.rope, shape.context).to(device)
 
     def forward(self, batch: Batch, heartbeat: Callable[[], None] = lambda: None) -> Tensor:
         """The final hidden states of the wanted rows. `head` turns them into logits."""
-        shape, kernels = self.architecture, self.kernels
-        x = self.embedding(batch.tokens).to(self.norm.weight.dtype)
+        shape, kernels, eps = self.architecture, self.kernels, self.architecture.norm_eps
+        x = self.embedding.weight.index_select(0, batch.tokens).to(self.norm.weight.dtype)
         turns = self.turns.index_select(0, batch.positions)
         for number, layer in enumerate(cast(Iterable[Layer], self.layers)):
-            qkv = layer.qkv(layer.attention_norm(x)).view(x.shape[0], -1, shape.head_size)
+            qkv = layer.qkv(kernels.norm(x, layer.attention_norm.weight, eps))
+            if shape.qkv_bias:
+                qkv += layer.qkv_bias.weight
+            qkv = qkv.view(x.shape[0], -1, shape.head_size)
+            if shape.qk_norm:
+                kernels.norm_heads(qkv, layer.qk_norm.weight, shape.heads, shape.kv_heads, eps)
             kernels.rotate(qkv, turns, shape.heads + shape.kv_heads)
             mixed = batch.attend(number, qkv)
             if number == shape.layers - 1 and batch.wanted is not None:  # nothing reads the rest
                 x, mixed = x.index_select(0, batch.wanted), mixed.index_select(0, batch.wanted)
             x = layer.out(mixed, x)
-            x = layer.down(kernels.swiglu(layer.gate_up(layer.mlp_norm(x))), x)
+            x = layer.mlp(kernels.norm(x, layer.mlp_norm.weight, eps), x)
             heartbeat()
-        return self.norm(x)
-
-
-def rope_table(architecture: Architecture) -> Tensor:
-    """[context, (cos, sin), head_size / 2] in float32."""
-    size = architecture.head_size
-    frequencies = 1 / architecture.rope_theta ** (torch.arange(0, size, 2).float() / size)
-    angles = torch.arange(architecture.context).float()[:, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()], 1)
+        return kernels.norm(x, self.norm.weight, eps)

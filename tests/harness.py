@@ -17,9 +17,13 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine.messages import Failed, Job, Tick
+from engine.worker.block_diffusion import BlockDiffusionLane
+from engine.worker.causal import CausalLane
 from engine.worker.controller import FixedController
 from engine.worker.diffusion import DiffusionLane
+from engine.worker.history import PrefixCache
 from engine.worker.scheduler import Scheduler
+from model.families.family import Family
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -143,9 +147,11 @@ class Server:
         return sum(s.value for s in samples if s.name == name and s.labels == labels)
 
 
-def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, **more):
+def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, length=None, **more):
     steps_per_block = (steps or max_tokens) * block_length // max_tokens
-    return Job(key, tuple(prompt), max_tokens, max_tokens, block_length, steps_per_block, **more)
+    return Job(
+        key, tuple(prompt), length or max_tokens, max_tokens, block_length, steps_per_block, **more
+    )
 
 
 class Loop:
@@ -154,11 +160,11 @@ class Loop:
     def __init__(
         self, runner, jobs=(), cache_tokens=4096, max_batch=16, token_budget=4096, controller=None
     ):
-        self.canvases, self.nfe, self.failures, self.finished = {}, {}, {}, []
+        self.canvases, self.nfe, self.cached, self.failures, self.finished = {}, {}, {}, {}, []
         self.scheduler = Scheduler(
             runner,
             self._receive,
-            cache_tokens=cache_tokens,
+            pool=PrefixCache(cache_tokens, getattr(runner, "copy_slots", None)),
             max_batch=max_batch,
             token_budget=token_budget,
             controller=controller or FixedController(0),
@@ -167,7 +173,12 @@ class Loop:
             self.add(each)
 
     def add(self, job):
-        self.scheduler.add(DiffusionLane(job, MASK))
+        family = getattr(self.scheduler.runner, "family", Family("scripted", None))
+        if family.attention == "causal":
+            self.scheduler.add(CausalLane(job))
+        else:
+            kind = BlockDiffusionLane if family.attention == "block" else DiffusionLane
+            self.scheduler.add(kind(job, MASK, family))
 
     def run(self):
         for _ in range(20_000):
@@ -183,7 +194,7 @@ class Loop:
                 self.failures[event.key] = event.cause
                 continue
             self.canvases.setdefault(event.key, [])[event.offset :] = event.tokens
-            self.nfe[event.key] = event.nfe
+            self.nfe[event.key], self.cached[event.key] = event.nfe, event.cached_tokens
             if event.finished:
                 self.finished.append(event.key)
 
@@ -194,13 +205,15 @@ def decode(runner, job, **options):
     return loop.canvases[job.key]
 
 
-def load_runner(folder, dtype="float32", device="cpu", banned=(MASK,), capture=None, **options):
+def load_runner(
+    folder, dtype="float32", device="cpu", banned=(MASK,), capture=None, step_rows=32, **options
+):
     import torch
 
     from model.checkpoint import Checkpoint
     from model.loader import load_transformer
     from model.plan import make_plan
-    from model.runner import Runner
+    from model.runner import DecoderRunner
 
     checkpoint = Checkpoint(folder)
     plan = make_plan(
@@ -211,6 +224,9 @@ def load_runner(folder, dtype="float32", device="cpu", banned=(MASK,), capture=N
         dtype,
         **options,
     )
-    runner = Runner(load_transformer(checkpoint, plan), 4096, banned, capture=capture)
+    runner = DecoderRunner(
+        load_transformer(checkpoint, plan), 4096, banned, capture=capture, step_rows=step_rows
+    )
+    runner.family = checkpoint.family
     runner.pool.fill_(float("nan"))  # so that reading a slot that was never written shows
     return runner

@@ -38,7 +38,7 @@ def test_spans_go_to_the_smallest_buckets_that_hold_them(graphed):
     assert buckets(step(128)) == [(Bucket(1, 128), [0])]
     assert buckets(step(129), step(40), step(50, rows=8)) == [(Bucket(4, 256), [0, 1, 2])]
     assert buckets(*[step(4096)] * 5) == [(Bucket(4, 4096), [0, 1, 2, 3]), (Bucket(1, 4096), [4])]
-    assert buckets(step(64, keep=True), step(64), step(64, rows=33)) == [
+    assert buckets(step(64, rows=64), step(64), step(64, rows=33)) == [
         (Bucket(1, 128), [1]),
         (None, [0, 2]),
     ]

@@ -13,7 +13,7 @@ from model.kernels.native import NativeKernels
 from model.kernels.native_linear import NativeLinear
 from model.kernels.plain import Kernels, Linear
 from model.kernels.tuning import fastest
-from model.spans import Span
+from model.spans import Grid, Span
 from tests.harness import DEMO, GOLDENS, RANDOM_LLADA, decode, job, load_runner
 
 # The host's own build, and on x86 the other vector widths, emulated with narrower instructions.
@@ -51,7 +51,9 @@ def test_norm_rotation_and_swiglu(library, rows):
     native, x, weight = NativeKernels(library), torch.randn(rows, 192) * 30, torch.randn(192)
     torch.testing.assert_close(native.norm(x, weight, 1e-5), PLAIN.norm(x, weight, 1e-5))
     torch.testing.assert_close(native.swiglu(x), PLAIN.swiglu(x))
-    ours, plain, turns = x.view(rows, 6, 32).clone(), x.view(rows, 6, 32), torch.rand(rows, 2, 16)
+    ours, plain, turns = x.view(rows, 6, 32).clone(), x.view(rows, 6, 32), torch.rand(rows, 2, 8)
+    native.norm_heads(ours, weight[:64], 4, 1, 1e-5)
+    PLAIN.norm_heads(plain, weight[:64], 4, 1, 1e-5)
     native.rotate(ours, turns, 4)
     PLAIN.rotate(plain, turns, 4)
     torch.testing.assert_close(ours, plain)
@@ -68,7 +70,14 @@ def test_attention(library, seed):
         slots = rng.choice([range(first, first + keys), range(first, first + keys), None])
         start = rng.randint(0, keys - count) if slots else 0
         spans.append(
-            Span([0] * count, start, [], slots, rng.random() < 0.5, rng.choice([0, 0, 1, 4]))
+            Span(
+                [0] * count,
+                start,
+                [],
+                slots,
+                rng.random() < 0.5,
+                rng.choice([None, None, Grid(1), Grid(4), Grid(8, 3)]),
+            )
         )
     qkv = 2 * torch.randn(sum(len(span.tokens) for span in spans), kv_heads * (group + 2), size)
     ours = torch.randn(3, 2 * kv_heads, 800, size)

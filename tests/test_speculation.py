@@ -33,7 +33,7 @@ def test_entropy_bound_leaves_the_largest_entropy_out_of_the_sum():
     assert committed(entropies=[5.0, 3.0], entropy_bound=0.1) == [1]
     logits = torch.tensor([[0.0, 1.0, 2.0]])
     expected = torch.distributions.Categorical(logits=logits).entropy().item()
-    assert reduce(logits, with_entropy=True)[0].entropy == pytest.approx(expected)
+    assert reduce(logits, spread="entropy")[0].spread == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("rule", [{"factor": 1}, {"entropy_bound": 0.1}])

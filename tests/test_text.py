@@ -8,7 +8,7 @@ import pytest
 
 from engine import InvalidRequest, SamplingParams
 from engine.messages import OPEN
-from engine.params import resolve
+from engine.resolution import resolve
 from engine.tokenizer import Tokenizer
 from engine.transcript import Transcript
 from tests.harness import DEMO, END, END_OF_TURN, MASK

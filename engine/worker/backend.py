@@ -15,3 +15,5 @@ class Backend:
     runner: Runner
     make_lane: Callable[[Job], Lane]
     token_budget: int  # rows in one pass
+    # Only for lanes with a history.
+    copy_slots: Callable[[range, range], None] = lambda source, target: None

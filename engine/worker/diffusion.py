@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from engine.messages import OPEN, Job, Progress
 from engine.worker import rules
+from engine.worker.history import History
+from engine.worker.lane import require_finite
+from model.families.family import Family
 from model.spans import Prediction, Sampling, Span
 
 
@@ -17,11 +19,17 @@ class DiffusionLane:
     leftovers: dict[int, Prediction]  # the last step's predictions for those
     block_step: int
 
-    def __init__(self, job: Job, mask_id: int) -> None:
+    history: History | None = None  # every position sees the open ones, so no K/V are final
+
+    def __init__(self, job: Job, mask_id: int, family: Family) -> None:
         self.job, self.key, self.mask_id = job, job.key, mask_id
         self.sampling = Sampling(
-            job.temperature, job.top_p, job.top_k, job.seed, job.entropy_bound is not None
+            job.temperature, job.top_p, job.top_k, job.seed, family.tempered, rules.spread_for(job)
         )
+        self.shift = int(family.shifted)
+        # The row that predicts a block's first position lies before the block, where a cached
+        # step cannot reach it.
+        self.first_alone = family.shifted and job.cache != "none"
         self.canvas = list(job.prompt)
         self.step = self.passes = 0
         self.finished = False
@@ -41,13 +49,15 @@ class DiffusionLane:
         spans = [self._span(slots)]
         left = self.leftovers
         for ahead in range(draft_length if left else 0):
-            chosen = rules.commits(self.job, left, self.block_step + ahead, self.step + ahead)
+            chosen = rules.commits(
+                self.job, left, self.block_step + ahead, self.step + ahead, self.first_alone
+            )
             left = {at: prediction for at, prediction in left.items() if at not in chosen}
             if not left:
                 break
             last = spans[-1]
             tokens = [chosen.get(at, token) for at, token in enumerate(last.tokens, last.start)]
-            spans.append(replace(last, tokens=tokens, wanted=tuple(left), step=last.step + 1))
+            spans.append(replace(last, tokens=tokens, wanted=self._rows(left), step=last.step + 1))
         return spans
 
     def advance(
@@ -73,17 +83,19 @@ class DiffusionLane:
         return Span(
             self.canvas[start:stop],
             start,
-            wanted=tuple(self.open),
+            wanted=self._rows(self.open),
             slots=slots,
             keep=self.at_boundary and slots is not None,
             sampling=self.sampling,
             step=self.step,
         )
 
+    def _rows(self, positions: Iterable[int]) -> tuple[int, ...]:
+        return tuple(position - self.shift for position in positions)
+
     def _step(self, predictions: dict[int, Prediction]) -> list[Progress]:
-        if any(math.isnan(prediction.doubt) for prediction in predictions.values()):
-            raise FloatingPointError("the model's logits are not finite; try another --dtype")
-        chosen = rules.commits(self.job, predictions, self.block_step, self.step)
+        require_finite(predictions.values())
+        chosen = rules.commits(self.job, predictions, self.block_step, self.step, self.first_alone)
         for position, token in chosen.items():
             self.canvas[position] = token
         self.open = [position for position in self.open if position not in chosen]
@@ -106,17 +118,23 @@ class DiffusionLane:
         return events
 
     def _begin_block(self, start: int) -> None:
-        job = self.job
-        end = len(job.prompt) + job.length
-        self.block = range(start, min(start + job.block_length, end))
-        if job.suffix_window is not None:
-            end = min(end, self.block.stop + job.suffix_window)
-        self.canvas += [self.mask_id] * (end - len(self.canvas))
+        self.block = self._next_block(start)
         self.open = list(self.block)  # by position: the prompt may hold the mask's id too
         self.leftovers, self.block_step = {}, 0
+
+    def _next_block(self, start: int) -> range:
+        """Also grows the canvas for it."""
+        job = self.job
+        end = len(job.prompt) + job.length
+        block = range(start, min(start + job.block_length, end))
+        if job.suffix_window is not None:
+            end = min(end, block.stop + job.suffix_window)
+        self.canvas += [self.mask_id] * (end - len(self.canvas))
+        return block
 
     def _progress(self) -> Progress:
         still_open = set(self.open)
         tokens = tuple(OPEN if at in still_open else self.canvas[at] for at in self.block)
         offset = self.block.start - len(self.job.prompt)
-        return Progress(self.key, offset, tokens, self.passes, self.finished)
+        reused = (self.history and self.history.reused) or 0
+        return Progress(self.key, offset, tokens, self.passes, self.finished, reused)

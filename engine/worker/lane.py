@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from engine.messages import Progress
+from engine.worker.history import History
 from model.spans import Prediction, Span
 
 
@@ -15,12 +17,16 @@ class Lane(Protocol):
     accepted: int | None  # drafts that its last pass confirmed; None if it could carry none
 
     @property
+    def history(self) -> History | None:
+        """If its cache is exact, and so worth keeping and sharing."""
+
+    @property
     def cache_tokens(self) -> int:
         """The slots that it needs until it next reaches a boundary."""
 
     @property
     def at_boundary(self) -> bool:
-        """Whether its cache can be taken away now, at no cost and with no change of tokens."""
+        """Whether its cache can be taken away now, at little cost and with no change of tokens."""
 
     def spans(self, slots: range | None, draft_length: int) -> list[Span]:
         """The work that it needs next. Asking changes nothing."""
@@ -29,6 +35,11 @@ class Lane(Protocol):
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
         """Take the predictions for those spans, and move on."""
+
+
+def require_finite(predictions: Iterable[Prediction]) -> None:
+    if any(math.isnan(prediction.doubt) for prediction in predictions):
+        raise FloatingPointError("the model's logits are not finite; try another --dtype")
 
 
 class Runner(Protocol):

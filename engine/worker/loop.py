@@ -11,6 +11,7 @@ from engine.messages import Abort, Command, Job, LoadFailed, Loading, ModelInfo,
 from engine.options import EngineOptions
 from engine.worker.backend import Backend
 from engine.worker.controller import AdaptiveController, Controller, FixedController
+from engine.worker.history import PrefixCache
 from engine.worker.mock import load_mock
 from engine.worker.scheduler import Scheduler
 from model.errors import LoadError
@@ -35,7 +36,7 @@ def serve(
     scheduler = Scheduler(
         backend.runner,
         send,
-        cache_tokens=backend.info.cache_tokens,
+        pool=PrefixCache(backend.info.cache_tokens, backend.copy_slots),
         max_batch=options.batch_limit,
         token_budget=backend.token_budget,
         controller=_controller(options),
@@ -79,7 +80,7 @@ def _load(
     if options.mock:
         return load_mock(options, heartbeat)
     try:
-        from engine.worker.startup import load_model  # the first import of torch
+        from engine.worker.startup import Startup  # the first import of torch
     except ModuleNotFoundError as error:
         raise LoadError(
             f"{error.name} is not installed. Install unmask with its dependencies, or use --mock"
@@ -88,4 +89,4 @@ def _load(
     for name in ("transformers", "huggingface_hub"):
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).propagate = True
-    return load_model(options, previous, report, heartbeat)
+    return Startup(options, previous, report, heartbeat).load()

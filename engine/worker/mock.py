@@ -11,6 +11,7 @@ from engine.options import EngineOptions
 from engine.worker.backend import Backend
 from engine.worker.diffusion import DiffusionLane
 from engine.worker.lane import Lane
+from model.families.family import Family
 from model.spans import Prediction, Span
 
 
@@ -53,10 +54,11 @@ def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> Backend:
         vocab_size=mock.VOCAB_SIZE,
         mask_id=mock.MASK_ID,
         stop_ids=(mock.END_ID,),
+        family="mock",
         cache_tokens=options.cache_tokens or options.batch_limit * mock.CONTEXT,
     )
 
     def make_lane(job: Job) -> Lane:
-        return MockLane(job, mock.MASK_ID)
+        return MockLane(job, mock.MASK_ID, Family("mock", None))
 
     return Backend(info, MockRunner(options.mock_delay, heartbeat), make_lane, 2**20)

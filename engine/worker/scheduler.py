@@ -14,8 +14,8 @@ from itertools import islice
 
 from engine.messages import Failed, Progress, Started, Tick, Totals
 from engine.worker.controller import Controller
+from engine.worker.history import PrefixCache
 from engine.worker.lane import Lane, Runner
-from model.slots import SlotAllocator
 from model.spans import Span
 
 log = logging.getLogger("unmask.worker")
@@ -29,7 +29,7 @@ class Scheduler:
         runner: Runner,
         send: Callable[[Started | Tick], None],
         *,
-        cache_tokens: int,
+        pool: PrefixCache,
         max_batch: int,
         token_budget: int,
         controller: Controller,
@@ -37,7 +37,7 @@ class Scheduler:
         self.runner, self.send, self.controller = runner, send, controller
         self.batch = self.draft_length = 0  # of the present tick
         self.max_batch, self.token_budget = max_batch, token_budget
-        self.pool = SlotAllocator(cache_tokens)
+        self.pool = pool
         self.waiting: dict[int, Lane] = {}  # in order of arrival
         self.running: dict[int, tuple[Lane, range | None]] = {}  # the longest without a pass first
         self.unstarted: set[int] = set()
@@ -54,9 +54,9 @@ class Scheduler:
     def remove(self, key: int) -> None:
         self.unstarted.discard(key)
         self.waiting.pop(key, None)
-        _, slots = self.running.pop(key, (None, None))
-        if slots:
-            self.pool.release(slots)
+        lane, slots = self.running.pop(key, (None, None))
+        if lane and slots:
+            self.pool.release(slots, lane.history)
 
     def step(self) -> None:
         self._admit()
@@ -75,7 +75,9 @@ class Scheduler:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.max_batch:
             lane = next(iter(self.waiting.values()))
-            slots = self.pool.reserve(lane.cache_tokens) if lane.cache_tokens else None
+            slots = (
+                self.pool.reserve(lane.cache_tokens, lane.history) if lane.cache_tokens else None
+            )
             if lane.cache_tokens and slots is None:
                 return
             self.running[lane.key] = (self.waiting.pop(lane.key), slots)

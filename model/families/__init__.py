@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from model.architecture import Architecture
 from model.errors import LoadError
-from model.families import llada
+from model.families import block_diffusion, causal, dream, llada, llada_moe, masked_lm
 from model.families.config import Config
+from model.families.family import Family
 
 # By `architectures`, because `model_type` is shared by models that differ.
-FAMILIES: dict[str, Callable[[Config], Architecture]] = {"LLaDAModelLM": llada.describe}
+FAMILIES: dict[str, Callable[[Config], Family]] = {
+    "LLaDAModelLM": llada.describe,
+    "LLaDAMoEModel": llada_moe.describe,
+    "LLaDAMoEModelLM": llada_moe.describe,
+    "LLaDA2MoeModelLM": llada_moe.describe_llada2,
+    "DreamModel": dream.describe,
+    "SDARForCausalLM": block_diffusion.describe_sdar,
+    "A2DQwen2LMHeadModel": block_diffusion.describe_dllm,
+    "A2DQwen3LMHeadModel": block_diffusion.describe_dllm,
+    "LlamaForCausalLM": causal.describe,
+    "Qwen2ForCausalLM": causal.describe,
+    "Qwen3ForCausalLM": causal.describe,
+}
+SUPPORTED = f"{', '.join(FAMILIES)}, and the ...ForMaskedLM classes of transformers"
 
 
-def describe(config: dict[str, Any]) -> Architecture:
-    names = config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else None
-    if name not in FAMILIES:
+def describe(config: Config) -> Family:
+    name = config.class_name
+    if config.get("expert_capacity"):  # the same class and tensors as 2.1, but another router
+        name = f"{name} with expert_capacity (LLaDA2.2)"
+    if name not in FAMILIES and not name.endswith("ForMaskedLM"):
         raise LoadError(
             f"the architecture {name!r} in config.json is not supported. "
-            f"Choose a model with one of these: {', '.join(FAMILIES)}"
+            f"Choose a model with one of these: {SUPPORTED}"
         )
-    return FAMILIES[name](Config(config))
+    config.require(quantization_config=None)
+    family = FAMILIES.get(name, masked_lm.describe)(config)
+    if config.attention not in ("auto", family.attention):
+        raise LoadError(f"{family.name} has {family.attention} attention. Leave out --attention")
+    return family

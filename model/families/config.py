@@ -4,14 +4,35 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any, NoReturn
 
 from model.errors import LoadError
 
 
 class Config:
-    def __init__(self, values: dict[str, Any]) -> None:
+    """With the few things beside config.json that tell a family how to read it."""
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        generation: Mapping[str, Any] | None = None,
+        name: str = "",
+        attention: str = "auto",
+    ) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
+        self.generation = {k: v for k, v in (generation or {}).items() if v is not None}
+        self.name = PurePath(name).name.lower()  # of the repository or the folder
+        self.attention = attention  # as the user gave it
+        classes = self.get("architectures")
+        self.class_name = str(classes[0]) if isinstance(classes, list) and classes else "none"
+
+    def with_keys_of(self, key: str) -> Config:
+        nested = self.get(key, {})
+        if not isinstance(nested, dict):
+            self._refuse(key, "an object")
+        return Config(self._values | nested)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
@@ -28,11 +49,28 @@ class Config:
             self._refuse(key, "a positive number")
         return float(value)
 
-    def token_ids(self, key: str, vocab_size: int) -> tuple[int, ...]:
-        value = self.get(key)
-        ids = tuple(value) if isinstance(value, list) else (value,)
-        if not ids or any(type(id_) is not int or not 0 <= id_ < vocab_size for id_ in ids):
-            self._refuse(key, f"a token id below {vocab_size}")
+    def choice(self, key: str, options: list[str], default: str) -> str:
+        if (value := self.get(key, default)) not in options:
+            raise LoadError(
+                f"config.json sets {key} to {json.dumps(value)}, but only {', '.join(options)} "
+                "are implemented. Choose a checkpoint without that option"
+            )
+        return value
+
+    def mask(self, spelling: str) -> int | str:
+        if "mask_token_id" not in self._values:
+            return spelling
+        return self._token_ids("mask_token_id", self._values["mask_token_id"])[0]
+
+    def stop_ids(self) -> tuple[int, ...]:
+        """From config.json and generation_config.json, which often disagree."""
+        found = (source.get("eos_token_id", []) for source in (self._values, self.generation))
+        return tuple(id_ for ids in found for id_ in self._token_ids("eos_token_id", ids))
+
+    def _token_ids(self, key: str, value: Any) -> list[int]:
+        ids, limit = value if isinstance(value, list) else [value], self.size("vocab_size")
+        if any(type(id_) is not int or not 0 <= id_ < limit for id_ in ids):
+            self._refuse(key, f"a token id below {limit}")
         return ids
 
     def divisor(self, key: str, of: int, default: int | None = None) -> int:

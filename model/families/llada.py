@@ -1,7 +1,8 @@
 """LLaDA 8B and LLaDA 1.5: a bidirectional Llama under OLMo's names."""
 
-from model.architecture import Architecture
+from model.architecture import Architecture, Rope
 from model.families.config import Config
+from model.families.family import Family
 
 _ROOT = "model.transformer."
 _LAYER = _ROOT + "blocks.{}."
@@ -15,13 +16,14 @@ NAMES = {
     "v": _LAYER + "v_proj",
     "out": _LAYER + "attn_out",
     "mlp_norm": _LAYER + "ff_norm",
-    "gate": _LAYER + "ff_proj",
-    "up": _LAYER + "up_proj",
-    "down": _LAYER + "ff_out",
+    "mlp": _ROOT + "blocks.{}",
+    "gate": "ff_proj",
+    "up": "up_proj",
+    "down": "ff_out",
 }
 
 
-def describe(config: Config) -> Architecture:
+def describe(config: Config) -> Family:
     config.require(
         activation_type="silu",
         alibi=False,
@@ -36,7 +38,6 @@ def describe(config: Config) -> Architecture:
         layer_norm_type="rms",
         layer_norm_with_affine=True,
         multi_query_attention=False,
-        quantization_config=None,
         rope=True,
         rope_full_precision=True,
         rope_parameters=None,
@@ -46,8 +47,7 @@ def describe(config: Config) -> Architecture:
     width = config.size("d_model")
     heads = config.divisor("n_heads", of=width // 2)
     vocab_size = config.size("embedding_size", config.size("vocab_size"))
-    tied = config.get("weight_tying", True)
-    return Architecture(
+    architecture = Architecture(
         layers=config.size("n_layers"),
         width=width,
         heads=heads,
@@ -56,10 +56,14 @@ def describe(config: Config) -> Architecture:
         mlp_width=config.size("mlp_hidden_size", config.size("mlp_ratio", 4) * width),
         vocab_size=vocab_size,
         context=config.size("max_sequence_length"),
-        rope_theta=config.number("rope_theta"),
+        rope=Rope(config.number("rope_theta"), width // heads),
         norm_eps=config.number("rms_norm_eps"),
-        mask_id=config.token_ids("mask_token_id", vocab_size)[0],
-        stop_ids=config.token_ids("eos_token_id", vocab_size),
-        stop_tokens=("<|eot_id|>",),
-        names=(NAMES | {"head": NAMES["embedding"]}) if tied else NAMES,
+        names=NAMES,
+        tied=config.get("weight_tying", True),
+    )
+    return Family(
+        "LLaDA",
+        architecture,
+        mask=config.mask("<|mdm_mask|>"),
+        stop_tokens=(*config.stop_ids(), "<|eot_id|>"),  # the second is in no config file
     )

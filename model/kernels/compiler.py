@@ -22,6 +22,7 @@ _SIGNATURES = {
     "linear_int8": "ppppppiiiii",
     "quantize": "pppiiii",
     "rms_norm": "pppiid",
+    "norm_heads": "ppiiiid",
     "rotate": "ppiiiii",
     "swiglu": "ppii",
     "attend": "ppppiiiii",

@@ -147,16 +147,30 @@ void linear(const float *x, const char *weights, i64 format, float *y, i64 add, 
 
 /* ---- Row by row --------------------------------------------------------------------------- */
 
+INLINE void norm_row(const float *x, const float *weight, float *y, i64 width, float eps) {
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (i64 i = 0; i < width; i++) squares += x[i] * x[i];
+    float scale = 1 / sqrtf(squares / width + eps);
+#pragma omp simd
+    for (i64 i = 0; i < width; i++) y[i] = x[i] * scale * weight[i];
+}
+
 void rms_norm(const float *x, const float *weight, float *y, i64 rows, i64 width, double eps) {
 #pragma omp parallel for if (rows * width > THREADED)
-    for (i64 row = 0; row < rows; row++) {
-        const float *in = x + row * width;
-        float squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (i64 i = 0; i < width; i++) squares += in[i] * in[i];
-        float scale = 1 / sqrtf(squares / width + (float)eps);
-        for (i64 i = 0; i < width; i++) y[row * width + i] = in[i] * scale * weight[i];
-    }
+    for (i64 row = 0; row < rows; row++)
+        norm_row(x + row * width, weight, y + row * width, width, eps);
+}
+
+/* In place, on each query head and each key head. `weights` is [queries, keys][size]. */
+void norm_heads(float *qkv, const float *weights, i64 rows, i64 heads, i64 kv_heads, i64 size,
+                double eps) {
+#pragma omp parallel for if (rows * heads * size > THREADED)
+    for (i64 row = 0; row < rows; row++)
+        for (i64 head = 0; head < heads + kv_heads; head++) {
+            float *x = qkv + (row * (heads + 2 * kv_heads) + head) * size;
+            norm_row(x, weights + (head >= heads) * size, x, size, eps);
+        }
 }
 
 /* Half-split RoPE, in place, on a row's first `heads` heads. `turns` is [row][cos, sin][half]. */
@@ -195,7 +209,8 @@ void swiglu(const float *gate_up, float *y, i64 rows, i64 width) {
 typedef struct {
     i64 row, count, start; /* its rows in qkv, and the first one's position */
     i64 slot, keys;        /* the pool slot of position 0, and the positions that it may see */
-    i64 keep, causal_block;
+    i64 keep;
+    i64 block, offset; /* the grid of spans.py; with a block of 0, every key is seen */
     i64 first_query, end_query; /* the rows, counted from its first, whose output is needed */
 } Span;
 
@@ -213,8 +228,9 @@ INLINE float *pooled(const Attention *a, i64 slot, i64 kv_head) {
     return a->pool + (kv_head * a->capacity + slot) * a->size;
 }
 INLINE i64 keys_seen(const Span *span, i64 row) {
-    i64 block = span->causal_block;
-    return block ? MIN(((span->start + row) / block + 1) * block, span->keys) : span->keys;
+    if (!span->block) return span->keys;
+    i64 blocks = (span->start + row + span->offset) / span->block + 1;
+    return MIN(blocks * span->block - span->offset, span->keys);
 }
 
 /* Online softmax attention for up to TASK_PANELS * PANEL queries of one span and K/V head.
@@ -251,7 +267,7 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
         for (i64 p = 0; p < panels; p++) {
             product(keys, kv[0][0], size, 1, (floats *)queries[p], size, (float *)scores, PANEL,
                     0, (char *)kv, 0);
-            for (i64 j = 0; span->causal_block && j < keys; j++)
+            for (i64 j = 0; span->block && j < keys; j++)
                 for (int half = 0; half < 2; half++) {
                     ints visible = ((floats *)seen)[2 * p + half] > (float)(key + j);
                     scores[j][half] = pick(visible, scores[j][half], splat(-INFINITY));

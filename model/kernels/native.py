@@ -25,12 +25,20 @@ class NativeKernels(Kernels):
 
     def fits(self, architecture: Architecture) -> bool:
         lanes = self.library.panel_width() // 2
-        return architecture.head_size % lanes == 0 and architecture.mlp_width % lanes == 0
+        return all(size % lanes == 0 for size in (architecture.head_size, *architecture.mlp_widths))
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = torch.empty_like(x)
         self.library.rms_norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), *x.shape, eps)
         return y
+
+    def norm_heads(
+        self, qkv: Tensor, weights: Tensor, heads: int, kv_heads: int, eps: float
+    ) -> None:
+        rows, _, size = qkv.shape
+        self.library.norm_heads(
+            qkv.data_ptr(), weights.data_ptr(), rows, heads, kv_heads, size, eps
+        )
 
     def rotate(self, qkv: Tensor, turns: Tensor, heads: int) -> None:
         rows, all_heads, size = qkv.shape
@@ -52,10 +60,10 @@ class NativeKernels(Kernels):
         row = 0
         for span in spans:
             count, slot = len(span.tokens), span.slots.start if span.slots else 0
-            if span.start + count > span.keys or (span.slots and span.slots.stop > capacity):
+            if span.stop > span.keys or (span.slots and span.slots.stop > capacity):
                 raise ValueError("a span lies outside its slots, or they outside the pool")
             keep = span.keep and span.slots is not None
-            fields = (row, count, span.start, slot, span.keys, keep, span.causal_block)
+            fields = (row, count, span.start, slot, span.keys, keep, *(span.grid or (0, 0)))
             wanted = span.wanted or [span.start]
             first, end = min(wanted) - span.start, max(wanted) - span.start + 1
             if first < 0 or end > count:

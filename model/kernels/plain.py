@@ -39,10 +39,18 @@ class Kernels:
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, weight.shape, eps=eps) * weight
 
+    def norm_heads(
+        self, qkv: Tensor, weights: Tensor, heads: int, kv_heads: int, eps: float
+    ) -> None:
+        """In place, on each query head and each key head. `weights` is theirs, joined."""
+        queries, keys, _ = qkv.split([heads, kv_heads, kv_heads], 1)
+        for part, weight in zip((queries, keys), weights.chunk(2), strict=True):
+            part.copy_(self.norm(part, weight, eps))
+
     def rotate(self, qkv: Tensor, turns: Tensor, heads: int) -> None:
         """Half-split RoPE on the first `heads`, in place. `turns` is [rows, (cos, sin), half]."""
         cos, sin = turns[:, None].unbind(2)  # float32, so the arithmetic is too
-        first, second = qkv[:, :heads].chunk(2, -1)
+        first, second = qkv[:, :heads, : 2 * cos.shape[-1]].chunk(2, -1)
         rotated = torch.addcmul(first * cos, second, sin, value=-1)
         second.copy_(torch.addcmul(second * cos, first, sin))
         first.copy_(rotated)
@@ -65,7 +73,7 @@ class Kernels:
                 if span.slots is not None:
                     # Storing even what is not to be kept lets the cache be read in place.
                     cached = pool[layer, :, span.slots.start : span.slots.stop]
-                    cached[:, span.start : span.start + len(span.tokens)] = kv
+                    cached[:, span.start : span.stop] = kv
                     kv = cached
                 keys, values = kv[None].chunk(2, 1)
                 out = F.scaled_dot_product_attention(
@@ -78,7 +86,7 @@ class Kernels:
 
 
 def _causal_mask(span: Span, device: torch.device) -> Tensor | None:
-    if not span.causal_block:
+    if not span.grid:
         return None
-    blocks = torch.arange(span.keys, device=device) // span.causal_block
-    return blocks <= blocks[span.start : span.start + len(span.tokens), None]
+    blocks = (torch.arange(span.keys, device=device) + span.grid.offset) // span.grid.size
+    return blocks <= blocks[span.start : span.stop, None]

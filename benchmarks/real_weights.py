@@ -1,0 +1,95 @@
+"""Real checkpoints against transformers: SmolLM2's replies and speed, and ModernBERT's masks."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+from benchmarks.checkpoints import SMOL
+from benchmarks.harness import Server, interleaved, machine
+
+BERT = "answerdotai/ModernBERT-base"
+TOPICS = ("gravity", "a black hole", "photosynthesis", "a hash table", "the Roman Empire")
+FORMS = (
+    "What is {}?",
+    "Explain {} to a child.",
+    "Write a short poem about {}.",
+    "List three facts about {}.",
+)
+FLOAT32 = ("--device", "cpu", "--dtype", "float32")
+
+
+@torch.inference_mode()
+def causal() -> None:
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    replies: dict[str, list[list[int]]] = {"transformers": [], "unmask": []}
+
+    def theirs(prompt: str) -> None:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**inputs, max_new_tokens=64, do_sample=False)
+        replies["transformers"].append(ids[0, inputs["input_ids"].shape[1] :].tolist())
+
+    def ours(prompt: str) -> None:
+        replies["unmask"].append(
+            server.post({"prompt": prompt, "max_tokens": 64})["full_token_ids"]
+        )
+
+    with Server("--model", SMOL, *FLOAT32) as server:
+        times = [
+            interleaved(
+                {"transformers": partial(theirs, prompt), "unmask": partial(ours, prompt)}, 1
+            )
+            for prompt in ["Warm up.", *(form.format(topic) for form in FORMS for topic in TOPICS)]
+        ][1:]
+    rates = {
+        name: sum(map(len, ids[1:])) / sum(t[name] for t in times) for name, ids in replies.items()
+    }
+    same = sum(a == b for a, b in zip(*(ids[1:] for ids in replies.values()), strict=True))
+    print(f"{SMOL}: {same} of {len(times)} greedy replies are equal")
+    print(", ".join(f"{name} {rate:.1f} tokens/s" for name, rate in rates.items()), end="")
+    print(f": {rates['unmask'] / rates['transformers']:.2f}x")
+
+
+@torch.inference_mode()
+def masked() -> None:
+    tokenizer = AutoTokenizer.from_pretrained(BERT)
+    model = AutoModelForMaskedLM.from_pretrained(BERT, dtype=torch.float32)
+    openings = [
+        "The capital of France is",
+        *(
+            f"{lead} {topic} and"
+            for lead in ("I read about", "Nobody understands")
+            for topic in TOPICS
+        ),
+    ]
+    same = 0
+    with Server("--model", BERT, *FLOAT32) as server:
+        for opening in openings:
+            ids = tokenizer(opening)["input_ids"][:-1]
+            logits = model(torch.tensor([ids + [tokenizer.mask_token_id] * 4])).logits[0, -4:]
+            body = {
+                "prompt": ids,
+                "max_tokens": 4,
+                "block_length": 4,
+                "steps": 1,
+                "ignore_eos": True,
+            }
+            reply = server.post(body)
+            same += sum(
+                a == b for a, b in zip(reply["token_ids"], logits.argmax(-1).tolist(), strict=True)
+            )
+            if opening is openings[0]:
+                print(f"{opening!r} -> {reply['full_text']!r}")
+    print(f"{BERT}: {same} of {4 * len(openings)} predictions at masks are equal")
+
+
+if __name__ == "__main__":
+    print(machine())
+    causal()
+    masked()

@@ -1,0 +1,43 @@
+"""Qwen models retrained to denoise: SDAR, and dllm-hub's mdlm and bd3lm."""
+
+import re
+
+from model.errors import LoadError
+from model.families.config import Config
+from model.families.family import Family
+from model.families.layout import decoder
+
+
+def describe_sdar(config: Config) -> Family:
+    named = re.search(r"-b([1-9]\d*)\b", config.name)  # as in SDAR-1.7B-Chat-b32
+    block = int(named[1]) if named else config.size("block_size", 4)
+    return Family(
+        "SDAR",
+        decoder(config, qk_norm=True),
+        attention="block",
+        tempered=True,
+        mask=config.mask("<|MASK|>"),
+        stop_tokens=(*config.stop_ids(), "<|im_end|>"),
+        # The authors' sampler. generation_config.json holds Qwen's, which they do not use.
+        defaults={"block_length": block, "temperature": 1.0, "threshold": 0.85},
+    )
+
+
+def describe_dllm(config: Config) -> Family:
+    # The two share one config, so only the name tells them apart.
+    named = [kind for word, kind in (("mdlm", "full"), ("bd3lm", "block")) if word in config.name]
+    if config.attention == "auto" and len(named) != 1:
+        raise LoadError(
+            "this model's name does not say whether it is mdlm or bd3lm. "
+            "Add --attention full for mdlm, or --attention block for bd3lm"
+        )
+    by_blocks = (named[0] if config.attention == "auto" else config.attention) == "block"
+    return Family(
+        "bd3lm" if by_blocks else "mdlm",
+        decoder(config),
+        attention="block" if by_blocks else "full",
+        pads_left=by_blocks,
+        mask=config.mask("<|mask|>"),
+        stop_tokens=(*config.stop_ids(), "<|im_end|>"),
+        template_options={"enable_thinking": False},
+    )

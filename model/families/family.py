@@ -1,0 +1,32 @@
+"""What a family says of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from model.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    architecture: Architecture | None  # None for a masked LM, which transformers' own class runs
+    # Which positions see which: all, those of its own and earlier blocks, or earlier ones.
+    attention: Literal["full", "block", "causal"] = "full"
+    shifted: bool = False  # row i - 1 predicts position i
+    # Blocks count from the prompt's end, as if it were padded on the left, and not from its start.
+    pads_left: bool = False
+    tempered: bool = False  # confidence is taken after temperature and filters
+
+    # A token is an id, or a spelling for the tokenizer to look up.
+    mask: int | str | None = None  # the tokenizer's own mask token wins over a spelling
+    stop_tokens: tuple[int | str, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+
+    # The authors' settings, by request field, and what differs when a step commits many tokens.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    parallel_defaults: Mapping[str, Any] = field(default_factory=dict)
+    notice: str = ""  # what users should know that we leave out

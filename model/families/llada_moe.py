@@ -1,0 +1,84 @@
+"""The mixtures of experts: LLaDA-MoE, which is bidirectional, and the block-causal LLaDA2."""
+
+from model.architecture import Experts
+from model.families.config import Config
+from model.families.family import Family
+from model.families.layout import NAMES, decoder
+
+_ATTENTION = "model.layers.{}.attention."
+_LLADA2_NAMES = NAMES | {
+    "embedding": "model.word_embeddings",
+    "qkv": _ATTENTION + "query_key_value",
+    "q_norm": _ATTENTION + "query_layernorm",
+    "k_norm": _ATTENTION + "key_layernorm",
+    "out": _ATTENTION + "dense",
+}
+_STOPS = ("<|endoftext|>", "<|role_end|>")
+
+
+def describe(config: Config) -> Family:
+    config.require(
+        moe_router_enable_expert_bias=False,
+        moe_router_score_function="softmax",
+        norm_topk_prob=False,
+        partial_rotary_factor=1,
+        routed_scaling_factor=1,
+        shared_expert_intermediate_size=None,
+    )
+    routed = config.get("moe_layer_freq", [1] * config.size("num_hidden_layers"))
+    experts = Experts(
+        layers=frozenset(n for n, is_routed in enumerate(routed) if is_routed),
+        count=config.size("num_experts"),
+        active=config.size("num_experts_per_tok"),
+        width=config.size("expert_intermediate_size"),
+    )
+    dense_width = experts.width if all(routed) else config.size("dense_intermediate_size")
+    return Family(
+        "LLaDA-MoE",
+        decoder(
+            config,
+            mlp_width=dense_width,
+            qk_norm=config.get("qk_layernorm", False),
+            experts=experts,
+        ),
+        mask=config.mask("<|mask|>"),
+        stop_tokens=(*config.stop_ids(), *_STOPS),
+    )
+
+
+def describe_llada2(config: Config) -> Family:
+    config.require(
+        moe_router_enable_expert_bias=True,
+        norm_head=False,
+        norm_topk_prob=True,
+        score_function="sigmoid",
+        use_bias=False,
+        use_qkv_bias=False,
+    )
+    count, width = config.size("num_experts"), config.size("moe_intermediate_size")
+    experts = Experts(
+        layers=frozenset(
+            range(config.get("first_k_dense_replace", 0), config.size("num_hidden_layers"))
+        ),
+        count=count,
+        active=config.size("num_experts_per_tok"),
+        width=width,
+        shared_width=width * config.get("num_shared_experts", 0),
+        sigmoid=True,
+        scale=config.number("routed_scaling_factor"),
+        groups=config.divisor("n_group", of=count),
+        active_groups=config.size("topk_group"),
+    )
+    edits = "llada2.1" in config.name  # its config is like 2.0's
+    return Family(
+        "LLaDA2",
+        decoder(
+            config, names=_LLADA2_NAMES, qk_norm=config.get("use_qk_norm", True), experts=experts
+        ),
+        attention="block",
+        tempered=True,
+        mask=config.mask("<|mask|>"),
+        stop_tokens=(*config.stop_ids(), *_STOPS),
+        defaults={"threshold": 0.95},
+        notice="LLaDA2.1 runs without its token editing: a committed token is final" * edits,
+    )

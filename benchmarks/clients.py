@@ -22,9 +22,12 @@ def main() -> None:
         rng = random.Random(0)
         model, bodies = "demo", [{"prompt": tasks.draw(rng).prompt} for _ in range(160)]
         loads = {1: range(160), 16: range(160)}
-    else:  # every request is the same work, so one client need not send all sixteen each round
-        model, bodies = str(smol_llada()), [workload(n) | {"ignore_eos": True} for n in range(16)]
-        loads = {1: range(2), 16: range(16)}
+    else:  # the first block; all are the same work, so one client need not send all sixteen
+        model, bodies = (
+            str(smol_llada()),
+            [workload(n) | {"ignore_eos": True, "max_nfe": 32} for n in range(16)],
+        )
+        loads = {1: range(3), 16: range(16)}
 
     flags = ("--model", model, "--device", "cpu", "--dtype", "float32", "--self-speculation")
     with Server(*flags, "off") as off, Server(*flags, "auto") as auto:

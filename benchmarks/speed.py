@@ -50,7 +50,7 @@ def main() -> None:
     for kind in ("f32", "q8_0") if options.llama_cli else ():
         seconds[f"llama.cpp {kind}"] = llama_cpp.seconds(options.llama_cli, folder, kind)
 
-    print(machine())
+    print(f"{machine()}\nthe baseline's reply has {len(set(tokens['baseline']))} distinct tokens")
     for name, time in seconds.items():
         same = f", same tokens: {tokens[name] == tokens['baseline']}" if name in tokens else ""
         speedup = seconds["baseline"] / time

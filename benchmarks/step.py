@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -50,15 +51,11 @@ def block_step(runner: DecoderRunner) -> Span:
 @torch.inference_mode()
 def profile(quantize: str) -> None:
     runner = load_runner(smol_llada(), quantize=quantize)
-    step, calls = block_step(runner), []
-    hooks = [
-        module.register_forward_pre_hook(lambda linear, args: calls.append((linear, args[0])))
-        for module in runner.model.modules()
-        if hasattr(module, "multiply")
-    ]
-    runner.run([step])
-    for hook in hooks:
-        hook.remove()
+    step = block_step(runner)
+    kind = type(runner.model.head)
+    with patch.object(kind, "__call__", autospec=True, side_effect=kind.__call__) as spy:
+        runner.run([step])
+        calls = [call.args[:2] for call in spy.call_args_list]
     shape = runner.model.architecture
     qkv = torch.randn(32, shape.heads + 2 * shape.kv_heads, shape.head_size)
     attend = runner.model.kernels.attention([step], runner.pool)

@@ -41,7 +41,9 @@ def load_transformer(
                     weight = weight.to(torch.float32 if holder.wide else plan.dtype)
                 holder.weight = nn.Parameter(weight, requires_grad=False)
             else:
-                model.set_submodule(name, (make_head if name == "head" else make_linear)(weight))
+                owner, _, attribute = name.rpartition(".")
+                make = make_head if name == "head" else make_linear
+                setattr(model.get_submodule(owner), attribute, make(weight))
         except (MemoryError, RuntimeError) as error:
             if not hardware.is_out_of_memory(error):
                 raise

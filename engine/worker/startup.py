@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 
@@ -26,6 +27,7 @@ from model.loader import load_transformer
 from model.plan import Plan, make_plan
 from model.runner import DecoderRunner
 from model.spans import Span
+from model.transformer import Layer
 
 log = logging.getLogger("unmask.worker")
 
@@ -91,7 +93,7 @@ class Startup:
             capture = graphs.cuda_graph_capture()
         banned, rows = self._banned(shape.vocab_size), _step_rows(self.family)
         runner = DecoderRunner(model, cache_tokens, banned, self.heartbeat, capture, rows)
-        kernels = str(model.get_submodule("layers.0.qkv").name)
+        kernels = cast(Layer, model.layers[0]).qkv.name
         info = self._info(plan.dtype_name, shape.context, shape.vocab_size, cache_tokens, kernels)
         return Backend(
             info, runner, self._lanes(), self._token_budget(shape.parameters), runner.copy_slots

@@ -58,7 +58,7 @@ INLINE void tile(const int rows, const float *x, i64 x_row, i64 x_depth, const f
     floats sums[TILE_ROWS][2] = {{{0}}};
     /* Not unrolled: gcc then spills sums to memory, and the product takes half as long again. */
     for (i64 k = 0; k < depth; k++) {
-        __builtin_prefetch(ahead + k * pace, 0, 2);
+        __builtin_prefetch(ahead + k * pace);
         for (int r = 0; r < rows; r++) {
             float input = x[r * x_row + k * x_depth];
             sums[r][0] += input * w[2 * k];
@@ -235,9 +235,8 @@ INLINE i64 keys_seen(const Span *span, i64 row) {
 
 /* Online softmax attention for up to TASK_PANELS * PANEL queries of one span and K/V head.
  * Queries lie along the vectors, so both products are `product`, and no sum crosses lanes. */
-static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 first) {
+static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 first, i64 count) {
     i64 size = a->size, group = a->heads / a->kv_heads;
-    i64 count = MIN(TASK_PANELS * PANEL, span->end_query * group - first);
     i64 panels = CEIL_DIV(count, PANEL);
     float queries[panels][size][PANEL], mixed[panels][size][PANEL], seen[panels * PANEL];
     float kv[2][KEY_BLOCK][size], scale = 1 / sqrtf(size);
@@ -264,9 +263,12 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
                 for (i64 i = 0; i < size; i += LANES)
                     *(floats *)&kv[side][j][i] = *(const floats *)(in + i);
             }
+        /* The pool is seldom in cache, so the products fetch the next block. */
+        const char *next_keys = (char *)pooled(a, span->slot + key + keys, kv_head);
+        const char *next_values = (char *)pooled(a, span->slot + key + keys, a->kv_heads + kv_head);
         for (i64 p = 0; p < panels; p++) {
             product(keys, kv[0][0], size, 1, (floats *)queries[p], size, (float *)scores, PANEL,
-                    0, (char *)kv, 0);
+                    0, next_keys, 4 * KEY_BLOCK);
             for (i64 j = 0; span->block && j < keys; j++)
                 for (int half = 0; half < 2; half++) {
                     ints visible = ((floats *)seen)[2 * p + half] > (float)(key + j);
@@ -282,7 +284,8 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
                 for (i64 i = 0; i < size; i++) ((floats *)mixed[p][i])[half] *= fade;
                 top[p][half] = best[half], total[p][half] = sum;
             }
-            product(size, kv[1][0], 1, size, scores[0], keys, mixed[p][0], PANEL, 1, (char *)kv, 0);
+            product(size, kv[1][0], 1, size, scores[0], keys, mixed[p][0], PANEL, 1, next_values,
+                    4 * size);
         }
     }
     for (i64 q = 0; q < count; q++) {
@@ -298,12 +301,14 @@ void attend(const float *qkv, float *pool, float *out, const Span *spans, i64 sp
     const Attention a = {qkv, pool, out, heads, kv_heads, size, capacity};
 #pragma omp parallel
     for (const Span *span = spans; span < spans + span_count; span++) {
-        i64 group = heads / kv_heads, each = TASK_PANELS * PANEL;
-        i64 tasks = CEIL_DIV((span->end_query - span->first_query) * group, each);
+        i64 group = heads / kv_heads, queries = (span->end_query - span->first_query) * group;
+        i64 tasks = CEIL_DIV(queries, TASK_PANELS * PANEL);
+        i64 each = CEIL_DIV(queries, tasks * PANEL) * PANEL; /* so that the tasks are alike */
 #pragma omp for schedule(dynamic) nowait
         for (i64 task = 0; task < tasks * kv_heads; task++) {
             i64 kv_head = task % kv_heads, part = task / kv_heads;
-            attend_task(&a, span, kv_head, span->first_query * group + part * each);
+            attend_task(&a, span, kv_head, span->first_query * group + part * each,
+                        MIN(each, queries - part * each));
             if (!span->keep || part) continue;
             for (i64 head = kv_head; head < 2 * kv_heads; head += kv_heads)
                 for (i64 row = 0; row < span->count; row++)

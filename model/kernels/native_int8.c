@@ -32,10 +32,14 @@ static float quantize_row(const float *x, int8_t *codes, i64 inputs, i64 size, i
         poison = _mm256_or_ps(poison, v - v);
     }
     float invalid = 0;
-    for (int lane = 0; lane < 8; lane++) top = tops[lane] > top ? tops[lane] : top, invalid += poison[lane];
+    for (int lane = 0; lane < 8; lane++) {
+        top = tops[lane] > top ? tops[lane] : top;
+        invalid += poison[lane];
+    }
     for (i64 i = 0; i < inputs; i += 8) {
         __m256i whole = _mm256_cvtps_epi32(_mm256_loadu_ps(turned + i) * (levels / top));
-        __m128i half = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+        __m128i half = _mm_packs_epi32(_mm256_castsi256_si128(whole),
+                                       _mm256_extracti128_si256(whole, 1));
         _mm_storel_epi64((__m128i *)(codes + i), _mm_packs_epi16(half, half) ^ _mm_set1_epi8(flip));
     }
     return top / levels / sqrtf(size) + invalid;
@@ -75,7 +79,7 @@ INLINE void tile_int8(const int rows, const Int8Panel *p, const int32_t *x, floa
     const i64 words = p->words;
     for (int r = 0; r < rows; r++) sums[r][0] = p->sums[0] * -128, sums[r][1] = p->sums[1] * -128;
     for (i64 k = 0; k < words; k++) {
-        __builtin_prefetch(ahead + k * pace, 0, 2);
+        __builtin_prefetch(ahead + k * pace);
         for (int r = 0; r < rows; r++) {
             __m256i input = _mm256_set1_epi32(x[r * (words + 1) + k]);
             sums[r][0] = add_products(sums[r][0], input, (__m256i)p->weights[2 * k]);
@@ -117,7 +121,8 @@ void linear_int8(const float *x, int32_t *scratch, const ints8 *weights, const f
 #pragma omp for
         for (i64 row = 0; row < rows; row++) {
             int32_t *codes = scratch + row * (words + 1);
-            float scale = quantize_row(x + row * inputs, (int8_t *)codes, inputs, hadamard_size, 127, 0x80);
+            float scale =
+                quantize_row(x + row * inputs, (int8_t *)codes, inputs, hadamard_size, 127, 0x80);
             memcpy(codes + words, &scale, sizeof scale);
         }
         for (i64 row = 0; row < rows; row += ROW_BLOCK) {

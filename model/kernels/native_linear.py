@@ -32,9 +32,9 @@ class _PanelLinear(Linear):
         self.outputs, self.inputs = shape
         self.padded = self.outputs + -self.outputs % panel
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is None or self.padded != self.outputs:
-            return super().forward(x, residual)
+            return super().__call__(x, residual)
         self.run(x, residual, add=True)
         return residual
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from model.spans import Span
 
@@ -15,16 +15,18 @@ from model.spans import Span
 Attend = Callable[[int, Tensor], Tensor]
 
 
-class Linear(nn.Module):
-    """x Wᵀ. Subclasses keep W in the form that their kernel reads."""
+class Linear:
+    """x Wᵀ. Subclasses keep W in the form that their kernel reads.
+
+    It is no nn.Module, whose calls and attribute look-ups are felt in a step.
+    """
 
     name = "torch"
 
     def __init__(self, weight: Tensor) -> None:
-        super().__init__()
         self.weight = weight
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With `residual`, the product is added to it in place."""
         product = self.multiply(x)
         return product if residual is None else residual.add_(product)

@@ -114,7 +114,8 @@ INLINE const floats *widen(const ints *stored, i64 format, i64 depth, floats *wi
 #pragma GCC unroll 32
             for (int i = 0; i < GROUP; i++) {
                 ints code = stored[2 * (1 + i / 8) + half] >> 4 * (i % 8) & 15;
-                widened[2 * (k + i) + half] = __builtin_convertvector(code, floats) * scale + lowest;
+                floats level = __builtin_convertvector(code, floats);
+                widened[2 * (k + i) + half] = level * scale + lowest;
             }
         }
     return widened;

@@ -51,6 +51,7 @@ class Exchange:
         """Server-sent events. `format_event` gets each event with its request's index."""
 
         def lines() -> Iterator[str]:
+            yield ""  # sends the headers, whose id lets the client abort while it waits
             try:
                 for item in merged_events(self.requests, KEEP_ALIVE_SECONDS):
                     yield "".join(map(_data, format_event(*item))) if item else ": keep-alive\n\n"

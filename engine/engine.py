@@ -206,7 +206,7 @@ class LLMEngine:
         for name in set(self.options.default_params or ()) & set(unused_fields(info)):
             log.warning("--default-params: %s does not apply to %s models", name, info.family)
         log.info(
-            "%s is ready: %s, %s, %s kernels, a cache of %d tokens",
+            "%s is ready (device: %s, dtype: %s, kernels: %s, cache: %d tokens)",
             *(info.name, info.device, info.dtype, info.kernels, info.cache_tokens),
         )
         with self._lock:

@@ -96,10 +96,12 @@ class Supervisor(threading.Thread):
         progress, stalled = worker.progress, 0.0
         while worker.is_alive and not self._stopping:
             # Only time that we saw pass counts, so a suspended machine is not a stall.
-            stalled += min(self._pause(), 4 * POLL_SECONDS)
-            if worker.progress != progress or not self._owner.has_requests():
+            waited = min(self._pause(), 4 * POLL_SECONDS)
+            if worker.progress != progress:
                 progress, stalled = worker.progress, 0.0
-            elif stalled > self._options.stall_timeout:
+            elif self._owner.has_requests():  # it adds up over clients that each give up sooner
+                stalled += waited
+            if stalled > self._options.stall_timeout:
                 return f"the worker made no progress for {self._options.stall_timeout:g} s"
         return None
 

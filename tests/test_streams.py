@@ -134,7 +134,8 @@ def test_a_full_queue_gets_429_while_waiting_streams_are_kept_alive(slow):
             response = slow.post({"prompt": "one too many"})
             assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
             assert slow.health()["status"] == "ok"
-            received = b""
+            received = waiting.recv(4096)
+            assert b"X-Request-Id: c" in received
             while b": keep-alive\n\n" not in received:
                 received += waiting.recv(4096)
             assert b"data:" not in received

@@ -4,11 +4,13 @@ import logging
 import shutil
 import signal
 import textwrap
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from engine import EngineUnavailable, LLMEngine, SamplingParams
+from engine import EngineUnavailable, LLMEngine, RequestTimeout, SamplingParams
 from tests.harness import DEMO, LONG, Server, is_gone, wait_for
 
 HELLO = SamplingParams(prompt="hello")
@@ -59,6 +61,19 @@ def test_a_lost_worker_fails_its_running_request_and_hands_on_the_waiting_one(th
         assert server.health()["worker_pid"] != worker.pid
         assert waiting.result()["text"] == "Mock response for: 'later'"
         assert is_gone(worker) and server.metric("unmask_worker_restarts_total") == 1
+
+
+def test_a_frozen_worker_is_noticed_though_every_request_gives_up_first():
+    with LLMEngine(is_mock=True, timeout=0.3, stall_timeout=1) as engine:
+        worker_of(engine).suspend()
+
+        def replaced_after_one_more():
+            with suppress(RequestTimeout, EngineUnavailable):
+                engine.submit_request(None, HELLO).result(60)
+            time.sleep(0.15)  # idle for longer than the supervisor's poll
+            return engine.stats()["restarts"]
+
+        assert wait_for(replaced_after_one_more, 30) == 1
 
 
 def test_a_slow_worker_and_an_idle_one_are_left_alone():

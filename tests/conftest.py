@@ -2,7 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from engine.worker.entry import spin_briefly
 from tests.harness import RANDOM_LLADA, Server, load_runner
+
+spin_briefly()  # tests run the model in this process too
 
 EXACT = ("--device", "cpu", "--dtype", "float32")
 

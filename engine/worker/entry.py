@@ -34,6 +34,7 @@ def main(
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
     _die_with_parent()
+    spin_briefly()
     logging.basicConfig(handlers=[_LogSender(logs)], format="%(message)s", force=True)
     logging.getLogger("unmask").setLevel(logging.DEBUG)  # the host's levels do the filtering
     logging.captureWarnings(True)
@@ -52,6 +53,16 @@ def main(
         logging.getLogger("unmask.worker").exception("the worker cannot go on")
         os._exit(1)
     os._exit(0)  # tearing down torch takes a second, and can hang on a lost device
+
+
+def spin_briefly() -> None:
+    """To be called before torch is imported.
+
+    OpenMP's threads spin for milliseconds at each barrier. When other programs want the cores
+    too, that makes a step several times slower, and a short spin costs nothing when they do not.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 class _LogSender(logging.handlers.QueueHandler):

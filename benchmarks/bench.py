@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import multiprocessing
 import statistics
 import time
@@ -26,6 +27,7 @@ RULES: dict[str, Json] = {"threshold 0.9": {"threshold": 0.9}, "factor 1": {"fac
 
 
 def main(engine_options: EngineOptions, options: BenchOptions) -> None:
+    logging.getLogger("unmask.engine").setLevel(logging.CRITICAL)  # a failed load is reported below
     formats = (
         ["none", "int8", "int4"] if engine_options.quantize == "none" else [engine_options.quantize]
     )

@@ -94,6 +94,9 @@ def main() -> None:
             futures[(blow + 1) * REQUESTS // (BLOWS + 2)].result()
             seen |= set(psutil.Process(server.process.pid).children(recursive=True))
             server.worker().send_signal(signal.SIGSTOP if blow % 2 else signal.SIGKILL)
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while server.metric("worker_restarts_total") <= blow and time.monotonic() < deadline:
+                time.sleep(0.1)
         verdicts = Counter(future.result() for future in futures)
         time.sleep(1)
         seen |= set(psutil.Process(server.process.pid).children(recursive=True))

@@ -124,4 +124,7 @@ class Server:
         return float(self.get("/metrics").split(f"\nunmask_{name} ")[1].split()[0])
 
     def worker(self) -> psutil.Process:
-        return psutil.Process(self.health()["worker_pid"])
+        """Waits for one: to psutil, no pid means this process."""
+        while (pid := self.health()["worker_pid"]) is None:
+            time.sleep(0.05)
+        return psutil.Process(pid)

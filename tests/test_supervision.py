@@ -17,7 +17,8 @@ HELLO = SamplingParams(prompt="hello")
 
 
 def worker_of(server):
-    return psutil.Process(server.health()["worker_pid"])
+    # To psutil, no pid means this process.
+    return psutil.Process(wait_for(lambda: server.health()["worker_pid"]))
 
 
 def await_replacement(server, worker):

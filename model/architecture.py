@@ -56,7 +56,6 @@ class Architecture:
     def modules(self) -> dict[str, Tensors]:
         """For each module of the transformer, the tensors that are stacked to make its weight."""
         table = (self.vocab_size, self.width)
-        # The largest come first, so that their temporary copies never add to a full model.
         modules: dict[str, Tensors] = {
             "head": {f"{self.names['embedding' if self.tied else 'head']}.weight": table},
             "embedding": {f"{self.names['embedding']}.weight": table},

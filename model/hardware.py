@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 import warnings
@@ -71,6 +72,12 @@ def free_bytes(device: torch.device) -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, limit - int(usage["anon"]))
     return free
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that temporary tensors leave between lasting ones."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,11 +12,14 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from model import hardware
+from model.architecture import Tensors
 from model.checkpoint import Checkpoint
 from model.errors import LoadError
 from model.mlp import Weight
 from model.plan import Plan
 from model.transformer import Transformer
+
+_WORTH_REPORTING = 10**8  # weights
 
 
 def load_transformer(
@@ -28,11 +32,14 @@ def load_transformer(
     make_linear = plan.choose_linear(plan.quantize)
     make_head = make_linear if plan.quantize != "int4" else plan.choose_linear("int8")
 
-    modules = plan.architecture.modules()
+    # The largest come first, so that their temporary copies never add to a full model.
+    modules = sorted(plan.architecture.modules().items(), key=lambda item: -_size(item[1]))
+    total, loaded, tenths = sum(_size(parts) for _, parts in modules), 0, -1
     plain = {name: module for name, module in model.named_modules() if isinstance(module, Weight)}
-    for done, (name, parts) in enumerate(modules.items()):
-        if len(modules) > 50 and done % (len(modules) // 10 + 1) == 0:
-            report(f"loading weights: {done / len(modules):.0%}")
+    for name, parts in modules:
+        if total > _WORTH_REPORTING and 10 * loaded // total > tenths:
+            tenths = 10 * loaded // total
+            report(f"loading weights: {10 * tenths}%")
         try:
             # One copy, which also lets go of the mapped files.
             weight = torch.cat([_read(files[part], part) for part in parts]).to(plan.device)
@@ -48,10 +55,16 @@ def load_transformer(
             if not hardware.is_out_of_memory(error):
                 raise
             raise LoadError(
-                f"{plan.device} ran out of memory {done / len(modules):.0%} of the way through "
+                f"{plan.device} ran out of memory {loaded / total:.0%} of the way through "
                 "the weights. Close other programs that use it, or try --quantize int4"
             ) from error
+        loaded += _size(parts)
+        hardware.return_freed_memory()
     return model
+
+
+def _size(parts: Tensors) -> int:
+    return sum(map(math.prod, parts.values()))
 
 
 def _read(file: Path, name: str) -> Tensor:

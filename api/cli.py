@@ -11,21 +11,31 @@ from collections.abc import Sequence
 def main(arguments: Sequence[str] | None = None) -> None:
     if sys.platform == "win32":
         sys.exit("unmask does not run on Windows itself. Use WSL2: https://aka.ms/wsl")
+    from api.commands.proposer_options import ProposerOptions
     from api.settings import ServerOptions, add_flags, read_options
     from benchmarks.options import BenchOptions
     from engine import EngineError, InvalidRequest
-    from engine.options import EngineOptions
+    from engine.options import EngineOptions, Options
 
-    # Each command's own options, the module whose `main` runs it, and what it is for.
-    commands = {
-        "serve": (ServerOptions, "api.server", "serve a model over HTTP (the default)"),
-        "bench": (BenchOptions, "benchmarks.bench", "measure this machine's speed with a model"),
+    # Each command's options, the module whose `main` takes them, and what it is for.
+    commands: dict[str, tuple[list[type[Options]], str, str]] = {
+        "serve": (
+            [EngineOptions, ServerOptions],
+            "api.server",
+            "serve a model over HTTP (the default)",
+        ),
+        "bench": (
+            [EngineOptions, BenchOptions],
+            "benchmarks.bench",
+            "measure this machine's speed with a model",
+        ),
+        "proposer": ([ProposerOptions], "api.commands.proposer", "serve drafts over gRPC"),
     }
     parser = argparse.ArgumentParser(
         prog="unmask", description="A fast server for diffusion language models."
     )
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, (table, _, about) in commands.items():
+    for name, (tables, _, about) in commands.items():
         subparser = subparsers.add_parser(
             name,
             help=about,
@@ -33,17 +43,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
             epilog="Each flag can also be set as UNMASK_<FLAG>, such as UNMASK_MAX_QUEUE=16.",
             allow_abbrev=False,  # or a new flag could break an old command
         )
-        add_flags(subparser, EngineOptions, "engine")
-        add_flags(subparser, table, name)
+        for table in tables:
+            add_flags(subparser, table, "engine" if table is EngineOptions else name)
 
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or words[0].startswith("-"):
         words.insert(0, "serve")
     flags = parser.parse_args(words)
-    table, module, _ = commands[flags.command]
+    tables, module, _ = commands[flags.command]
     try:
-        engine_options = read_options(EngineOptions, flags)
-        importlib.import_module(module).main(engine_options, read_options(table, flags))
+        options = [read_options(table, flags) for table in tables]
+        importlib.import_module(module).main(*options)
     except EngineError as error:
         parser.exit(2 if isinstance(error, InvalidRequest) else 1, f"unmask: {error}\n")
     except KeyboardInterrupt:

@@ -1,0 +1,1 @@
+"""The commands of `unmask`. Each has a `main` that takes its tables of options."""

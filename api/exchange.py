@@ -11,7 +11,7 @@ from flask import request as http_request
 
 from api import errors
 from api.state import state_of
-from engine import EngineError, Reply, Request, SamplingParams
+from engine import EngineError, Request
 from engine.replies import Event
 from engine.request import merged_events
 
@@ -23,7 +23,7 @@ Json = dict[str, Any]
 class Exchange:
     """Submits all of its requests or none."""
 
-    def __init__(self, submissions: Iterable[tuple[str | None, SamplingParams]]) -> None:
+    def __init__(self, submissions: Iterable[tuple[str | None, Any]]) -> None:
         self._state = state_of()
         self._connection = http_request.environ.get("gunicorn.socket")
         self.requests: list[Request] = []
@@ -37,7 +37,7 @@ class Exchange:
         if self._connection:
             self._state.disconnects.watch(self._connection, self._cancel)
 
-    def replies(self) -> list[Reply]:
+    def results(self) -> list[Any]:
         try:
             return [request.result() for request in self.requests]
         finally:

@@ -14,7 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from engine import EngineError, LLMEngine, Reply, Request
+from engine import EngineError, LLMEngine, Request
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 # By their keys in `LLMEngine.stats`.
@@ -65,7 +65,7 @@ class Metrics(Collector):
         outcome = request.outcome
         if isinstance(outcome, EngineError):
             self._requests.labels(outcome.code).inc()
-        elif isinstance(outcome, Reply):
+        elif outcome:
             self._requests.labels(outcome.finish_reason).inc()
             for kind in ("prompt", "completion"):
                 self._tokens.labels(kind).inc(outcome.usage[f"{kind}_tokens"])

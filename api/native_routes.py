@@ -10,22 +10,34 @@ from api import openapi
 from api.bodies import read_object
 from api.exchange import Exchange
 from api.state import state_of
-from engine import SamplingParams
-from engine.params import check_fields
+from engine import InvalidRequest, SamplingParams, ScoreParams
+from engine.params import SCORE_FIELDS, check_fields
 
 routes = Blueprint("native", __name__)
-
-_INDEX = """unmask serves diffusion language models.
-
-POST /generate             {"prompt": "Count from 3 to 20."}
-POST /v1/chat/completions  OpenAI's protocol
-GET  /health, /metrics, /openapi.json
-"""
 
 
 @routes.post("/generate")
 def generate() -> Response:
+    return _answer(SamplingParams(**check_fields(read_object())))
+
+
+@routes.post("/infill")
+def infill() -> Response:
     params = SamplingParams(**check_fields(read_object()))
+    if params.parts is None:
+        raise InvalidRequest('parts is required, such as ["It is ", {"tokens": 1}, "."]', "parts")
+    return _answer(params)
+
+
+@routes.post("/score")
+def score() -> Response:
+    exchange = Exchange([(None, ScoreParams(**check_fields(read_object(), SCORE_FIELDS)))])
+    response = jsonify(exchange.results()[0])
+    response.headers["X-Request-Id"] = exchange.requests[0].id
+    return response
+
+
+def _answer(params: SamplingParams) -> Response:
     exchange = Exchange([(None, params)])
     request_id = exchange.requests[0].id
     if params.stream:
@@ -34,7 +46,7 @@ def generate() -> Response:
             lambda error: {"event": "error", "id": request_id, **error},
         )
     else:
-        response = jsonify(vars(exchange.replies()[0]))
+        response = jsonify(vars(exchange.results()[0]))
     response.headers["X-Request-Id"] = request_id
     return response
 
@@ -67,11 +79,6 @@ def metrics() -> Response:
 @routes.get("/openapi.json")
 def schema() -> Response:
     return jsonify(openapi.document())
-
-
-@routes.get("/")
-def index() -> Response:
-    return Response(_INDEX, content_type="text/plain; charset=utf-8")
 
 
 @routes.after_app_request

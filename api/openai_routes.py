@@ -77,7 +77,7 @@ class _Completion:
         if self.call.stream:
             response = exchange.stream(self._chunks, lambda error: {"error": error})
         else:
-            self.replies = dict(enumerate(exchange.replies()))
+            self.replies = dict(enumerate(exchange.results()))
             choices = [self._choice(i, reply.text, reply) for i, reply in self.replies.items()]
             response = jsonify(self._envelope(choices) | {"usage": self._usage()})
         response.headers["X-Request-Id"] = self.id

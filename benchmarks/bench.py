@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 from tqdm import tqdm
@@ -20,6 +20,7 @@ from tqdm import tqdm
 from benchmarks.harness import Json, machine
 from benchmarks.options import BenchOptions
 from engine import EngineUnavailable, LLMEngine, SamplingParams
+from engine.generation import Generation
 from engine.messages import Job, ModelInfo
 from engine.options import EngineOptions
 
@@ -86,7 +87,7 @@ def _job(engine: LLMEngine, options: BenchOptions) -> Job:
     params = SamplingParams(prompt=options.prompt, max_tokens=options.max_tokens, max_nfe=2)
     request = engine.submit_request(None, params)
     request.result()
-    return request.job
+    return cast(Generation, request).job
 
 
 def _generate(engine: LLMEngine, options: BenchOptions, rule: Json) -> tuple[list[int], int]:

@@ -8,8 +8,8 @@ from engine.errors import (
     QueueFull,
     RequestTimeout,
 )
-from engine.params import SamplingParams
-from engine.replies import Append, Reply, Snapshot
+from engine.params import SamplingParams, ScoreParams
+from engine.replies import Append, Reply, Score, Scores, Snapshot
 from engine.request import Request
 from engine.resolution import validate_params
 
@@ -24,6 +24,9 @@ __all__ = [
     "Request",
     "RequestTimeout",
     "SamplingParams",
+    "Score",
+    "ScoreParams",
+    "Scores",
     "Snapshot",
     "validate_params",
 ]

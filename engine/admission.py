@@ -3,54 +3,98 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.errors import InvalidRequest
-from engine.messages import Job, ModelInfo
-from engine.params import DECODING_FIELDS, DEFAULT_MAX_TOKENS
-from engine.tokenizer import Prompt
+from engine.messages import OPEN, Job, ModelInfo, ScoreJob
+from engine.params import DEFAULT_MAX_TOKENS, FIELDS
+from engine.tokenizer import Candidates, Prompt
 
-_PASSED_ON = [field.name for field in dataclasses.fields(Job) if field.name in DECODING_FIELDS]
+_PASSED_ON = [field.name for field in dataclasses.fields(Job) if field.name in FIELDS]
 
 
 def make_job(key: int, params: Mapping[str, Any], prompt: Prompt, info: ModelInfo) -> Job:
-    field = "messages" if params["messages"] else "prompt"
-    if not prompt.ids:
-        raise InvalidRequest(f"{field} must not be empty: it has no tokens", field)
-    if max(prompt.ids) >= info.vocab_size:
-        raise InvalidRequest(
-            f"{field} has the token id {max(prompt.ids)}, but ids end at {info.vocab_size - 1}",
-            field,
-        )
-    length = _canvas_length(params, field, len(prompt.ids), info)
-    # `steps` is for max_tokens tokens. Only in an open-ended request can this division be inexact.
-    max_tokens, block_length = (
-        params["max_tokens"] or DEFAULT_MAX_TOKENS,
-        params["block_length"] or 1,
-    )
-    steps_per_block = (params["steps"] or max_tokens) * block_length // max_tokens
-    decoding = {name: params[name] for name in _PASSED_ON if params[name] is not None}
-    decoding["block_length"] = block_length
-    decoding["max_tokens"] = min(params["max_tokens"] or length, length)
+    field = _prompt_field(params)
+    _check_ids(field, prompt.ids, info)
+    template = prompt.template.ids if prompt.template else ()
+    block_length = params["block_length"] or 1
+    if template:
+        length, wanted = len(template), template.count(OPEN)
+        block_length = min(block_length, wanted)
+        _check_fit("parts", len(prompt.ids) + length, *_limit(params["cache"], info))
+    else:
+        length = _canvas_length(params, field, len(prompt.ids), info)
+        wanted = params["max_tokens"] or DEFAULT_MAX_TOKENS
+    # `steps` is for all that is wanted. On a fixed canvas this division is exact.
+    steps_per_block = (params["steps"] or wanted) * block_length // wanted
+    fields: dict[str, Any] = {
+        name: params[name] for name in _PASSED_ON if params[name] is not None
+    } | {
+        "prompt": prompt.ids,
+        "block_length": block_length,
+        "max_tokens": min(params["max_tokens"] or length, length),
+    }
     return Job(
         key=key,
-        prompt=prompt.ids,
         length=length,
         steps_per_block=max(1, steps_per_block),
-        stop_ids=() if params["ignore_eos"] else info.stop_ids,
+        stop_ids=() if params["ignore_eos"] or template else info.stop_ids,
         report_steps=params["stream"] or bool(params["stop"] or info.stop_strings),
+        template=template,
         script=prompt.script,
-        **decoding,
+        **fields,
     )
+
+
+def make_score_job(
+    key: int, params: Mapping[str, Any], texts: Candidates, info: ModelInfo
+) -> ScoreJob:
+    _check_ids(_prompt_field(params), texts.prompt, info)
+    for index, ids in enumerate(texts.continuations):
+        _check_ids(f"continuations[{index}]", ids, info)
+    longest = len(texts.prompt) + max(map(len, texts.continuations)) + len(texts.closing)
+    _check_fit("continuations", longest, *_limit("none", info))
+    block_length = info.defaults.get("block_length", FIELDS["block_length"]["fallback"])
+    return ScoreJob(
+        key,
+        **vars(texts),
+        samples=params["samples"],
+        seed=params["seed"],
+        block_length=block_length,
+    )
+
+
+def _prompt_field(params: Mapping[str, Any]) -> str:
+    return "messages" if params["messages"] else "prompt"
+
+
+def _check_ids(name: str, ids: Sequence[int], info: ModelInfo) -> None:
+    field = name.partition("[")[0]
+    if not ids:
+        raise InvalidRequest(f"{name} must not be empty: it has no tokens", field)
+    if max(ids) >= info.vocab_size:
+        raise InvalidRequest(
+            f"{name} has the token id {max(ids)}, but ids end at {info.vocab_size - 1}", field
+        )
+
+
+def _check_fit(field: str, tokens: int, limit: int, limit_name: str) -> None:
+    if tokens > limit:
+        problem = f"{field} and the prompt take {tokens} tokens, past {limit_name} ({limit})"
+        raise InvalidRequest(problem, field, "context_length_exceeded")
+
+
+def _limit(cache: str | None, info: ModelInfo) -> tuple[int, str]:
+    if cache != "none" and info.cache_tokens < info.context:
+        return info.cache_tokens, "the server's --cache-tokens"
+    return info.context, "the model's context"
 
 
 def _canvas_length(
     params: Mapping[str, Any], field: str, prompt_tokens: int, info: ModelInfo
 ) -> int:
-    limit, limit_name = info.context, "the model's context"
-    if params["cache"] != "none" and info.cache_tokens < limit:
-        limit, limit_name = info.cache_tokens, "the server's --cache-tokens"
+    limit, limit_name = _limit(params["cache"], info)
     room = limit - prompt_tokens
     if params["open_ended"]:
         if room > 0:

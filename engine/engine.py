@@ -10,18 +10,20 @@ import time
 import uuid
 from collections import Counter, OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-from engine.admission import make_job
+from engine.admission import make_job, make_score_job
 from engine.errors import EngineError, EngineUnavailable, InvalidRequest, QueueFull, RequestTimeout
+from engine.generation import Generation
 from engine.messages import Abort, Failed, ModelInfo, Started, Tick, Totals
 from engine.mock import MockTokenizer
 from engine.options import EngineOptions
-from engine.params import REQUEST_ID, SamplingParams
+from engine.params import REQUEST_ID, SamplingParams, ScoreParams
 from engine.process import WorkerProcess
-from engine.replies import Reply
+from engine.replies import Reply, Scores
 from engine.request import Request
-from engine.resolution import resolve, unused_fields
+from engine.resolution import default_values, resolve, resolve_score, unused_fields
+from engine.scoring import Scoring
 from engine.supervisor import Supervisor
 from engine.tokenizer import Tokenizer
 
@@ -48,8 +50,8 @@ class LLMEngine:
         self._worker: WorkerProcess | None = None
         self._model: tuple[ModelInfo, Tokenizer | MockTokenizer] | None = None
         self._keys = itertools.count()
-        self._requests: dict[int, Request] = {}  # by job key, oldest first
-        self._by_id: dict[str, Request] = {}
+        self._requests: dict[int, Generation | Scoring] = {}  # by job key, oldest first
+        self._by_id: dict[str, Generation | Scoring] = {}
         self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()
         self._totals: Counter[str] = Counter()
         self._last_tick: Tick | None = None
@@ -100,23 +102,38 @@ class LLMEngine:
 
     # ---- Requests
 
-    def submit_request(self, request_id: str | None, params: SamplingParams) -> Request:
+    @overload
+    def submit_request(self, request_id: str | None, params: SamplingParams) -> Request[Reply]: ...
+    @overload
+    def submit_request(self, request_id: str | None, params: ScoreParams) -> Request[Scores]: ...
+
+    def submit_request(
+        self, request_id: str | None, params: SamplingParams | ScoreParams
+    ) -> Request[Any]:
         """Admit a request. With no id here or in `params`, one is made up."""
         with self._lock:
             _, info, tokenizer = self._require_room()
-        values = resolve(params, self.options.default_params or {}, info)
         if request_id is None:
-            request_id = values["request_id"] or f"req-{uuid.uuid4().hex}"
+            request_id = params.request_id or f"req-{uuid.uuid4().hex}"
         REQUEST_ID.check("request_id", request_id)
-        prompt = tokenizer.encode(values)
-        job = make_job(next(self._keys), values, prompt, info)
+        key = next(self._keys)
+        request: Generation | Scoring
+        if isinstance(params, ScoreParams):
+            values = resolve_score(params)
+            scores = make_score_job(key, values, tokenizer.encode_candidates(values), info)
+            request = Scoring(request_id, self._forget, scores, info.name)
+        else:
+            values = resolve(params, self.options.default_params or {}, info)
+            prompt = tokenizer.encode(values)
+            job = make_job(key, values, prompt, info)
+            request = Generation(request_id, self._forget, job, values, prompt, info, lambda: False)
         with self._lock:
             worker, _, _ = self._require_room()
             if request_id in self._by_id:
                 raise InvalidRequest(f"request_id {request_id} is in use", "request_id")
-            request = Request(request_id, job, values, prompt.decode, info, self._forget)
-            self._requests[job.key] = self._by_id[request_id] = request
-            worker.send(job)
+            request.submitted_at = time.monotonic()  # under the lock, so that they are in order
+            self._requests[key] = self._by_id[request_id] = request
+            worker.send(request.job)
         return request
 
     def request_status(self, request_id: str) -> dict[str, Any] | None:
@@ -142,6 +159,10 @@ class LLMEngine:
                 "dtype": info and info.dtype,
                 "kernels": info and info.kernels,
                 "context_length": info and info.context,
+                "attention": info and info.attention,
+                "cache_tokens": info and info.cache_tokens,
+                "chat_template": self._model and self._model[1].has_chat_template,
+                "defaults": info and default_values(self.options.default_params or {}, info),
                 "worker_pid": self._worker and self._worker.pid,
             } | ({} if serving else {"error": self._cause})
 
@@ -179,7 +200,7 @@ class LLMEngine:
             )
         return serving
 
-    def _forget(self, request: Request) -> None:
+    def _forget(self, request: Generation | Scoring) -> None:
         with self._lock:
             del self._requests[request.job.key], self._by_id[request.id]
             self._ended.pop(request.id, None)
@@ -246,7 +267,7 @@ class LLMEngine:
             if isinstance(event, Failed):
                 target.end(EngineError(event.cause))
             else:
-                target.update(event)
+                target.update(event)  # type: ignore[arg-type]  # each lane sends its own kind
 
     def expire_requests(self) -> None:
         limit = self.options.timeout
@@ -268,14 +289,14 @@ def _tokenizer_for(info: ModelInfo) -> Tokenizer | MockTokenizer:
     return Tokenizer(Path(info.folder), info.mask_id, info.stop_ids, info.template_options)
 
 
-def _summary(request: Request) -> dict[str, Any]:
+def _summary(request: Generation | Scoring) -> dict[str, Any]:
     return {"id": request.id, "status": request.status, "nfe": request.nfe}
 
 
-def _log_outcome(request: Request) -> None:
+def _log_outcome(request: Generation | Scoring) -> None:
     outcome, seconds = request.outcome, time.monotonic() - request.submitted_at
-    if isinstance(outcome, Reply):
-        result = f"{outcome.finish_reason}, {len(outcome.token_ids)} tokens"
+    if isinstance(outcome, Reply | Scores):
+        result = f"{outcome.finish_reason}, {outcome.usage['completion_tokens']} tokens"
     else:
         result = f"failed ({outcome})"
     log.info(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 OPEN = -1  # on a canvas, a position that is still masked. No token can be mistaken for it.
 
@@ -34,7 +34,20 @@ class Job:
     suffix_window: int | None = None
     max_nfe: int | None = None
     report_steps: bool = False  # send progress after every step, not only after every block
+    token_details: bool = False
+    template: tuple[int, ...] = ()  # for infill, the canvas after the prompt, OPEN in its gaps
     script: tuple[int, ...] = ()  # what the mock model is to say
+
+
+@dataclass(frozen=True)
+class ScoreJob:
+    key: int
+    prompt: tuple[int, ...]
+    continuations: tuple[tuple[int, ...], ...]
+    closing: tuple[int, ...]  # what the model expects at the end of any text
+    samples: int
+    seed: int
+    block_length: int  # of a block-causal model's attention
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Stop:
     pass
 
 
-Command = Job | Abort | Stop
+Command = Job | ScoreJob | Abort | Stop
 
 # ---- Worker to parent
 
@@ -64,6 +77,7 @@ class ModelInfo:
     stop_ids: tuple[int, ...]
     cache_tokens: int  # 0 if the model cannot use a cache
     kernels: str = "none"
+    draft: str | None = None  # what drafts for it
     # As in the model's `Family`.
     family: str = "LLaDA"
     attention: str = "full"
@@ -95,6 +109,24 @@ class Started:
     keys: tuple[int, ...]
 
 
+class Mark(NamedTuple):
+    """How a token was committed."""
+
+    confidence: float
+    step: int  # from 1
+
+
+class Round(NamedTuple):
+    """One draft and its verification. A reply's `speculation` has the sum of each field."""
+
+    drafted: int
+    accepted: int
+    lookahead_reused: int
+    lookahead_dropped: int
+    drafting_s: float
+    verifying_s: float
+
+
 @dataclass(frozen=True)
 class Progress:
     key: int
@@ -103,6 +135,23 @@ class Progress:
     nfe: int
     finished: bool
     cached_tokens: int = 0  # of the prompt, whose K/V an earlier request had left
+    marks: tuple[Mark | None, ...] = ()  # one for each of `tokens`, with `token_details`
+    rounds: tuple[Round, ...] = ()  # since its last report
+
+
+class Estimate(NamedTuple):
+    log_likelihood: float
+    standard_error: float | None
+    is_greedy: bool
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One for each continuation, in order."""
+
+    key: int
+    estimate: Estimate
+    nfe: int
 
 
 @dataclass(frozen=True)
@@ -125,7 +174,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class Tick:
-    events: tuple[Progress | Failed, ...]
+    events: tuple[Progress | Scored | Failed, ...]
     totals: Totals
     cache_used: int
     draft_length: int

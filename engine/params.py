@@ -11,7 +11,7 @@ from typing import Any
 from engine import kinds
 from engine.errors import InvalidRequest
 from engine.kinds import BOOLEAN, TEXT, Kind, choice, integer, list_of, matching, number, show
-from engine.prompts import MESSAGES, PROMPT
+from engine.prompts import CONTINUATIONS, MESSAGES, PARTS, PROMPT
 
 COUNT = integer(1, 2**31 - 1)
 REQUEST_ID = matching(
@@ -39,12 +39,16 @@ class SamplingParams:
 
     prompt: str | Sequence[int] | None = _request(PROMPT, "One user turn, or token ids.")
     messages: Sequence[Mapping[str, Any]] | None = _request(MESSAGES, "A chat, instead of prompt.")
+    parts: Sequence[str | Mapping[str, int]] | None = _request(PARTS, "Text with gaps to fill.")
     raw: bool | None = _request(BOOLEAN, "Tokenize prompt without the chat template.", False)
     model: str | None = _request(TEXT, "Accepted, whatever it says.")
     request_id: str | None = _request(REQUEST_ID, "A name by which to look up or abort it.")
     stream: bool | None = _request(BOOLEAN, "Give events while decoding.", False)
     stream_mode: str | None = _request(
         choice("denoise", "block_append"), "Snapshots of the canvas, or settled text.", "denoise"
+    )
+    token_details: bool | None = _request(
+        BOOLEAN, "Give each token's text, confidence and step.", False
     )
     open_ended: bool | None = _request(
         BOOLEAN, "Decode until the model stops; max_tokens is any number, and only cuts.", False
@@ -92,10 +96,31 @@ class SamplingParams:
 
 
 FIELDS = {field.name: field.metadata for field in dataclasses.fields(SamplingParams)}
-DECODING_FIELDS = [name for name, field in FIELDS.items() if field["decoding"]]
+DECODING_FIELDS = {name: field for name, field in FIELDS.items() if field["decoding"]}
 
 
-def check_fields(values: Mapping[str, Any], known: Sequence[str] = tuple(FIELDS)) -> dict[str, Any]:
+def _shared(name: str) -> Any:
+    return dataclasses.field(default=None, metadata=FIELDS[name])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreParams:
+    """The fields of `/score`."""
+
+    prompt: str | Sequence[int] | None = _shared("prompt")
+    messages: Sequence[Mapping[str, Any]] | None = _shared("messages")
+    raw: bool | None = _shared("raw")
+    model: str | None = _shared("model")
+    request_id: str | None = _shared("request_id")
+    seed: int | None = _shared("seed")
+    continuations: Sequence[str | Sequence[int]] | None = _request(CONTINUATIONS, "Texts to score.")
+    samples: int | None = _request(integer(1, 4096), "Random maskings of each.", 128)
+
+
+SCORE_FIELDS = {field.name: field.metadata for field in dataclasses.fields(ScoreParams)}
+
+
+def check_fields(values: Mapping[str, Any], known: Mapping[str, Any] = FIELDS) -> dict[str, Any]:
     """The fields that are set, each checked by itself."""
     for name in values:
         if name not in known:
@@ -103,7 +128,7 @@ def check_fields(values: Mapping[str, Any], known: Sequence[str] = tuple(FIELDS)
             hint = f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(known)}"
             raise InvalidRequest(f"unknown field {show(name)}; {hint}", name[:100], "unknown_field")
     return {
-        name: FIELDS[name]["kind"].check(name, value)
+        name: known[name]["kind"].check(name, value)
         for name, value in values.items()
         if value is not None
     }

@@ -22,10 +22,36 @@ class Reply:
     usage: dict[str, int]
     timings: dict[str, float]
     params: dict[str, Any]
+    fills: list[str] | None = None  # with `parts`
+    tokens: list[dict[str, Any]] | None = None  # with `token_details`
+    speculation: dict[str, Any] | None = None  # with a drafter
 
 
 @dataclass(frozen=True)
-class _Update:
+class Score:
+    log_likelihood: float
+    standard_error: float | None  # 0 if it is exact, and None from one sample
+    is_greedy: bool
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    event: ClassVar[str] = "final"
+
+    id: str
+    model: str
+    scores: list[Score]
+    nfe: int
+    finish_reason: str  # stop or abort
+    usage: dict[str, int]
+    params: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Update:
+    event: ClassVar[str]
+
     id: str
     token_offset: int
     text: str
@@ -35,20 +61,21 @@ class _Update:
 
 
 @dataclass(frozen=True)
-class Append(_Update):
+class Append(Update):
     """Settled text. The pieces join to the reply's `text` and `token_ids`."""
 
     event: ClassVar[str] = "append"
 
 
 @dataclass(frozen=True)
-class Snapshot(_Update):
+class Snapshot(Update):
     """The canvas up to the end of the current block, masks included. It replaces the last one."""
 
     event: ClassVar[str] = "buffer_snapshot"
 
     absolute_start: int
     absolute_end: int
+    tokens: list[dict[str, Any]] | None = None
 
 
-Event = Append | Snapshot | Reply
+Event = Update | Reply

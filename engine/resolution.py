@@ -8,7 +8,15 @@ from typing import Any
 
 from engine.errors import InvalidRequest
 from engine.messages import ModelInfo
-from engine.params import DEFAULT_MAX_TOKENS, FIELDS, SamplingParams, check_fields
+from engine.params import (
+    DECODING_FIELDS,
+    DEFAULT_MAX_TOKENS,
+    FIELDS,
+    SCORE_FIELDS,
+    SamplingParams,
+    ScoreParams,
+    check_fields,
+)
 
 OPEN_ENDED_WINDOW = 256
 OPEN_ENDED_THRESHOLD = 0.9
@@ -16,6 +24,8 @@ OPEN_ENDED_THRESHOLD = 0.9
 _PARALLEL_RULES = ("threshold", "factor", "entropy_bound")
 _RULES = ("steps", *_PARALLEL_RULES)
 _STEP_ORDERS = ("entropy", "margin")  # which give no confidence for a parallel rule to test
+# What a request cannot have beside these. A server's default for one is passed over.
+_EXCLUDED = {"parts": ("max_tokens", "suffix_window", "ignore_eos", "open_ended")}
 
 
 def resolve(
@@ -26,9 +36,8 @@ def resolve(
     unused = unused_fields(model)
     if model and (name := next((name for name in given if name in unused), None)):
         raise InvalidRequest(f"{name} does not apply to {model.family} models; leave it out", name)
-    chosen = _overlay(
-        {name: value for name, value in defaults.items() if name not in unused}, given
-    )
+    passed_over = {*unused, *_excluded(given, model)}
+    chosen = _overlay({name: defaults[name] for name in defaults.keys() - passed_over}, given)
 
     family = dict(model.defaults) if model else {}
     if given.get("open_ended"):
@@ -38,15 +47,32 @@ def resolve(
     values = {name: field["fallback"] for name, field in FIELDS.items()} | _overlay(family, chosen)
     values |= dict.fromkeys(unused)
 
-    _check_prompt(values)
+    _check_prompt(values, required=not values["parts"])
     if model and not model.cache_tokens and values["cache"] != "none":
         raise InvalidRequest(f"cache must be none: {model.family} models have no cache", "cache")
     _resolve_rule(values)
-    if not values["open_ended"]:
+    if not values["open_ended"] and not values["parts"]:
         _resolve_canvas(values)
-    if values["seed"] is None:
-        values["seed"] = secrets.randbits(32)  # small enough for JavaScript to send back
-    return values
+    return _seeded(values)
+
+
+def resolve_score(params: ScoreParams) -> dict[str, Any]:
+    given = check_fields(vars(params), SCORE_FIELDS)
+    values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | given
+    _check_prompt(values, required=not values["raw"])
+    if not values["continuations"]:
+        raise InvalidRequest("continuations is required", "continuations")
+    return _seeded(values)
+
+
+def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, Any]:
+    """What a request that names none gets, for each decoding field that the model has a use for."""
+    try:
+        values = resolve(SamplingParams(prompt=[0]), defaults, model)
+    except InvalidRequest:  # the server's defaults suit open-ended requests only
+        values = resolve(SamplingParams(prompt=[0]), {}, model)
+    values |= {"seed": defaults.get("seed"), "stop": list(values["stop"])}
+    return {name: values[name] for name in DECODING_FIELDS if name not in unused_fields(model)}
 
 
 def validate_params(params: SamplingParams) -> str | None:
@@ -63,6 +89,27 @@ def unused_fields(model: ModelInfo | None) -> list[str]:
     return [name for name, field in FIELDS.items() if attention not in field["attention"]]
 
 
+def _excluded(given: Mapping[str, Any], model: ModelInfo | None) -> list[str]:
+    if "parts" in given and model and model.attention != "full":
+        raise InvalidRequest(
+            f"{model.family} models cannot see text to the right of a gap, so they cannot fill "
+            "one. Use a model with full attention, such as LLaDA, Dream or ModernBERT",
+            "parts",
+            "unsupported_value",
+        )
+    pairs = [(name, other) for name in _EXCLUDED if name in given for other in _EXCLUDED[name]]
+    for name, other in pairs:
+        if given.get(other):
+            raise InvalidRequest(f"{other} cannot be used with {name}; leave it out", other)
+    return [other for _, other in pairs]
+
+
+def _seeded(values: dict[str, Any]) -> dict[str, Any]:
+    if values["seed"] is None:
+        values["seed"] = secrets.randbits(32)  # small enough for JavaScript to send back
+    return values
+
+
 def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """To name a rule is to replace the one below, not to add to it."""
     if any(rule in above for rule in _RULES) or above.get("remasking") in _STEP_ORDERS:
@@ -72,11 +119,11 @@ def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
     return {**below, **above}
 
 
-def _check_prompt(values: dict[str, Any]) -> None:
-    if (values["prompt"] is None) == (values["messages"] is None):
-        both = values["prompt"] is not None
-        problem = "give prompt or messages, not both" if both else "prompt or messages is required"
-        raise InvalidRequest(problem, "prompt")
+def _check_prompt(values: dict[str, Any], required: bool) -> None:
+    if values["prompt"] and values["messages"]:
+        raise InvalidRequest("give prompt or messages, not both", "prompt")
+    if required and not values["prompt"] and not values["messages"]:
+        raise InvalidRequest("prompt or messages is required", "prompt")
     if values["raw"] and values["messages"]:
         raise InvalidRequest("raw applies to prompt, not to messages", "raw")
     if isinstance(values["prompt"], str) and not values["raw"] and values["prompt"].isspace():

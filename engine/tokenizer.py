@@ -9,20 +9,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from engine.errors import EngineError, InvalidRequest
-
-
-class Decode(Protocol):
-    def __call__(self, ids: Sequence[int], specials: bool = False) -> str: ...
+from engine.infill import Template, lay_out
+from engine.transcript import Decode
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: tuple[int, ...]
     decode: Decode  # for its reply
+    decode_more: Decode  # for tokens that follow others
+    template: Template | None = None
     script: tuple[int, ...] = ()  # the mock's reply
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Texts to be scored."""
+
+    prompt: tuple[int, ...]
+    continuations: tuple[tuple[int, ...], ...]
+    closing: tuple[int, ...] = ()
 
 
 def as_messages(params: Mapping[str, Any]) -> Sequence[Mapping[str, str]]:
@@ -67,13 +76,69 @@ class Tokenizer:
         return self._backend.decode(list(ids), skip_special_tokens=not specials)
 
     def encode(self, params: Mapping[str, Any]) -> Prompt:
+        more, is_chat = self._decode_continuation, _is_chat(params)
+        if params["parts"]:
+            ids, closing = self._open_prompt(params)
+            closing = self._end_of_turn if is_chat else closing
+            return Prompt(ids, more, more, lay_out(params["parts"], self._encode_part, closing))
+        if is_chat:
+            return Prompt(self._encode_chat(as_messages(params)), self.decode, more)
         if isinstance(params["prompt"], tuple):
-            return Prompt(params["prompt"], self._decode_continuation)
-        if params["raw"]:
-            return Prompt(
-                _encode(self._backend, params["prompt"], framed=True), self._decode_continuation
-            )
-        return Prompt(self._encode_chat(as_messages(params)), self.decode)
+            return Prompt(params["prompt"], more, more)
+        return Prompt(_encode(self._backend, params["prompt"], framed=True), more, more)
+
+    def encode_candidates(self, params: Mapping[str, Any]) -> Candidates:
+        lent = ""
+        if params["raw"] and isinstance(text := params["prompt"], str):
+            lent = self._encode_part(text, before_gap=True)[1]
+            params = {**params, "prompt": text.removesuffix(lent)}
+        ids, closing = self._open_prompt(params)
+        continuations = tuple(
+            each if isinstance(each, tuple) else self._encode_part(lent + each)[0]
+            for each in params["continuations"]
+        )
+        return Candidates(ids, continuations, closing)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templates.chat_template)
+
+    def _open_prompt(self, params: Mapping[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A prompt that given text will follow, and the tokens that must come after that text."""
+        if _is_chat(params):
+            return self._encode_chat(as_messages(params)), ()
+        if isinstance(params["prompt"], tuple):
+            return params["prompt"], ()
+        framed = _encode(self._backend, "a", framed=True)
+        at = framed.index(self._anchor[0])
+        ids = (*framed[:at], *_encode(self._backend, params["prompt"] or ""))
+        # Some models predict a position from the one before it, so there must be one.
+        first = self._id_of(self._templates.bos_token)
+        return ids or (self.stop_ids[:1] if first is None else (first,)), framed[
+            at + len(self._anchor) :
+        ]
+
+    def _encode_part(self, text: str, before_gap: bool = False) -> tuple[tuple[int, ...], str]:
+        """Text in the middle of other text, less a last space that belongs to the next token."""
+        if before_gap and text.endswith(" "):
+            # Unless the space joins what is before it, as some tokenizers' ", " does.
+            joined = self._encode_part(text + "0")[0][:-1]
+            if self._decode_continuation(joined) == text and self.decode(joined[-1:]).strip():
+                return joined, ""
+            return self._encode_part(text[:-1])[0], " "
+        ids = _encode(self._literal, text)
+        if self._decode_continuation(ids) == " " + text:  # SentencePiece began it with a space
+            line, after = _encode(self._literal, "\n"), _encode(self._literal, "\n" + text)
+            ids = after[len(line) :] if after[: len(line)] == line else ids
+        return ids, ""
+
+    @cached_property
+    def _end_of_turn(self) -> tuple[int, ...]:
+        if not self.has_chat_template:
+            return ()
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<reply>"}]
+        after = _encode(self._backend, self._render(chat).rpartition("<reply>")[2])
+        return tuple(token for token in after[:1] if token in self.stop_ids)
 
     def _decode_continuation(self, ids: Sequence[int], specials: bool = False) -> str:
         """SentencePiece and WordPiece drop the space before a text's first word."""
@@ -90,7 +155,7 @@ class Tokenizer:
 
     def _encode_chat(self, messages: Sequence[Mapping[str, str]]) -> tuple[int, ...]:
         """The template's special tokens are special. The same spellings in a message are text."""
-        if not self._templates.chat_template:
+        if not self.has_chat_template:
             lines = [f"{message['role']}: {message['content']}" for message in messages]
             return _encode(self._literal, "\n".join([*lines, "assistant:"]), framed=True)
         if not any(self._special.search(message["content"]) for message in messages):
@@ -128,6 +193,10 @@ class Tokenizer:
         literal = type(self._backend).from_str(self._backend.to_str())
         literal.encode_special_tokens = True
         return literal
+
+
+def _is_chat(params: Mapping[str, Any]) -> bool:
+    return bool(params["messages"]) or (isinstance(params["prompt"], str) and not params["raw"])
 
 
 def _load(folder: Path) -> Any:

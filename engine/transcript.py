@@ -6,11 +6,34 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Protocol
 
 from engine.messages import OPEN
-from engine.tokenizer import Decode
 
 _HALF_CHARACTER = "\ufffd"  # what bytes decode to while the rest of their character is missing
+
+
+class Decode(Protocol):
+    def __call__(self, ids: Sequence[int], specials: bool = False) -> str: ...
+
+
+def spell(canvas: Sequence[int], decode: Decode) -> list[str | None]:
+    """Each position's text, and None for a mask. A character belongs to its last token."""
+    texts: list[str | None] = []
+    pending: list[int] = []
+    for token in canvas:
+        if token == OPEN:
+            texts.append(None)
+            pending = []
+            continue
+        pending.append(token)
+        text = decode(pending)
+        if text.endswith(_HALF_CHARACTER) and len(pending) < 8:
+            texts.append("")
+        else:
+            texts.append(text)
+            pending = []
+    return texts
 
 
 @dataclass(frozen=True)
@@ -18,6 +41,7 @@ class Passage:
     ids: list[int]
     text: str
     stopped: bool = False  # by a stop token or a stop string
+    fills: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +51,10 @@ class Transcript:
     max_tokens: int
     stop_ids: Sequence[int]
     stop_strings: Sequence[str]
+
+    def has_stopped(self, canvas: Sequence[int]) -> bool:
+        """At a stop string, of which the worker knows nothing."""
+        return bool(self.stop_strings) and self.answer(canvas, final=False).stopped
 
     def answer(self, canvas: Sequence[int], *, final: bool = True) -> Passage:
         """All before the first mask, stop token or stop string, or max_tokens if that is first."""

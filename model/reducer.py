@@ -21,6 +21,7 @@ class Row(NamedTuple):
     sampling: Sampling
     position: int
     step: int
+    target: int | None = None
 
 
 class Reducer:
@@ -33,14 +34,13 @@ class Reducer:
     def __call__(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         """[rows, fields of Prediction] in float32, which holds ids exactly. Consumes `logits`."""
         # Neighbours that differ only in their seed, as most do, are reduced together.
-        groups = [
-            list(group) for _, group in groupby(rows, lambda row: row.sampling._replace(seed=0))
-        ]
+        groups = [list(group) for _, group in groupby(rows, _kind)]
         parts = logits.float().split([len(group) for group in groups])
         return torch.cat([self._reduce(*each) for each in zip(parts, groups, strict=True)])
 
     def _reduce(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         sampling = rows[0].sampling
+        scores = _log_probabilities(logits, rows)
         banned_logits = logits.index_select(1, self._banned)
         logits.index_fill_(1, self._banned, -math.inf)
         floor = _floor(logits, sampling) if sampling.temperature or sampling.tempered else None
@@ -54,18 +54,29 @@ class Reducer:
             logits.div_(max(sampling.temperature, _COLDEST))
         spreads = _spread(logits, sampling.spread)
         doubts = logits.exp_().scatter_(1, tokens, 0.0).sum(-1, keepdim=True)
-        return torch.cat([tokens, doubts, spreads], 1)
+        return torch.cat([tokens, doubts, spreads, scores], 1)
 
     def _perturbed(self, logits: Tensor, floor: Tensor | None, rows: Sequence[Row]) -> Tensor:
         """Gumbel-max. Unlike a draw from the cumulative sum, rounding almost never changes it."""
         noise = torch.empty_like(logits)
-        for draws, (sampling, position, step) in zip(noise, rows, strict=True):
+        for draws, (sampling, position, step, _) in zip(noise, rows, strict=True):
             self._generator.manual_seed(noise_key(b"token", sampling.seed, position, step))
             draws.uniform_(generator=self._generator)
         noise.clamp_(_TINY, 1 - 2**-24).log_().neg_().log_()
         # Scaling the noise, not the logits, cannot overflow at a tiny temperature.
         perturbed = torch.sub(logits, noise, alpha=rows[0].sampling.temperature, out=noise)
         return perturbed if floor is None else perturbed.masked_fill_(logits < floor, -math.inf)
+
+
+def _kind(row: Row) -> tuple[Sampling, bool]:
+    return row.sampling._replace(seed=0), row.target is None
+
+
+def _log_probabilities(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    if rows[0].target is None:
+        return logits.new_zeros(len(logits), 1)
+    targets = torch.tensor([[row.target] for row in rows], device=logits.device)
+    return logits.log_softmax(-1).gather(1, targets)
 
 
 def _spread(logits: Tensor, kind: str | None) -> Tensor:

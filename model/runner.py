@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 
 import numpy as np
 import torch
@@ -54,7 +54,11 @@ class Runner:
 
     def _predict(self, spans: Sequence[Span]) -> Tensor:
         hidden, reduced = self._hidden(spans), []
-        rows = [Row(span.sampling, at, span.step) for span in spans for at in span.wanted]
+        rows = [
+            Row(span.sampling, at, span.step, target)
+            for span in spans
+            for at, target in zip_longest(span.wanted, span.targets)
+        ]
         for first in range(0, len(rows), self._rows_at_once):
             part = slice(first, first + self._rows_at_once)
             reduced.append(self._reduce(self._head(hidden[part]), rows[part]))

@@ -51,6 +51,7 @@ class Span:
     grid: Grid | None = None  # with none, every position sees all
     sampling: Sampling = GREEDY
     step: int = 0  # with the seed and the position, it decides the noise
+    targets: Sequence[int] = ()  # for scoring: a token for each wanted position
 
     @property
     def stop(self) -> int:
@@ -68,6 +69,7 @@ class Prediction(NamedTuple):
     # keeps its precision in float32.
     doubt: float
     spread: float = 0.0  # if asked for: the entropy in nats, or the top two's margin negated
+    log_probability: float = 0.0  # of its position's target, if there is one
 
     @property
     def confidence(self) -> float:

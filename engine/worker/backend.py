@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.messages import Job, ModelInfo
+from engine.messages import Job, ModelInfo, ScoreJob
 from engine.worker.lane import Lane, Runner
 
 
@@ -13,7 +13,7 @@ from engine.worker.lane import Lane, Runner
 class Backend:
     info: ModelInfo
     runner: Runner
-    make_lane: Callable[[Job], Lane]
+    make_lane: Callable[[Job | ScoreJob], Lane]
     token_budget: int  # rows in one pass
     # Only for lanes with a history.
     copy_slots: Callable[[range, range], None] = lambda source, target: None

@@ -8,7 +8,7 @@ from engine.messages import Job, Progress
 from engine.worker.diffusion import DiffusionLane
 from engine.worker.history import History
 from model.families.family import Family
-from model.spans import Grid, Prediction, Span
+from model.spans import Prediction, Span
 
 
 class BlockDiffusionLane(DiffusionLane):
@@ -18,7 +18,7 @@ class BlockDiffusionLane(DiffusionLane):
 
     def __init__(self, job: Job, mask_id: int, family: Family) -> None:
         prompt = len(job.prompt)
-        grid = Grid(job.block_length, -prompt % job.block_length if family.pads_left else 0)
+        grid = family.grid(prompt, job.block_length)
         # The last block is decoded whole, even past max_tokens.
         end = min(grid.ceiling(prompt + job.max_tokens), prompt + job.length)
         self.history = History(list(job.prompt), grid, end)

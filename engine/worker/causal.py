@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.messages import Job, Progress
+from engine.messages import Job, Mark, Progress
 from engine.worker.history import History
 from engine.worker.lane import require_finite
 from model.spans import Grid, Prediction, Sampling, Span
@@ -19,6 +19,7 @@ class CausalLane:
         self.history = History(list(job.prompt), Grid(1), len(job.prompt) + job.max_tokens)
         self.history.settled = len(job.prompt) - 1  # the last is run for its logits
         self.passes = self.reported = 0
+        self.marks: list[Mark] = []
         self.finished = False
         self.accepted: int | None = None
 
@@ -43,6 +44,7 @@ class CausalLane:
             history.ran(spans[0])
             return []
         history.tokens.append(prediction.token)
+        self.marks.append(Mark(prediction.confidence, self.passes))
         history.settled += 1
         history.ran(spans[0])
 
@@ -52,4 +54,14 @@ class CausalLane:
             return []
         offset, self.reported = self.reported, count
         tokens = tuple(history.tokens[len(job.prompt) + offset :])
-        return [Progress(self.key, offset, tokens, self.passes, self.finished, history.reused or 0)]
+        return [
+            Progress(
+                self.key,
+                offset,
+                tokens,
+                self.passes,
+                self.finished,
+                history.reused or 0,
+                tuple(self.marks[offset:]) if job.token_details else (),
+            )
+        ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from engine.messages import OPEN, Job, Progress
+from engine.messages import OPEN, Job, Mark, Progress
 from engine.worker import rules
 from engine.worker.history import History
 from engine.worker.lane import require_finite
@@ -17,6 +17,7 @@ class DiffusionLane:
     block: range  # the positions being decoded
     open: list[int]  # those of them that are still masked
     leftovers: dict[int, Prediction]  # the last step's predictions for those
+    marks: dict[int, Mark]  # for the others
     block_step: int
 
     history: History | None = None  # every position sees the open ones, so no K/V are final
@@ -31,6 +32,7 @@ class DiffusionLane:
         # step cannot reach it.
         self.first_alone = family.shifted and job.cache != "none"
         self.canvas = list(job.prompt)
+        self.end = len(job.prompt) + job.max_tokens
         self.step = self.passes = 0
         self.finished = False
         self.accepted: int | None = None
@@ -98,6 +100,7 @@ class DiffusionLane:
         chosen = rules.commits(self.job, predictions, self.block_step, self.step, self.first_alone)
         for position, token in chosen.items():
             self.canvas[position] = token
+            self.marks[position] = Mark(predictions[position].confidence, self.step + 1)
         self.open = [position for position in self.open if position not in chosen]
         self.leftovers = {position: predictions[position] for position in self.open}
         self.step += 1
@@ -107,7 +110,7 @@ class DiffusionLane:
         settled = self.open[0] if self.open else self.block.stop
         self.finished = (
             any(token in self.job.stop_ids for token in self.canvas[self.block.start : settled])
-            or settled >= len(self.job.prompt) + self.job.max_tokens
+            or settled >= self.end
             or self.step == self.job.max_nfe
         )
         events = (
@@ -118,12 +121,12 @@ class DiffusionLane:
         return events
 
     def _begin_block(self, start: int) -> None:
-        self.block = self._next_block(start)
-        self.open = list(self.block)  # by position: the prompt may hold the mask's id too
-        self.leftovers, self.block_step = {}, 0
+        self.open = list(self._next_block(start))  # by position: the prompt may hold a mask too
+        self.block = range(self.open[0], self.open[-1] + 1)
+        self.leftovers, self.marks, self.block_step = {}, {}, 0
 
-    def _next_block(self, start: int) -> range:
-        """Also grows the canvas for it."""
+    def _next_block(self, start: int) -> Sequence[int]:
+        """Its masks. Also grows the canvas for them."""
         job = self.job
         end = len(job.prompt) + job.length
         block = range(start, min(start + job.block_length, end))
@@ -137,4 +140,5 @@ class DiffusionLane:
         tokens = tuple(OPEN if at in still_open else self.canvas[at] for at in self.block)
         offset = self.block.start - len(self.job.prompt)
         reused = (self.history and self.history.reused) or 0
-        return Progress(self.key, offset, tokens, self.passes, self.finished, reused)
+        marks = tuple(map(self.marks.get, self.block)) if self.job.token_details else ()
+        return Progress(self.key, offset, tokens, self.passes, self.finished, reused, marks)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from engine.messages import Progress
+from engine.messages import Progress, Scored
 from engine.worker.history import History
 from model.spans import Prediction, Span
 
@@ -14,7 +14,10 @@ from model.spans import Prediction, Span
 class Lane(Protocol):
     key: int
     finished: bool
-    accepted: int | None  # drafts that its last pass confirmed; None if it could carry none
+
+    @property
+    def accepted(self) -> int | None:
+        """The drafts that its last pass confirmed; None if it could carry none."""
 
     @property
     def history(self) -> History | None:
@@ -33,7 +36,7 @@ class Lane(Protocol):
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
-    ) -> list[Progress]:
+    ) -> Sequence[Progress | Scored]:
         """Take the predictions for those spans, and move on."""
 
 

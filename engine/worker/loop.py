@@ -7,7 +7,17 @@ import queue
 from collections.abc import Callable, Iterator
 from multiprocessing.queues import Queue
 
-from engine.messages import Abort, Command, Job, LoadFailed, Loading, ModelInfo, Ready, Report
+from engine.messages import (
+    Abort,
+    Command,
+    Job,
+    LoadFailed,
+    Loading,
+    ModelInfo,
+    Ready,
+    Report,
+    ScoreJob,
+)
 from engine.options import EngineOptions
 from engine.worker.backend import Backend
 from engine.worker.controller import AdaptiveController, Controller, FixedController
@@ -45,7 +55,7 @@ def serve(
 
     while True:
         for command in _drain(commands, block=scheduler.idle):
-            if isinstance(command, Job):
+            if isinstance(command, Job | ScoreJob):
                 scheduler.add(backend.make_lane(command))
             elif isinstance(command, Abort):
                 scheduler.remove(command.key)

@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable, Sequence
 
 from engine import mock
-from engine.messages import Job, ModelInfo, Progress
+from engine.messages import Job, ModelInfo, Progress, ScoreJob
 from engine.options import EngineOptions
 from engine.worker.backend import Backend
 from engine.worker.diffusion import DiffusionLane
+from engine.worker.infill import InfillLane
 from engine.worker.lane import Lane
+from engine.worker.scoring import ScoreLane
 from model.families.family import Family
 from model.spans import Prediction, Span
 
 
-class MockLane(DiffusionLane):
+class _Scripted(DiffusionLane):
     def _step(self, predictions: dict[int, Prediction]) -> list[Progress]:
         script, first = self.job.script, len(self.job.prompt)
         scripted = {
@@ -25,8 +27,12 @@ class MockLane(DiffusionLane):
         return super()._step(scripted)
 
 
+class _ScriptedInfill(_Scripted, InfillLane):
+    pass
+
+
 class MockRunner:
-    """Predicts the end of the text everywhere, and is surest of the earliest positions."""
+    """Predicts each span's targets or the end of the text, and is surest of the earliest."""
 
     def __init__(self, delay: float, heartbeat: Callable[[], None]) -> None:
         self.delay, self.heartbeat = delay, heartbeat
@@ -36,7 +42,10 @@ class MockRunner:
             time.sleep(self.delay)
         self.heartbeat()
         return [
-            [Prediction(mock.END_ID, rank / 20) for rank in range(len(span.wanted))]
+            [
+                Prediction(token, rank / 20, log_probability=-1.0)
+                for rank, token in enumerate(span.targets or [mock.END_ID] * len(span.wanted))
+            ]
             for span in spans
         ]
 
@@ -58,7 +67,10 @@ def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> Backend:
         cache_tokens=options.cache_tokens or options.batch_limit * mock.CONTEXT,
     )
 
-    def make_lane(job: Job) -> Lane:
-        return MockLane(job, mock.MASK_ID, Family("mock", None))
+    def make_lane(job: Job | ScoreJob) -> Lane:
+        model = mock.MASK_ID, Family("mock", None)
+        if isinstance(job, ScoreJob):
+            return ScoreLane(job, *model)
+        return (_ScriptedInfill if job.template else _Scripted)(job, *model)
 
     return Backend(info, MockRunner(options.mock_delay, heartbeat), make_lane, 2**20)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from itertools import islice
 
-from engine.messages import Failed, Progress, Started, Tick, Totals
+from engine.messages import Failed, Progress, Scored, Started, Tick, Totals
 from engine.worker.controller import Controller
 from engine.worker.history import PrefixCache
 from engine.worker.lane import Lane, Runner
@@ -93,7 +93,7 @@ class Scheduler:
                 room -= _rows(spans)
         return work
 
-    def _run(self, work: Work) -> list[Progress | Failed]:
+    def _run(self, work: Work) -> list[Progress | Scored | Failed]:
         spans = [span for _, lane_spans in work for span in lane_spans]
         began = time.perf_counter()
         try:
@@ -106,7 +106,7 @@ class Scheduler:
                 self.token_budget = max(1, _rows(spans) // 2)
             log.warning("a batch of %d failed (%s); running each alone", len(work), error)
         else:
-            events: list[Progress | Failed] = []
+            events: list[Progress | Scored | Failed] = []
             for lane, lane_spans in work:
                 own = list(islice(results, len(lane_spans)))
                 try:

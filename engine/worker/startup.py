@@ -11,14 +11,12 @@ from typing import cast
 import torch
 
 from engine.errors import EngineError
-from engine.messages import Job, ModelInfo
+from engine.messages import Job, ModelInfo, ScoreJob
 from engine.options import EngineOptions
 from engine.tokenizer import Tokenizer
 from engine.worker.backend import Backend
-from engine.worker.block_diffusion import BlockDiffusionLane
-from engine.worker.causal import CausalLane
-from engine.worker.diffusion import DiffusionLane
 from engine.worker.lane import Lane
+from engine.worker.lanes import make_lane
 from model import graphs, hardware
 from model.checkpoint import Checkpoint
 from model.errors import LoadError
@@ -121,11 +119,8 @@ class Startup:
             raise LoadError(f"the tokenizer's mask token, {mask}, is not in this model's embedding")
         return sorted(set(range(vocab_size)) - (self.tokenizer.known_ids() - {mask}))
 
-    def _lanes(self) -> Callable[[Job], Lane]:
-        if self.tokenizer.mask_id is None:
-            return CausalLane
-        kind = BlockDiffusionLane if self.family.attention == "block" else DiffusionLane
-        return partial(kind, mask_id=self.tokenizer.mask_id, family=self.family)
+    def _lanes(self) -> Callable[[Job | ScoreJob], Lane]:
+        return partial(make_lane, mask_id=self.tokenizer.mask_id, family=self.family)
 
     def _token_budget(self, parameters: int) -> int:
         """Enough rows to keep the arithmetic busy, yet few enough that aborts are seen soon."""

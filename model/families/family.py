@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from model.architecture import Architecture
+from model.spans import Grid
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     parallel_defaults: Mapping[str, Any] = field(default_factory=dict)
     notice: str = ""  # what users should know that we leave out
+
+    def grid(self, prompt_tokens: int, block_length: int) -> Grid:
+        """The blocks of a block-causal model."""
+        return Grid(block_length, -prompt_tokens % block_length if self.pads_left else 0)

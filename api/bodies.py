@@ -9,7 +9,7 @@ from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from engine import InvalidRequest
-from engine.kinds import show
+from engine.kinds import show, without_conflicts
 
 MAX_BODY_BYTES = 4 * 2**20
 
@@ -25,7 +25,7 @@ def read_object() -> dict[str, Any]:
     if len(raw) > MAX_BODY_BYTES:
         raise too_large
     try:
-        body = json.loads(raw, object_pairs_hook=_without_conflicts, parse_int=_integer)
+        body = json.loads(raw, object_pairs_hook=without_conflicts, parse_int=_integer)
     except RecursionError:
         raise _invalid("is nested too deeply") from None
     except InvalidRequest:
@@ -42,15 +42,6 @@ def read_object() -> dict[str, Any]:
 def _integer(digits: str) -> int:
     """Python refuses thousands of digits. No field takes 40, and its own check can name it."""
     return int(digits[:40])
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found and found[name] != value:
-            raise InvalidRequest(f"{show(name)} is given twice, with different values", name[:100])
-        found[name] = value
-    return found
 
 
 def _invalid(problem: str) -> InvalidRequest:

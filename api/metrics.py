@@ -23,11 +23,15 @@ _GAUGES = {
     "running": ("requests_running", "Requests that have started and not ended."),
     "cache_used": ("cache_used_tokens", "Slots of the K/V pool that are reserved."),
     "cache_tokens": ("cache_capacity_tokens", "The size of the K/V pool."),
-    "draft_length": ("speculation_draft_length", "Steps that a request now guesses ahead."),
+    "draft_length": ("speculation_draft_length", "Tokens or steps that a request now drafts."),
+    "acceptance": ("speculation_acceptance", "The share of recent drafts that passed."),
+    "peak_verifications": ("speculation_peak_verifications", "The most drafts in one pass."),
+    "peak_branches": ("speculation_peak_branches", "The most blocks drafted ahead at once."),
 }
 _COUNTERS = {
-    "drafted": ("speculation_drafted", "Steps that were guessed ahead."),
-    "accepted": ("speculation_accepted", "Guessed steps that were right."),
+    "drafted": ("speculation_drafted", "Tokens or steps that were drafted."),
+    "accepted": ("speculation_accepted", "Those of them that passed."),
+    "lane_passes": ("scheduler_turns", "Times that a request took part in a pass."),
     "passes": ("forward_passes", "Forward passes of the model."),
     "rows": ("forward_tokens", "Tokens that went through the model."),
     "seconds": ("forward_seconds", "Time spent in forward passes."),

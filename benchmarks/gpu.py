@@ -30,10 +30,10 @@ def steps(quantize: str) -> None:
     for name, seconds in interleaved(runs, 21).items():
         print(f"{name}: {1000 * seconds:.2f} ms, {seconds / read:.2f}x that")
     print(
-        f"{len(runner.graphs.steps)} graphs, peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
+        f"{len(runner.states[0].steps)} graphs, peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
     )
 
-    runner.graphs.steps.clear()
+    runner.states.clear()
     eager = interleaved({"eager": partial(runner.run, [step])}, 21)["eager"]
     print(f"1 block step with no graph: {1000 * eager:.2f} ms")
 

@@ -1,25 +1,32 @@
 """unmask from Python. The names in `__all__` are the public surface: see docs/python.md."""
 
+from typing import Any
+
 from engine.engine import LLMEngine
 from engine.errors import (
     EngineError,
     EngineUnavailable,
     InvalidRequest,
     QueueFull,
+    RemoteProposerError,
     RequestTimeout,
 )
 from engine.params import SamplingParams, ScoreParams
+from engine.proposers.base import BlockProposal
 from engine.replies import Append, Reply, Score, Scores, Snapshot
 from engine.request import Request
 from engine.resolution import validate_params
 
 __all__ = [
     "Append",
+    "BlockProposal",
     "EngineError",
     "EngineUnavailable",
     "InvalidRequest",
     "LLMEngine",
     "QueueFull",
+    "RemoteProposer",
+    "RemoteProposerError",
     "Reply",
     "Request",
     "RequestTimeout",
@@ -30,3 +37,11 @@ __all__ = [
     "Snapshot",
     "validate_params",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "RemoteProposer":
+        raise AttributeError(f"module 'engine' has no attribute {name!r}")
+    from engine.proposers.remote import RemoteProposer  # so that only its users need grpcio
+
+    return RemoteProposer

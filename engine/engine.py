@@ -8,14 +8,15 @@ import logging
 import threading
 import time
 import uuid
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, overload
 
 from engine.admission import make_job, make_score_job
 from engine.errors import EngineError, EngineUnavailable, InvalidRequest, QueueFull, RequestTimeout
 from engine.generation import Generation
-from engine.messages import Abort, Failed, ModelInfo, Started, Tick, Totals
+from engine.messages import Abort, Failed, Levels, ModelInfo, Started, Tick, Totals
 from engine.mock import MockTokenizer
 from engine.options import EngineOptions
 from engine.params import REQUEST_ID, SamplingParams, ScoreParams
@@ -54,7 +55,7 @@ class LLMEngine:
         self._by_id: dict[str, Generation | Scoring] = {}
         self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()
         self._totals: Counter[str] = Counter()
-        self._last_tick: Tick | None = None
+        self._levels = Levels()
 
     # ---- Life cycle
 
@@ -126,7 +127,9 @@ class LLMEngine:
             values = resolve(params, self.options.default_params or {}, info)
             prompt = tokenizer.encode(values)
             job = make_job(key, values, prompt, info)
-            request = Generation(request_id, self._forget, job, values, prompt, info, lambda: False)
+            request = Generation(
+                request_id, self._forget, job, values, prompt, info, self._is_drafting
+            )
         with self._lock:
             worker, _, _ = self._require_room()
             if request_id in self._by_id:
@@ -135,6 +138,25 @@ class LLMEngine:
             self._requests[key] = self._by_id[request_id] = request
             worker.send(request.job)
         return request
+
+    def generate(self, batch: Iterable[SamplingParams]) -> list[Reply]:
+        """Any number of requests, run together. The replies are in the same order."""
+        replies: list[Reply] = []
+        pending: deque[Request[Reply]] = deque()
+        try:
+            for params in batch:
+                while True:
+                    try:
+                        pending.append(self.submit_request(None, params))
+                        break
+                    except QueueFull:
+                        if not pending:
+                            raise
+                        replies.append(pending.popleft().result())
+            return [*replies, *(request.result() for request in pending)]
+        finally:
+            for request in pending:
+                request.cancel()
 
     def request_status(self, request_id: str) -> dict[str, Any] | None:
         """For a request that is under way or ended lately; else None."""
@@ -159,6 +181,7 @@ class LLMEngine:
                 "dtype": info and info.dtype,
                 "kernels": info and info.kernels,
                 "context_length": info and info.context,
+                "draft": info and info.draft,
                 "attention": info and info.attention,
                 "cache_tokens": info and info.cache_tokens,
                 "chat_template": self._model and self._model[1].has_chat_template,
@@ -175,16 +198,19 @@ class LLMEngine:
         """Totals since the engine was made, and present levels."""
         with self._lock:
             started = sum(request.started_at is not None for request in self._requests.values())
-            tick = self._last_tick if self._requests else None
             return {
                 **dict.fromkeys([*vars(Totals()), "restarts"], 0),
                 **self._totals,
                 "running": started,
                 "waiting": len(self._requests) - started,
-                "cache_used": tick.cache_used if tick else 0,
-                "draft_length": tick.draft_length if tick else 0,
+                **vars(self._levels),
+                "cache_used": self._levels.cache_used if self._requests else 0,
                 "cache_tokens": self._model[0].cache_tokens if self._model else 0,
             }
+
+    def _is_drafting(self) -> bool:
+        worker = self._worker
+        return bool(worker and worker.pulse.is_drafting)
 
     def _require_worker(self) -> tuple[WorkerProcess, ModelInfo, Tokenizer | MockTokenizer]:
         if self._status == "ok" and self._worker and self._model:
@@ -238,7 +264,7 @@ class LLMEngine:
 
     def worker_absent(self, detail: str) -> None:
         with self._lock:
-            self._worker = self._last_tick = None
+            self._worker, self._levels = None, Levels()
             if self._status != "failed":  # which stands, with its cause, until a load succeeds
                 self._set_status("restarting" if self._model else "loading", detail)
 
@@ -260,7 +286,7 @@ class LLMEngine:
             return
         with self._lock:
             self._totals.update(vars(report.totals))
-            self._last_tick = report
+            self._levels = report.levels
         for event in report.events:
             if not (target := self._requests.get(event.key)):
                 continue  # it was aborted while this was on its way
@@ -299,7 +325,7 @@ def _log_outcome(request: Generation | Scoring) -> None:
         result = f"{outcome.finish_reason}, {outcome.usage['completion_tokens']} tokens"
     else:
         result = f"failed ({outcome})"
-    log.info(
+    logging.getLogger("unmask.requests").info(
         "request %s: %s from a prompt of %d, %d passes, %.3f s",
         *(request.id, result, len(request.job.prompt), request.nfe, seconds),
     )

@@ -32,3 +32,7 @@ class QueueFull(EngineError):
 
 class RequestTimeout(EngineError, TimeoutError):
     code = "timeout"
+
+
+class RemoteProposerError(EngineError):
+    """`code` is gRPC's status by name, or WRONG_LENGTH."""

@@ -44,6 +44,16 @@ def refuse(name: str, expected: str, value: Any) -> NoReturn:
     raise InvalidRequest(f"{name} must be {expected}, not {show(value)}", field)
 
 
+def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object, in which a later value never hides an earlier one."""
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found and found[name] != value:
+            raise InvalidRequest(f"{show(name)} is given twice, with different values", name[:100])
+        found[name] = value
+    return found
+
+
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -65,6 +66,15 @@ Command = Job | ScoreJob | Abort | Stop
 # ---- Worker to parent
 
 
+class Pulse(ctypes.Structure):
+    """In shared memory, because these change too often for messages."""
+
+    _fields_ = (("beats", ctypes.c_uint64), ("is_drafting", ctypes.c_bool))
+
+    def beat(self) -> None:
+        self.beats += 1
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     name: str
@@ -78,6 +88,10 @@ class ModelInfo:
     cache_tokens: int  # 0 if the model cannot use a cache
     kernels: str = "none"
     draft: str | None = None  # what drafts for it
+    draft_folder: str | None = None
+    vocabulary: str | None = None  # a fingerprint of its tokens
+    weight_bytes: int = 0
+    row_bytes: int = 0  # the activations for each token in a pass, worked out from the shape
     # As in the model's `Family`.
     family: str = "LLaDA"
     attention: str = "full"
@@ -172,12 +186,22 @@ class Totals:
     seconds: float = 0.0
 
 
+@dataclass
+class Levels:
+    """How things stand, and the highest that they have stood."""
+
+    cache_used: int = 0
+    draft_length: int = 0
+    acceptance: float = 0.0  # the share of recent drafts that passed
+    peak_verifications: int = 0
+    peak_branches: int = 0
+
+
 @dataclass(frozen=True)
 class Tick:
     events: tuple[Progress | Scored | Failed, ...]
     totals: Totals
-    cache_used: int
-    draft_length: int
+    levels: Levels
 
 
 Report = Loading | LoadFailed | Ready | Started | Tick

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
+from engine.adaptive_config import DRAFT_LENGTH, check_config
 from engine.errors import InvalidRequest
-from engine.kinds import BOOLEAN, OBJECT, Kind, choice, column, integer, matching, number, text
+from engine.kinds import (
+    BOOLEAN,
+    OBJECT,
+    Kind,
+    choice,
+    column,
+    integer,
+    matching,
+    number,
+    refuse,
+    text,
+)
 from engine.params import DECODING_FIELDS, SamplingParams, check_fields
+from engine.proposers.base import DEFAULT_STEPS
 from engine.resolution import resolve
 
 MAX_BATCH = 64  # with no --max-batch, the cache's memory is what limits a batch below this
@@ -29,6 +43,20 @@ def _check_default_params(name: str, value: Any) -> dict[str, Any]:
 
 def _check_source(name: str, value: Any) -> str:
     return _NAME.check(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _check_draft(name: str, value: Any) -> str:
+    source = _check_source(name, value)
+    address = re.fullmatch(r"grpc://(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})(/.*)?", source)
+    if "://" in source and not (address and 0 < int(address[2]) < 2**16):
+        refuse(name, "ngram, a model or grpc://HOST:PORT[/MODEL_ID]", source)
+    return source
+
+
+def _check_draft_length(name: str, value: Any) -> str:
+    if value == "auto":
+        return value
+    return str(DRAFT_LENGTH.check(name, DRAFT_LENGTH.parse(str(value))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +95,20 @@ class EngineOptions(Options):
         "steps to try in one pass, which never changes the tokens: auto, off or 1 to 16",
         "auto",
     )
+    draft: str | None = column(
+        Kind(_NAME.schema, _check_draft),
+        "what drafts for a left-to-right model: ngram, a model or grpc://HOST:PORT[/MODEL_ID]",
+    )
+    draft_length: str = column(
+        Kind({}, _check_draft_length), "tokens in a draft: auto, or up to 64", "auto"
+    )
+    draft_steps: int | None = column(
+        integer(1, 64), f"diffusion steps for a draft (default: {DEFAULT_STEPS})"
+    )
+    adaptive_config: Any = column(
+        Kind({}, check_config), "a JSON file that sets the lengths of auto"
+    )
+    no_lookahead: bool = column(BOOLEAN, "never ask a remote proposer for a block ahead", False)
     attention: str = column(
         choice("auto", "full", "block"),
         "for a dllm-hub model whose name lacks mdlm or bd3lm",
@@ -86,6 +128,15 @@ class EngineOptions(Options):
         Kind(OBJECT.schema, _check_default_params, OBJECT.parse),
         "JSON of request defaults, for clients that cannot send our fields",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.draft and (self.draft_length != "auto" or self.draft_steps):
+            raise InvalidRequest("--draft-length and --draft-steps need --draft", "draft")
+        if self.adaptive_config and self.draft_length != "auto":
+            raise InvalidRequest(
+                "give --adaptive-config or --draft-length, not both", "draft_length"
+            )
 
     @property
     def batch_limit(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import multiprocessing
 import signal
@@ -13,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from engine.messages import Command, ModelInfo, Report, Stop
+from engine.messages import Command, ModelInfo, Pulse, Report, Stop
 from engine.options import EngineOptions
 from engine.worker import entry
 
@@ -38,10 +37,10 @@ class WorkerProcess:
         self._commands._ignore_epipe = True
         reports = context.SimpleQueue()
         logs = context.SimpleQueue()
-        self._progress = context.RawValue(ctypes.c_uint64, 0)
+        self.pulse: Pulse = context.RawValue(Pulse)
         self._process = context.Process(
             target=entry.main,
-            args=(options, previous, self._commands, reports, logs, self._progress),
+            args=(options, previous, self._commands, reports, logs, self.pulse),
             name="unmask-worker",
         )
         with _spawning, _without_main_module(), _signals_blocked():
@@ -54,10 +53,6 @@ class WorkerProcess:
             _start_reader("unmask-reports", reports, on_report, on_exit),
             _start_reader("unmask-logs", logs, _handle_log_record, lambda: None),
         ]
-
-    @property
-    def progress(self) -> int:
-        return self._progress.value
 
     @property
     def is_alive(self) -> bool:

@@ -93,12 +93,12 @@ class Supervisor(threading.Thread):
 
     def _watch(self, worker: WorkerProcess) -> str | None:
         """Returns when the worker must go: with the cause if it froze."""
-        progress, stalled = worker.progress, 0.0
+        progress, stalled = worker.pulse.beats, 0.0
         while worker.is_alive and not self._stopping:
             # Only time that we saw pass counts, so a suspended machine is not a stall.
             waited = min(self._pause(), 4 * POLL_SECONDS)
-            if worker.progress != progress:
-                progress, stalled = worker.progress, 0.0
+            if worker.pulse.beats != progress:
+                progress, stalled = worker.pulse.beats, 0.0
             elif self._owner.has_requests():  # it adds up over clients that each give up sooner
                 stalled += waited
             if stalled > self._options.stall_timeout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 import secrets
@@ -69,8 +70,14 @@ class Tokenizer:
         longest_first = sorted((s for s in self._specials if len(s) > 1), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def known_ids(self) -> set[int]:
-        return set(self._backend.get_vocab().values())
+    def ids(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def fingerprint(self) -> str:
+        """Of the ordinary tokens alone, since a drafter adds a mask to its target's."""
+        added = self._backend.get_added_tokens_decoder()
+        tokens = sorted((id_, token) for token, id_ in self.ids().items() if id_ not in added)
+        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:32]
 
     def decode(self, ids: Sequence[int], specials: bool = False) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=not specials)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 Shape = tuple[int, ...]
 Tensors = dict[str, Shape]
@@ -33,6 +34,15 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """What makes a decoder a DFlash drafter, with no embedding or head of its own."""
+
+    taps: tuple[int, ...]  # the target's layers whose outputs it reads
+    target_layers: int
+    block_size: int
+
+
+@dataclass(frozen=True)
 class Architecture:
     """A pre-norm RoPE decoder with a SwiGLU MLP, dense or routed."""
 
@@ -52,6 +62,7 @@ class Architecture:
     qkv_bias: bool = False
     qk_norm: bool = False
     experts: Experts | None = None
+    drafts: Drafts | None = None
 
     def modules(self) -> dict[str, Tensors]:
         """For each module of the transformer, the tensors that are stacked to make its weight."""
@@ -59,8 +70,13 @@ class Architecture:
         modules: dict[str, Tensors] = {
             "head": {f"{self.names['embedding' if self.tied else 'head']}.weight": table},
             "embedding": {f"{self.names['embedding']}.weight": table},
-            "norm": {f"{self.names['norm']}.weight": (self.width,)},
         }
+        if self.drafts:
+            modules = {
+                "fuse": {"fc.weight": (self.width, len(self.drafts.taps) * self.width)},
+                "fused_norm": {"hidden_norm.weight": (self.width,)},
+            }
+        modules["norm"] = {f"{self.names['norm']}.weight": (self.width,)}
         for n in range(self.layers):
             modules |= {f"layers.{n}.{name}": parts for name, parts in self._layer(n).items()}
         return modules
@@ -116,9 +132,13 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        return self.layer_parameters + self.width + self.vocab_size * self.width * (2 - self.tied)
+        return self.layer_parameters + self.width + self.table_parameters * (2 - self.tied)
 
     @property
+    def table_parameters(self) -> int:
+        return 0 if self.drafts else self.vocab_size * self.width
+
+    @cached_property
     def layer_parameters(self) -> int:
         layers = (parts for n in range(self.layers) for parts in self._layer(n).values())
         return sum(math.prod(shape) for parts in layers for shape in parts.values())
@@ -127,6 +147,12 @@ class Architecture:
     def mlp_widths(self) -> list[int]:
         routed = [self.experts.width, self.experts.shared_width] if self.experts else []
         return [self.mlp_width, *routed]
+
+    @property
+    def activations_per_token(self) -> int:
+        """The values that are alive at a layer's widest point, in its MLP."""
+        attention = (2 * self.heads + 2 * self.kv_heads) * self.head_size
+        return 2 * self.width + attention + 3 * max(self.mlp_widths)
 
     @property
     def cache_values_per_token(self) -> int:

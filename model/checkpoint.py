@@ -15,7 +15,12 @@ from model.architecture import Architecture
 from model.errors import LoadError
 from model.families.config import Config
 
-BUNDLED = {"demo": Path(__file__).parent / "demo" / "llada"}
+_DEMO = Path(__file__).parent / "demo"
+BUNDLED = {
+    "demo": _DEMO / "llada",
+    "demo-causal": _DEMO / "causal",
+    "demo-dflash": _DEMO / "dflash",
+}
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _FETCH_AGAIN = "Delete it and download it again (in a git clone, run `git lfs pull`)"

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.features import Features
 from model.spans import Span
 from model.transformer import Batch, Transformer
 
@@ -22,8 +23,9 @@ log = logging.getLogger("unmask.model")
 
 MOST_ROWS = 32
 SPAN_COUNTS = (1, 2, 4, 8, 16, 32)
+MOST_SPANS = SPAN_COUNTS[-1]
 KEY_COUNTS = (128, 256, 512, 1024, 2048, 4096)
-SCRATCH_SLOTS = MOST_ROWS * SPAN_COUNTS[-1]  # at the pool's end, for K/V that are not kept
+SCRATCH_SLOTS = MOST_ROWS * MOST_SPANS  # at the pool's end, for K/V that are not kept
 _MOST_KEYS = 16384  # over a bucket's spans, which bounds the memory that a layer gathers
 
 Forward = Callable[[], Tensor]
@@ -38,7 +40,10 @@ class Bucket(NamedTuple):
 class StaticStep:
     """One bucket's input buffer, and a forward pass that reads nothing else."""
 
-    def __init__(self, model: Transformer, pool: Tensor, bucket: Bucket, rows: int) -> None:
+    def __init__(
+        self, model: Transformer, pool: Tensor, features: Features, bucket: Bucket, rows: int
+    ) -> None:
+        self.features = features
         self.model, self.pool, self.bucket, self.rows = model, pool, bucket, rows
         # For each span: four numbers a row (its token, its position, how many keys it sees and
         # where its K/V go), then the slot of each key.
@@ -100,11 +105,12 @@ class StaticStep:
             mixed = F.scaled_dot_product_attention(q, k, v, mask).unflatten(2, (rows, group))
             return mixed.transpose(1, 2).reshape(len(qkv), -1).contiguous()
 
-        return self.model(Batch(tokens, positions, None, attend))
+        return self.model(Batch(tokens, positions, None, attend, self.features.writer(stores)))
 
 
 class StepGraphs:
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, most_spans: int) -> None:
+        self.most_spans = most_spans
         self.rows = rows  # that each span is padded to
         self.steps: dict[Bucket, StaticStep] = {}  # the cheapest first
 
@@ -112,6 +118,7 @@ class StepGraphs:
         self,
         model: Transformer,
         pool: Tensor,
+        features: Features,
         capture: Capture,
         eager: Callable[[Sequence[Span]], Tensor],
     ) -> None:
@@ -121,13 +128,13 @@ class StepGraphs:
             Bucket(spans, keys)
             for spans in SPAN_COUNTS
             for keys in KEY_COUNTS
-            if spans * keys <= _MOST_KEYS and keys // 2 < longest
+            if spans * keys <= _MOST_KEYS and keys // 2 < longest and spans // 2 < self.most_spans
         ]
         pool[:, :, : min(longest, KEY_COUNTS[-1])].normal_()
         problems = []
         for bucket in reversed(buckets):  # the largest first, whose memory the others reuse
             try:
-                step = StaticStep(model, pool, bucket, self.rows)
+                step = StaticStep(model, pool, features, bucket, self.rows)
                 step.replay = capture(step.forward)
                 _check(step, min(bucket.keys - 1, longest), eager)
                 self.steps = {bucket: step} | self.steps

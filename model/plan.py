@@ -44,14 +44,18 @@ class Plan:
     @property
     def needed_bytes(self) -> float:
         """The least memory in which this plan can run."""
+        return _HEADROOM * self.weight_bytes
+
+    @property
+    def weight_bytes(self) -> float:
         stored = 2 if self.stored_as_bfloat16 else 4
         unquantized = stored if self.library else self.dtype.itemsize
         # int4 leaves the head in int8: its errors would go straight into the logits.
         layers, head = {"none": (unquantized,) * 2, "int8": (1, 1), "int4": (5 / 8, 1)}[
             self.quantize
         ]
-        table = self.architecture.vocab_size * self.architecture.width
-        return _HEADROOM * (self.architecture.layer_parameters * layers + table * (head + stored))
+        shape = self.architecture
+        return shape.layer_parameters * layers + shape.table_parameters * (head + stored)
 
     def kernels(self) -> Kernels:
         if self.library and (native := NativeKernels(self.library)).fits(self.architecture):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice, zip_longest
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from model import graphs, hardware
+from model.features import Features
 from model.reducer import Reducer, Row
 from model.spans import Prediction, Span
 from model.transformer import Batch, Transformer
@@ -82,32 +83,41 @@ class DecoderRunner(Runner):
         banned: Sequence[int] = (),
         heartbeat: Callable[[], None] = lambda: None,
         capture: graphs.Capture | None = None,
-        step_rows: int = graphs.MOST_ROWS,
+        step_shapes: Mapping[int, int] | None = None,
+        taps: Sequence[int] = (),
     ) -> None:
+        """`step_shapes` has the most spans for each number of rows that a usual step can have."""
         shape, weight = model.architecture, model.norm.weight
         super().__init__(weight.device, shape.vocab_size, banned, heartbeat)
         self.model = model
         slots = cache_tokens + (graphs.SCRATCH_SLOTS if capture else 0)
         self.pool = weight.new_empty(shape.layers, 2 * shape.kv_heads, slots, shape.head_size)
-        self.graphs = graphs.StepGraphs(step_rows)
-        if capture:
-            with torch.inference_mode():
-                self.graphs.build(model, self.pool, capture, self._eager)
+        self.features = Features(taps, self.pool, shape.width)
+        # A whole set of buffers and graphs for each draft length, so a change builds nothing.
+        self.states: list[graphs.StepGraphs] = []
+        for rows, spans in sorted((step_shapes or {graphs.MOST_ROWS: graphs.MOST_SPANS}).items()):
+            if capture and rows <= graphs.MOST_ROWS:
+                self.states.append(graphs.StepGraphs(rows, spans))
+                with torch.inference_mode():
+                    self.states[-1].build(model, self.pool, self.features, capture, self._eager)
 
     @torch.inference_mode()
     def copy_slots(self, source: range, target: range) -> None:
         """They may overlap."""
-        for layer in self.pool:
+        for layer in (*self.pool, self.features.values):
             layer[:, target.start : target.stop] = layer[:, source.start : source.stop].clone()
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self.model.head(hidden)
 
     def _hidden(self, spans: Sequence[Span]) -> Tensor:
-        if not self.graphs.steps:
+        if not self.states:
             return self._eager(spans)
+        sizes = (len(span.tokens) for span in spans)
+        rows = max((size for size in sizes if size <= self.states[-1].rows), default=0)
+        state = next(state for state in self.states if state.rows >= rows)
         by_index: dict[int, Tensor] = {}
-        for step, indices in self.graphs.group(spans):
+        for step, indices in state.group(spans):
             members = [spans[index] for index in indices]
             hidden = step.run(members) if step else self._eager(members)
             parts = hidden.split([len(span.wanted) for span in members])
@@ -128,4 +138,15 @@ class DecoderRunner(Runner):
             [len(tokens), 2 * len(tokens)]
         )
         attend = self.model.kernels.attention(spans, self.pool)
-        return self.model(Batch(parts[0], parts[1], parts[2], attend), self._heartbeat)
+        tap = self._tap(spans) if self.features.taps else None
+        return self.model(Batch(parts[0], parts[1], parts[2], attend, tap), self._heartbeat)
+
+    def _tap(self, spans: Sequence[Span]) -> Callable[[int, Tensor], None]:
+        slots: list[int] = []  # -1 for a row that is not kept
+        for span in spans:
+            kept = span.slots if span.keep else None
+            slots += kept[span.start : span.stop] if kept else [-1] * len(span.tokens)
+        stores = torch.from_numpy(np.array(slots, dtype=np.int64)).to(self.device)
+        if -1 not in slots:
+            return self.features.writer(stores)
+        return self.features.writer(stores[stores >= 0], stores >= 0)

@@ -225,7 +225,11 @@ def load_runner(
         **options,
     )
     runner = DecoderRunner(
-        load_transformer(checkpoint, plan), 4096, banned, capture=capture, step_rows=step_rows
+        load_transformer(checkpoint, plan),
+        4096,
+        banned,
+        capture=capture,
+        step_shapes={step_rows: 32},
     )
     runner.family = checkpoint.family
     runner.pool.fill_(float("nan"))  # so that reading a slot that was never written shows

@@ -33,7 +33,7 @@ def step(keys, rows=32, **more):
 
 def test_spans_go_to_the_smallest_buckets_that_hold_them(graphed):
     def buckets(*spans):
-        return [(s and s.bucket, indices) for s, indices in graphed.graphs.group(spans)]
+        return [(s and s.bucket, indices) for s, indices in graphed.states[0].group(spans)]
 
     assert buckets(step(128)) == [(Bucket(1, 128), [0])]
     assert buckets(step(129), step(40), step(50, rows=8)) == [(Bucket(4, 256), [0, 1, 2])]
@@ -50,7 +50,7 @@ def test_static_steps_give_the_golden_tokens(graphed, depth):
     requests = [{k: v for k, v in case["request"].items() if k != "ignore_eos"} for case in cases]
     jobs = [job(**request, key=key) for key, request in enumerate(requests)]
     loop = Loop(graphed, jobs, controller=FixedController(depth - 1)).run()
-    assert graphed.graphs.steps
+    assert graphed.states[0].steps
     assert [loop.canvases[key] for key in range(len(cases))] == [case["canvas"] for case in cases]
 
 
@@ -69,7 +69,7 @@ def test_graphs_that_are_stale_or_cannot_be_captured_fall_back_with_a_warning(ca
         return forward if len(output) == 32 else lambda: output
 
     runner = load_runner(RANDOM_LLADA, capture=broken)
-    assert {bucket.spans for bucket in runner.graphs.steps} == {1}
+    assert {bucket.spans for bucket in runner.states[0].steps} == {1}
     assert caplog.text.count("CUDA graphs are unusable") == 1
     assert Loop(runner, [job([7], key=n) for n in range(3)]).run().finished == [0, 1, 2]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.messages import Job, ModelInfo, ScoreJob
+from engine.worker.drafters.base import Drafter
 from engine.worker.lane import Lane, Runner
 
 
@@ -17,3 +18,4 @@ class Backend:
     token_budget: int  # rows in one pass
     # Only for lanes with a history.
     copy_slots: Callable[[range, range], None] = lambda source, target: None
+    drafter: Drafter | None = None

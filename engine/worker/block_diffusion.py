@@ -37,7 +37,7 @@ class BlockDiffusionLane(DiffusionLane):
     ) -> list[Progress]:
         self.history.ran(spans[0])
         if self.history.is_piece(spans[0]):
-            self.passes, self.accepted = self.passes + 1, None
+            self.passes, self.verdict = self.passes + 1, None
             return []
         return super().advance(spans, results)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from engine.messages import Job, Mark, Progress
+from engine.messages import Job, Mark, Progress, Round
 from engine.worker.history import History
-from engine.worker.lane import require_finite
+from engine.worker.lane import Verdict, require_finite
 from model.spans import Grid, Prediction, Sampling, Span
 
 _REPORT_EVERY = 32  # tokens, when nobody is watching each one
@@ -18,10 +18,12 @@ class CausalLane:
         self.sampling = Sampling(job.temperature, job.top_p, job.top_k, job.seed)
         self.history = History(list(job.prompt), Grid(1), len(job.prompt) + job.max_tokens)
         self.history.settled = len(job.prompt) - 1  # the last is run for its logits
+        self.left = min(job.max_tokens, job.max_nfe or job.max_tokens)
         self.passes = self.reported = 0
-        self.marks: list[Mark] = []
+        self.marks: list[Mark] = []  # this and `rounds` since the last report
+        self.rounds: list[Round] = []
         self.finished = False
-        self.accepted: int | None = None
+        self.verdict: Verdict | None = None
 
     @property
     def cache_tokens(self) -> int:
@@ -37,31 +39,31 @@ class CausalLane:
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
-        job, history, prediction = self.job, self.history, results[0][0]
-        require_finite([prediction])
         self.passes += 1
-        if history.is_piece(spans[0]):
-            history.ran(spans[0])
-            return []
-        history.tokens.append(prediction.token)
-        self.marks.append(Mark(prediction.confidence, self.passes))
-        history.settled += 1
-        history.ran(spans[0])
+        if not self.history.is_piece(spans[0]):
+            self._take(results[0])
+        self.history.ran(spans[0])  # which leaves out the K/V of whatever was not taken
+        is_due = len(self.marks) >= (_REPORT_EVERY if self.reported else 1)
+        return (
+            [self._progress()]
+            if self.marks and (self.finished or self.job.report_steps or is_due)
+            else []
+        )
 
-        count = len(history.tokens) - len(job.prompt)
-        self.finished = prediction.token in job.stop_ids or count in (job.max_tokens, job.max_nfe)
-        if not (self.finished or job.report_steps or count % _REPORT_EVERY == 1):
-            return []
-        offset, self.reported = self.reported, count
-        tokens = tuple(history.tokens[len(job.prompt) + offset :])
-        return [
-            Progress(
-                self.key,
-                offset,
-                tokens,
-                self.passes,
-                self.finished,
-                history.reused or 0,
-                tuple(self.marks[offset:]) if job.token_details else (),
-            )
-        ]
+    def _take(self, predictions: Sequence[Prediction]) -> None:
+        self._commit(predictions[0])
+
+    def _commit(self, prediction: Prediction) -> None:
+        require_finite([prediction])
+        self.history.tokens.append(prediction.token)
+        self.history.settled += 1
+        self.marks.append(Mark(prediction.confidence, self.passes))
+        self.left -= 1
+        self.finished = prediction.token in self.job.stop_ids or not self.left
+
+    def _progress(self) -> Progress:
+        offset, tokens = self.reported, tuple(self.history.tokens[-len(self.marks) :])
+        marks, rounds = tuple(self.marks) if self.job.token_details else (), tuple(self.rounds)
+        self.reported, self.marks, self.rounds = offset + len(tokens), [], []
+        reused = self.history.reused or 0
+        return Progress(self.key, offset, tokens, self.passes, self.finished, reused, marks, rounds)

@@ -7,23 +7,23 @@ only sets a ceiling. Below that, `AdaptiveController` takes the length that gain
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-BUILT_IN: dict[str, Any] = {
-    "1": {"candidate_steps": [0, 1, 3, 5, 7, 15], "down_hysteresis": -0.25},
-    "8": {"candidate_steps": [0, 1, 3]},
-    "32": {"candidate_steps": [0, 1]},
-    "64": {"candidate_steps": [0]},
-}
+from engine.adaptive_config import BUILT_IN
+
 _TRIAL_SHARE = 0.015  # of the time, may be lost to trying a length that seems worse
-_MARGIN = 1.05  # what a longer length must win by
-_MEMORY = 0.9  # of a length's measurements, kept at each new one
+_MARGIN = 1.05  # what drafting must win by
+_MEMORY = 0.93  # of what was accepted, kept from one round to the next
+_COST_SAMPLES = 8
 
 
 class Controller(Protocol):
+    def lengths(self, max_batch: int) -> dict[int, int]:
+        """Each length that it may choose, with the largest batch for which it may."""
+
     def length(self, batch: int) -> int:
         """How much each of `batch` requests should draft in the next round."""
 
@@ -34,6 +34,9 @@ class Controller(Protocol):
 @dataclass(frozen=True)
 class FixedController:
     steps: int
+
+    def lengths(self, max_batch: int) -> dict[int, int]:
+        return {self.steps: max_batch}
 
     def length(self, batch: int) -> int:
         return self.steps
@@ -83,57 +86,93 @@ class Slot:
         return candidates[at]
 
 
-@dataclass
-class _Measure:
-    gained: float = 0.0
-    seconds: float = 0.0
-    round: int = 0  # in which it was last taken
+class _Acceptance:
+    """For each place in a draft, the chance that it passes if all before it have."""
 
-    @property
-    def rate(self) -> float:
-        return self.gained / self.seconds if self.seconds else 0.0
+    def __init__(self) -> None:
+        self._passed: dict[int, float] = defaultdict(float)
+        self._tried: dict[int, float] = defaultdict(float)
+        self._first = 0.5
+
+    def observe(self, length: int, accepted: Sequence[int]) -> None:
+        for place in self._tried:
+            self._passed[place] *= _MEMORY
+            self._tried[place] *= _MEMORY
+        for place in range(min(length, max(accepted) + 1)):
+            self._tried[place] += sum(count >= place for count in accepted)
+            self._passed[place] += sum(count > place for count in accepted)
+        if length:
+            self._first = (self._passed[0] + self._first) / (self._tried[0] + 1)
+
+    def gains(self, longest: int) -> list[float]:
+        """The tokens that a round is expected to gain, at each length."""
+        gains, chance, reached = [1.0], self._first, 1.0
+        for place in range(longest):
+            if place:  # with little evidence, a place is like the one before it
+                chance = (self._passed.get(place, 0) + chance) / (self._tried.get(place, 0) + 1)
+            reached *= chance
+            gains.append(gains[-1] + reached)
+        return gains
+
+
+class _Cost:
+    """The seconds of a round, for each request in it."""
+
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=_COST_SAMPLES)
+        self.seconds = math.inf
+        self.round = 0  # in which it was last taken
+
+    def observe(self, seconds: float, round_: int) -> None:
+        self._recent.append(seconds)
+        # Less the slowest, in which the machine was busy or the drafter was catching up.
+        usual = sorted(self._recent)[:-1] or [seconds]
+        self.seconds, self.round = sum(usual) / len(usual), round_
 
 
 class AdaptiveController:
     def __init__(self, config: Mapping[str, Any] = BUILT_IN) -> None:
-        defaults = {key: value for key, value in config.items() if not key.isdigit()}
-        self.slots = {int(k): Slot(**defaults | slot) for k, slot in config.items() if k.isdigit()}
-        self._measures: dict[tuple[int, int], _Measure] = defaultdict(_Measure)  # by batch, length
+        """`config` is as `check_config` gives it."""
+        self.slots = {int(size): Slot(**settings) for size, settings in config.items()}
+        self._acceptance = _Acceptance()
+        self._costs: dict[tuple[int, int], _Cost] = defaultdict(_Cost)  # by batch and length
         self._credit = 0.0  # seconds that trials may still lose
         self._rounds = 0
+        self._best = 0, 0.0  # the last choice's best length, and its rate
+
+    def lengths(self, max_batch: int) -> dict[int, int]:
+        batches = range(1, max_batch + 1)
+        return {
+            steps: batch for batch in batches for steps in (0, *self._slot(batch).candidate_steps)
+        }
 
     def length(self, batch: int) -> int:
-        allowed, best = self._choices(batch)
-        if self._credit <= 0:
-            return allowed[best]
-        # Rates drift, so the best length and its neighbours take turns at being measured.
+        slot, best = self._slot(batch), 0
+        allowed = sorted({0, *(steps for steps in slot.candidate_steps if steps <= slot.steps)})
+        gains = self._acceptance.gains(allowed[-1])
+        rates = [gains[length] / self._costs[batch, length].seconds for length in allowed]
+        for index, rate in enumerate(rates):
+            if rate > rates[best] * (_MARGIN if best == 0 else 1):
+                best = index
+        self._best = allowed[best], rates[best]
+        if self._credit <= 0 or not rates[0]:
+            return allowed[best] if rates[0] else 0
+        # Costs drift, so the best length and its neighbours take turns at being measured.
         nearby = allowed[max(0, best - 1) : best + 2]
-        return min(nearby, key=lambda length: self._measures[batch, length].round)
+        return min(nearby, key=lambda length: self._costs[batch, length].round)
 
     def observe(self, batch: int, length: int, accepted: Sequence[int], seconds: float) -> None:
-        gained = len(accepted) + sum(accepted)
-        allowed, best = self._choices(batch)
-        if length == allowed[best]:
-            # Capped, so that a long quiet spell does not pay for a burst of trials.
-            self._credit = min(self._credit + _TRIAL_SHARE * seconds, seconds)
-        elif best_rate := self._measures[batch, allowed[best]].rate:
-            self._credit -= seconds - gained / best_rate
         self._rounds += 1
-        measure = self._measures[batch, length]
-        measure.gained = _MEMORY * measure.gained + gained
-        measure.seconds = _MEMORY * measure.seconds + seconds
-        measure.round = self._rounds
+        self._acceptance.observe(length, accepted)
+        self._costs[batch, length].observe(seconds / len(accepted), self._rounds)
         self._slot(batch).observe(sum(accepted) / len(accepted) if length else None)
+        best, best_rate = self._best
+        if length == best:
+            self._credit += _TRIAL_SHARE * seconds
+        elif best_rate:
+            self._credit -= seconds - len(accepted) * self._acceptance.gains(length)[-1] / best_rate
+        # Capped, so that a long quiet spell does not pay for a burst of trials.
+        self._credit = min(self._credit, seconds)
 
     def _slot(self, batch: int) -> Slot:
         return self.slots[max((low for low in self.slots if low <= batch), default=min(self.slots))]
-
-    def _choices(self, batch: int) -> tuple[list[int], int]:
-        """The lengths up to the rule's ceiling, and the index of the fastest."""
-        slot, best = self._slot(batch), 0
-        allowed = sorted({0, *(steps for steps in slot.candidate_steps if steps <= slot.steps)})
-        rates = [self._measures[batch, length].rate for length in allowed]
-        for index, rate in enumerate(rates):
-            if rate > _MARGIN * rates[best]:
-                best = index
-        return allowed, best

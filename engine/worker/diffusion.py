@@ -8,7 +8,7 @@ from dataclasses import replace
 from engine.messages import OPEN, Job, Mark, Progress
 from engine.worker import rules
 from engine.worker.history import History
-from engine.worker.lane import require_finite
+from engine.worker.lane import Verdict, require_finite
 from model.families.family import Family
 from model.spans import Prediction, Sampling, Span
 
@@ -35,7 +35,7 @@ class DiffusionLane:
         self.end = len(job.prompt) + job.max_tokens
         self.step = self.passes = 0
         self.finished = False
-        self.accepted: int | None = None
+        self.verdict: Verdict | None = None
         self._begin_block(len(job.prompt))
 
     @property
@@ -67,13 +67,13 @@ class DiffusionLane:
     ) -> list[Progress]:
         """One ordinary step, and another for as long as the next guess is what came of it."""
         self.passes += 1
-        self.accepted = 0 if self.leftovers else None
+        self.verdict = Verdict(len(spans) - 1, 0) if self.leftovers else None
         events = self._step(dict(zip(self.open, results[0], strict=True)))
         for accepted, (guess, result) in enumerate(zip(spans[1:], results[1:], strict=True), 1):
             if self.finished or guess != self._span(guess.slots):
                 break
             events += self._step(dict(zip(self.open, result, strict=True)))
-            self.accepted = accepted
+            self.verdict = Verdict(len(spans) - 1, accepted)
         return events
 
     def _span(self, slots: range | None) -> Span:

@@ -14,7 +14,7 @@ import threading
 from multiprocessing.queues import Queue, SimpleQueue
 from pathlib import Path
 
-from engine.messages import Command, ModelInfo, Report
+from engine.messages import Command, ModelInfo, Pulse, Report
 from engine.options import EngineOptions
 
 # A terminal and systemd signal the whole group, but it is for the parent to say when we stop.
@@ -28,7 +28,7 @@ def main(
     commands: Queue[Command],
     reports: SimpleQueue[Report],
     logs: SimpleQueue[logging.LogRecord],
-    progress: ctypes.c_uint64,
+    pulse: Pulse,
 ) -> None:
     for number in GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -39,14 +39,11 @@ def main(
     logging.getLogger("unmask").setLevel(logging.DEBUG)  # the host's levels do the filtering
     logging.captureWarnings(True)
 
-    def heartbeat() -> None:
-        progress.value += 1
-
     try:
         _import_own_model_package()
         from engine.worker.loop import serve
 
-        serve(options, previous, commands, reports.put, heartbeat)
+        serve(options, previous, commands, reports.put, pulse)
     except BrokenPipeError:  # the parent is gone
         os._exit(1)
     except Exception:

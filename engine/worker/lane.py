@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from engine.messages import Progress, Scored
 from engine.worker.history import History
 from model.spans import Prediction, Span
+
+
+class Verdict(NamedTuple):
+    drafted: int
+    accepted: int
 
 
 class Lane(Protocol):
@@ -16,8 +21,8 @@ class Lane(Protocol):
     finished: bool
 
     @property
-    def accepted(self) -> int | None:
-        """The drafts that its last pass confirmed; None if it could carry none."""
+    def verdict(self) -> Verdict | None:
+        """On the drafts in its last pass; None if that could carry none."""
 
     @property
     def history(self) -> History | None:

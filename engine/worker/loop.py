@@ -7,6 +7,7 @@ import queue
 from collections.abc import Callable, Iterator
 from multiprocessing.queues import Queue
 
+from engine.adaptive_config import BUILT_IN
 from engine.messages import (
     Abort,
     Command,
@@ -14,6 +15,7 @@ from engine.messages import (
     LoadFailed,
     Loading,
     ModelInfo,
+    Pulse,
     Ready,
     Report,
     ScoreJob,
@@ -34,10 +36,13 @@ def serve(
     previous: ModelInfo | None,
     commands: Queue[Command],
     send: Callable[[Report], None],
-    heartbeat: Callable[[], None],
+    pulse: Pulse,
 ) -> None:
+    controller = _controller(options)
     try:
-        backend = _load(options, previous, lambda detail: send(Loading(detail)), heartbeat)
+        backend = _load(
+            options, previous, controller, lambda detail: send(Loading(detail)), pulse.beat
+        )
     except LoadError as error:
         return send(LoadFailed(str(error)))
     except Exception as error:
@@ -49,7 +54,9 @@ def serve(
         pool=PrefixCache(backend.info.cache_tokens, backend.copy_slots),
         max_batch=options.batch_limit,
         token_budget=backend.token_budget,
-        controller=_controller(options),
+        controller=controller,
+        drafter=backend.drafter,
+        pulse=pulse,
     )
     send(Ready(backend.info))
 
@@ -62,14 +69,16 @@ def serve(
             else:
                 return
         scheduler.step()
-        heartbeat()
+        pulse.beat()
 
 
 def _controller(options: EngineOptions) -> Controller:
-    depth = options.self_speculation
-    if depth == "auto" and not options.mock:
-        return AdaptiveController()
-    return FixedController(int(depth) - 1 if depth.isdigit() else 0)
+    choice = options.draft_length if options.draft else options.self_speculation
+    if choice == "auto" and not options.mock:
+        return AdaptiveController(options.adaptive_config or BUILT_IN)
+    if not choice.isdigit() or (options.draft and options.mock):
+        return FixedController(0)
+    return FixedController(int(choice) - (not options.draft))  # a depth counts the ordinary step
 
 
 def _drain(commands: Queue[Command], block: bool) -> Iterator[Command]:
@@ -84,10 +93,13 @@ def _drain(commands: Queue[Command], block: bool) -> Iterator[Command]:
 def _load(
     options: EngineOptions,
     previous: ModelInfo | None,
+    controller: Controller,
     report: Callable[[str], None],
     heartbeat: Callable[[], None],
 ) -> Backend:
     if options.mock:
+        if options.draft:
+            log.warning("--mock has no model to draft for, so --draft is not used")
         return load_mock(options, heartbeat)
     try:
         from engine.worker.startup import Startup  # the first import of torch
@@ -99,4 +111,6 @@ def _load(
     for name in ("transformers", "huggingface_hub"):
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).propagate = True
-    return Startup(options, previous, report, heartbeat).load()
+    return Startup(options, previous, report, heartbeat).load(
+        controller.lengths(options.batch_limit)
+    )

@@ -7,18 +7,24 @@ large one cannot be passed over for ever.
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 
-from engine.messages import Failed, Progress, Scored, Started, Tick, Totals
+from engine.messages import Failed, Levels, Progress, Pulse, Scored, Started, Tick, Totals
 from engine.worker.controller import Controller
+from engine.worker.drafters.base import Draft, Drafter
 from engine.worker.history import PrefixCache
 from engine.worker.lane import Lane, Runner
+from engine.worker.speculative import SpeculativeLane
 from model.spans import Span
 
 log = logging.getLogger("unmask.worker")
+
+_SMOOTHING = 0.2
 
 Work = list[tuple[Lane, list[Span]]]
 
@@ -33,15 +39,19 @@ class Scheduler:
         max_batch: int,
         token_budget: int,
         controller: Controller,
+        drafter: Drafter | None = None,
+        pulse: Pulse | None = None,
     ) -> None:
         self.runner, self.send, self.controller = runner, send, controller
+        self.drafter, self.pulse = drafter, pulse or Pulse()
         self.batch = self.draft_length = 0  # of the present tick
+        self.drafting_seconds = 0.0
         self.max_batch, self.token_budget = max_batch, token_budget
         self.pool = pool
         self.waiting: dict[int, Lane] = {}  # in order of arrival
         self.running: dict[int, tuple[Lane, range | None]] = {}  # the longest without a pass first
         self.unstarted: set[int] = set()
-        self.totals = Totals()
+        self.totals, self.levels = Totals(), Levels()
 
     @property
     def idle(self) -> bool:
@@ -54,6 +64,11 @@ class Scheduler:
     def remove(self, key: int) -> None:
         self.unstarted.discard(key)
         self.waiting.pop(key, None)
+        self._release(key)
+        if self.drafter:
+            self.drafter.forget(key)
+
+    def _release(self, key: int) -> None:
         lane, slots = self.running.pop(key, (None, None))
         if lane and slots:
             self.pool.release(slots, lane.history)
@@ -62,6 +77,8 @@ class Scheduler:
         self._admit()
         self.batch = len(self.running)
         self.draft_length = self.controller.length(self.batch)
+        if self.drafter:
+            self._draft(self.drafter)
         work = self._plan()
         if starting := tuple(lane.key for lane, _ in work if lane.key in self.unstarted):
             self.unstarted.difference_update(starting)
@@ -69,7 +86,8 @@ class Scheduler:
         events = self._run(work) if work else []
         # Waking the parent costs a small model much of a step, so quiet ticks are summed up.
         if events or self.idle or self.totals.seconds > 0.5:
-            self.send(Tick(tuple(events), self.totals, self.pool.used, self.draft_length))
+            levels = replace(self.levels, cache_used=self.pool.used, draft_length=self.draft_length)
+            self.send(Tick(tuple(events), self.totals, levels))
             self.totals = Totals()
 
     def _admit(self) -> None:
@@ -81,6 +99,31 @@ class Scheduler:
             if lane.cache_tokens and slots is None:
                 return
             self.running[lane.key] = (self.waiting.pop(lane.key), slots)
+
+    def _draft(self, drafter: Drafter) -> None:
+        asking = [
+            (lane, wish)
+            for lane, slots in self.running.values()
+            if isinstance(lane, SpeculativeLane)
+            and slots
+            and (wish := lane.wish(slots, self.draft_length))
+        ]
+        wishes, drafts = [wish for _, wish in asking if wish.length], {}
+        began, self.pulse.is_drafting = time.perf_counter(), True
+        try:
+            drafts = (
+                dict(zip((w.key for w in wishes), drafter.draft(wishes), strict=True))
+                if wishes
+                else {}
+            )
+        except Exception as error:  # a reply never depends on a draft
+            self.runner.check_device()
+            _warn_of_drafter(f"{type(error).__name__}: {error}")
+        self.drafting_seconds, self.pulse.is_drafting = time.perf_counter() - began, False
+        self.levels.peak_branches = max(self.levels.peak_branches, drafter.branches)
+        for lane, wish in asking:
+            draft = drafts.get(lane.key, Draft())
+            lane.receive(draft._replace(tokens=draft.tokens[: wish.length]), self.drafting_seconds)
 
     def _plan(self) -> Work:
         """Fill the token budget. The first lane always runs, alone if it is over the budget."""
@@ -121,23 +164,31 @@ class Scheduler:
 
     def _record(self, work: Work, seconds: float) -> None:
         rows = sum(_rows(spans) for _, spans in work)
-        drafting = [(lane.accepted, spans) for lane, spans in work if lane.accepted is not None]
-        accepted = [count for count, _ in drafting]
-        if drafting:
-            share = sum(_rows(spans) for _, spans in drafting) / rows
-            self.controller.observe(self.batch, self.draft_length, accepted, seconds * share)
+        verdicts = [lane.verdict for lane, _ in work if lane.verdict]
+        drafted, accepted = sum(v.drafted for v in verdicts), [v.accepted for v in verdicts]
+        if verdicts:
+            share = sum(_rows(spans) for lane, spans in work if lane.verdict) / rows
+            spent = self.drafting_seconds + seconds * share
+            self.controller.observe(self.batch, self.draft_length, accepted, spent)
+        if drafted:
+            levels = self.levels
+            levels.acceptance += _SMOOTHING * (sum(accepted) / drafted - levels.acceptance)
+            levels.peak_verifications = max(
+                levels.peak_verifications, sum(v.drafted > 0 for v in verdicts)
+            )
         self.totals.passes += 1
         self.totals.lane_passes += len(work)
         self.totals.rows += rows
-        self.totals.drafted += sum(len(spans) - 1 for _, spans in drafting)
+        self.totals.drafted += drafted
         self.totals.accepted += sum(accepted)
         self.totals.seconds += seconds
 
     def _requeue(self, lane: Lane) -> None:
-        if lane.finished or lane.at_boundary:
+        if lane.finished:
             self.remove(lane.key)
-            if not lane.finished:
-                self.waiting[lane.key] = lane
+        elif lane.at_boundary:
+            self._release(lane.key)
+            self.waiting[lane.key] = lane
         else:
             self.running[lane.key] = self.running.pop(lane.key)
 
@@ -147,6 +198,13 @@ class Scheduler:
         if isinstance(error, MemoryError):
             return Failed(lane.key, "out of memory; shorten the request, or lower --cache-tokens")
         return Failed(lane.key, f"{type(error).__name__}: {error}")
+
+
+@functools.lru_cache(maxsize=16)  # so that a fault that repeats is logged once
+def _warn_of_drafter(cause: str) -> None:
+    log.warning(
+        "the drafter failed (%s); decoding goes on without its drafts", cause, exc_info=True
+    )
 
 
 def _rows(spans: list[Span]) -> int:

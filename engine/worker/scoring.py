@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 class ScoreLane:
     batch: list[Sample]  # for the next pass
 
-    history = accepted = None
+    history = verdict = None
     cache_tokens, at_boundary = 0, True
 
     def __init__(self, job: ScoreJob, mask_id: int | None, family: Family) -> None:

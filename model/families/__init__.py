@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from model.errors import LoadError
-from model.families import block_diffusion, causal, dream, llada, llada_moe, masked_lm
+from model.families import block_diffusion, causal, dflash, dream, llada, llada_moe, masked_lm
 from model.families.config import Config
 from model.families.family import Family
 
@@ -22,6 +22,7 @@ FAMILIES: dict[str, Callable[[Config], Family]] = {
     "LlamaForCausalLM": causal.describe,
     "Qwen2ForCausalLM": causal.describe,
     "Qwen3ForCausalLM": causal.describe,
+    "DFlashDraftModel": dflash.describe,
 }
 SUPPORTED = f"{', '.join(FAMILIES)}, and the ...ForMaskedLM classes of transformers"
 

@@ -1,0 +1,97 @@
+"""ProposerService over gRPC, with health checking and reflection."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from engine import EngineError, EngineUnavailable, QueueFull
+from engine.proposers.base import Proposer
+from engine.proposers.proposer_pb2 import ProposeBlockRequest, ProposeBlockResponse
+from engine.proposers.remote import SERVICE, VOCABULARY_KEY
+
+_THREADS = 256  # each waits for an engine, so that a long proposal holds up no other
+_STATUSES = {
+    EngineUnavailable: grpc.StatusCode.UNAVAILABLE,
+    QueueFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+class ProposerServer:
+    """Binds at once. Until `serve` has the proposers, calls are UNAVAILABLE."""
+
+    def __init__(self, host: str, port: int, max_block_size: int) -> None:
+        self._proposers: Mapping[str, Proposer] = {}
+        self._default, self._max_block_size = "", max_block_size
+        # gRPC would otherwise share a port with another server, in silence.
+        self._server = grpc.server(ThreadPoolExecutor(_THREADS), options=[("grpc.so_reuseport", 0)])
+        method = grpc.unary_unary_rpc_method_handler(
+            self._propose_block,
+            ProposeBlockRequest.FromString,
+            ProposeBlockResponse.SerializeToString,
+        )
+        handler = grpc.method_handlers_generic_handler(SERVICE, {"ProposeBlock": method})
+        self._server.add_generic_rpc_handlers([handler])
+        self._health = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        services = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, self._server)
+        self.set_healthy(False)
+        host = f"[{host.strip('[]')}]" if ":" in host else host
+        try:
+            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+        except RuntimeError:
+            raise EngineError(
+                f"cannot listen on {host}, port {port}; it may be in use. Check --host and --port"
+            ) from None
+        self._server.start()
+
+    def serve(self, proposers: Mapping[str, Proposer], default: str | None = None) -> None:
+        self._default = default or next(iter(proposers))
+        self._proposers = proposers
+        self.set_healthy(True)
+
+    def set_healthy(self, healthy: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE):
+            self._health.set(service, statuses.SERVING if healthy else statuses.NOT_SERVING)
+
+    def stop(self, grace: float = 0) -> None:
+        self._server.stop(grace).wait()
+
+    def _propose_block(
+        self, request: ProposeBlockRequest, context: grpc.ServicerContext
+    ) -> ProposeBlockResponse:
+        proposer = self._choose(request.model_id, context)
+        try:
+            if request.block_size > self._max_block_size:
+                raise ValueError(f"block_size must be at most {self._max_block_size}")
+            counts = vars(
+                proposer.propose_block(
+                    request.committed_token_ids, request.block_size, request.num_steps
+                )
+            ).copy()
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except EngineError as error:
+            context.abort(_STATUSES.get(type(error), grpc.StatusCode.INTERNAL), str(error))
+        return ProposeBlockResponse(token_ids=counts.pop("tokens"), **counts)
+
+    def _choose(self, model_id: str, context: grpc.ServicerContext) -> Proposer:
+        if not self._proposers:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the models are loading")
+        if not (proposer := self._proposers.get(model_id or self._default)):
+            served = ", ".join(self._proposers)
+            context.abort(
+                grpc.StatusCode.NOT_FOUND, f"no model {model_id[:100]!r}; served: {served}"
+            )
+        theirs = next(
+            (v for key, v in context.invocation_metadata() if key == VOCABULARY_KEY), None
+        )
+        if theirs and proposer.vocabulary not in (None, theirs):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "its tokenizer is not the target's")
+        return proposer

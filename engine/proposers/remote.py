@@ -1,0 +1,86 @@
+"""The client of ProposerService."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from engine.errors import RemoteProposerError
+from engine.proposers.base import BlockProposal, Proposer
+from engine.proposers.proposer_pb2 import DESCRIPTOR, ProposeBlockRequest, ProposeBlockResponse
+
+SERVICE = DESCRIPTOR.services_by_name["ProposerService"].full_name
+# Optional metadata: the caller's tokenizer, so that a server with another can say so.
+VOCABULARY_KEY = "unmask-vocabulary"
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),  # prompts go to the address that was given, and nowhere else
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2000),  # gRPC's own grows to two minutes
+    ("grpc.keepalive_time_ms", 300_000),
+]
+
+
+class RemoteProposer(Proposer):
+    """`address` is HOST:PORT. An empty `model_id` asks for the server's default."""
+
+    def __init__(self, address: str, model_id: str = "", timeout_s: float = 60) -> None:
+        super().__init__()
+        self.address, self.model_id, self.timeout_s = address, model_id, timeout_s
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._method: Any = self._channel.unary_unary(
+            f"/{SERVICE}/ProposeBlock",
+            ProposeBlockRequest.SerializeToString,
+            ProposeBlockResponse.FromString,
+        )
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> RemoteProposer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _propose(self, prefix: list[int], size: int, steps: int) -> BlockProposal:
+        return Call(self, prefix, size, steps).result()
+
+
+class Call:
+    """A proposal on its way."""
+
+    def __init__(
+        self,
+        remote: RemoteProposer,
+        prefix: Sequence[int],
+        size: int,
+        steps: int,
+        timeout: float | None = None,
+    ) -> None:
+        request = ProposeBlockRequest(
+            committed_token_ids=prefix, block_size=size, num_steps=steps, model_id=remote.model_id
+        )
+        metadata = [(VOCABULARY_KEY, remote.vocabulary)] if remote.vocabulary else None
+        self._address, self._size = remote.address, size
+        self.future = remote._method.future(request, timeout or remote.timeout_s, metadata)
+
+    def result(self, timeout: float | None = None) -> BlockProposal:
+        try:
+            reply = self.future.result(timeout)
+        except grpc.FutureTimeoutError:
+            self.future.cancel()
+            raise self._error("too slow an answer", "DEADLINE_EXCEEDED") from None
+        except grpc.RpcError as error:
+            raise self._error(error.details() or "no details", error.code().name) from None
+        if reply is None or len(reply.token_ids) != self._size:
+            count = len(reply.token_ids) if reply else "no"
+            raise self._error(f"{count} tokens for a block of {self._size}", "WRONG_LENGTH")
+        counts = reply.diffusion_steps, reply.forward_passes, reply.peak_activation_bytes
+        return BlockProposal(list(reply.token_ids), *counts)
+
+    def _error(self, problem: str, code: str) -> RemoteProposerError:
+        return RemoteProposerError(
+            f"the proposer at {self._address} gave {code}: {problem[:500]}", code=code
+        )

@@ -1,0 +1,1 @@
+"""Proposers inside the worker, where they draft for all running requests at once."""

@@ -1,0 +1,33 @@
+"""DFlash drafters: a few Qwen3 layers that borrow a target's embedding, head and hidden states."""
+
+from model.architecture import Drafts
+from model.errors import LoadError
+from model.families.config import Config
+from model.families.family import Family
+from model.families.layout import NAMES, decoder
+
+
+def describe(config: Config) -> Family:
+    own, depth = config.with_keys_of("dflash_config"), config.size("num_target_layers")
+    own.require(final_logit_softcapping=None)
+    taps = own.get("target_layer_ids") or _spread_over(depth, config.size("num_hidden_layers"))
+    # The last layer runs only for the rows whose logits are wanted.
+    if not isinstance(taps, list) or any(
+        type(n) is not int or not 0 <= n < depth - 1 for n in taps
+    ):
+        raise LoadError(
+            f"target_layer_ids in config.json must be layers from 0 to {depth - 2}, not {taps}. "
+            "Choose another drafter"
+        )
+    if not isinstance(mask := own.mask(""), int):
+        raise LoadError("config.json has no mask_token_id. Restore it from the model's source")
+    names = {role: name.removeprefix("model.") for role, name in NAMES.items()}
+    drafts = Drafts(tuple(taps), depth, max(2, own.size("block_size")))
+    return Family("DFlash", decoder(config, names=names, qk_norm=True, drafts=drafts), mask=mask)
+
+
+def _spread_over(depth: int, count: int) -> list[int]:
+    """The authors' rule for a config that names no layers."""
+    if count == 1:
+        return [depth // 2]
+    return [round(1 + n * (depth - 4) / (count - 1)) for n in range(count)]

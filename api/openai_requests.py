@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine import InvalidRequest, SamplingParams
-from engine.kinds import BOOLEAN, OBJECT, integer, refuse
+from api.openai_structure import ForcedTools, forced_tools, response_schema
+from engine import InvalidRequest, Reply, SamplingParams
+from engine.kinds import BOOLEAN, OBJECT, TEXT, integer, refuse
 from engine.params import COUNT, DECODING_FIELDS, check_fields
-from engine.prompts import PROMPT
-
-log = logging.getLogger("unmask.api")
+from engine.prompts import GAP, MESSAGES, PROMPT
 
 MAX_CHOICES = 64  # n times the number of prompts
-SHARED_FIELDS = [*DECODING_FIELDS, "model", "stream", "request_id"]
+DEFAULT_GAP = 16  # tokens before a suffix. A diffusion model must fill them all
+SHARED_FIELDS = [*DECODING_FIELDS, "model", "stream", "request_id", "json_schema", "regex"]
 OWN_FIELDS = {
     "n": integer(1, MAX_CHOICES),
     "max_completion_tokens": COUNT,
     "stream_options": OBJECT,
     "echo": BOOLEAN,
+    "suffix": TEXT,
+    "gap_tokens": GAP,
 }
 # What we cannot honour, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -29,12 +29,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "frequency_penalty": (0, 0.0),
     "presence_penalty": (0, 0.0),
-    "tool_choice": ("auto", "none"),
     "function_call": ("auto", "none"),
-    "response_format": ({"type": "text"}, {}),
     "modalities": (["text"],),
     "audio": (),
-    "suffix": ("",),
     "best_of": (1,),
 }
 
@@ -47,6 +44,11 @@ class Call:
     include_usage: bool
     echo: bool
     request_id: str | None
+    tools: ForcedTools | None
+    schema_field: str  # the one that an error about the schema should name
+
+    def answer(self, reply: Reply) -> str:
+        return reply.fills[0] if reply.fills else reply.text
 
 
 def parse(body: dict[str, Any], *, chat: bool) -> Call:
@@ -58,13 +60,29 @@ def parse(body: dict[str, Any], *, chat: bool) -> Call:
     )
     fields["max_tokens"] = own.get("max_completion_tokens", fields.get("max_tokens"))
     request_id = fields.pop("request_id", None)
-    base = SamplingParams(**fields, open_ended=True, stream_mode="block_append")
+    tools, stream = forced_tools(body) if chat else None, fields.get("stream", False)
+    schemas = {
+        "tools": tools and tools.schema,
+        "response_format": response_schema(body),
+        "json_schema": fields.pop("json_schema", None),
+    }
+    schema_field = next((name for name in schemas if schemas[name] is not None), "json_schema")
+    if schema_field != "json_schema" and schemas["json_schema"] is not None:
+        raise InvalidRequest(f"give {schema_field} or json_schema, not both", "json_schema")
+    base = SamplingParams(
+        **fields, json_schema=schemas[schema_field], open_ended=True, stream_mode="block_append"
+    )
 
     wanted = "messages" if chat else "prompt"
     if wanted not in body:
         raise InvalidRequest(f"{wanted} is required", wanted)
-    if chat:
+    if tools:  # a call is sent whole, when it is complete
+        messages = tools.explained(MESSAGES.check("messages", body["messages"]))
+        prompts = [replace(base, messages=messages, stream=False)]
+    elif chat:
         prompts = [replace(base, messages=body["messages"])]
+    elif own.get("suffix"):
+        prompts = _before_suffix(base, body["prompt"], own)
     else:
         prompts = [replace(base, prompt=prompt, raw=True) for prompt in _prompts(body["prompt"])]
     n, echo = own.get("n", 1), own.get("echo", False) and not chat
@@ -77,11 +95,13 @@ def parse(body: dict[str, Any], *, chat: bool) -> Call:
     return Call(
         choices=[_nth(params, index) for params in prompts for index in range(n)],
         n=n,
-        stream=bool(base.stream),
+        stream=stream,
         include_usage=include_usage is not None
         and BOOLEAN.check("stream_options.include_usage", include_usage),
         echo=echo,
         request_id=request_id,
+        tools=tools,
+        schema_field=schema_field,
     )
 
 
@@ -96,13 +116,6 @@ def _refuse_unsupported(body: dict[str, Any]) -> None:
                 name,
                 "unsupported_value",
             )
-    if body.get("tools") or body.get("functions"):
-        _warn_of_tools()
-
-
-@functools.cache
-def _warn_of_tools() -> None:
-    log.warning("a client offers tools. They are not called, and its requests get text answers")
 
 
 def _in_our_terms(fields: dict[str, Any]) -> dict[str, Any]:
@@ -125,6 +138,16 @@ def _prompts(value: Any) -> list[Any]:
             refuse("prompt", f"at most {MAX_CHOICES} prompts", len(value))
         return [PROMPT.check("prompt", prompt) for prompt in value]
     return [PROMPT.check("prompt", value)]
+
+
+def _before_suffix(base: SamplingParams, prompt: Any, own: dict[str, Any]) -> list[SamplingParams]:
+    texts = [""] if prompt == "" else _prompts(prompt)
+    if own.get("echo") or not all(isinstance(text, str) for text in texts):
+        raise InvalidRequest("suffix needs a prompt of text, and no echo", "suffix")
+    size = own.get("gap_tokens", DEFAULT_GAP)
+    gap = {"tokens": min(size, base.max_tokens or size)}
+    whole = replace(base, max_tokens=None, open_ended=False, stream=False)
+    return [replace(whole, parts=[text, gap, own["suffix"]]) for text in texts]
 
 
 def _nth(params: SamplingParams, index: int) -> SamplingParams:

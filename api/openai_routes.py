@@ -70,18 +70,31 @@ class _Completion:
             raise InvalidRequest(
                 f"n times the prompts is more than this server admits ({limit})", "n"
             )
-        exchange = Exchange(
-            (f"{self.id[:120]}.{index}" if index else self.id, params)
-            for index, params in enumerate(self.call.choices)
-        )
+        exchange = self._submit()
         if self.call.stream:
             response = exchange.stream(self._chunks, lambda error: {"error": error})
         else:
             self.replies = dict(enumerate(exchange.results()))
-            choices = [self._choice(i, reply.text, reply) for i, reply in self.replies.items()]
+            choices = [
+                self._choice(i, self.call.answer(reply), reply) for i, reply in self.replies.items()
+            ]
             response = jsonify(self._envelope(choices) | {"usage": self._usage()})
         response.headers["X-Request-Id"] = self.id
         return response
+
+    def _submit(self) -> Exchange:
+        try:
+            return Exchange(
+                (f"{self.id[:120]}.{index}" if index else self.id, params)
+                for index, params in enumerate(self.call.choices)
+            )
+        except InvalidRequest as error:  # name the field as the client knows it
+            ours = error.param or ""
+            if theirs := {"json_schema": self.call.schema_field, "parts": "suffix"}.get(ours):
+                raise InvalidRequest(
+                    str(error).replace(ours, theirs, 1), theirs, error.code
+                ) from None
+            raise
 
     def _chunks(self, index: int, event: Event) -> Iterator[Json]:
         if not isinstance(event, Reply):
@@ -89,7 +102,8 @@ class _Completion:
                 yield self._envelope([self._choice(index, event.text)])
             return
         self.replies[index] = event
-        yield self._envelope([self._choice(index, "", event)])
+        unsent = "" if self.call.choices[index].stream else self.call.answer(event)
+        yield self._envelope([self._choice(index, unsent, event)])
         if self.call.include_usage and len(self.replies) == len(self.call.choices):
             yield self._envelope([]) | {"usage": self._usage()}
 
@@ -102,7 +116,12 @@ class _Completion:
         if not self.chat:
             echoed = str(self.call.choices[index].prompt) if self.call.echo and is_first else ""
             return choice | {"text": echoed + text}
-        if is_first:
+        message: Json
+        if self.call.tools and reason == "stop":
+            call = self.call.tools.call(text) | ({"index": 0} if self.call.stream else {})
+            message = {"role": "assistant", "content": None, "tool_calls": [call]}
+            choice["finish_reason"] = "tool_calls"
+        elif is_first:
             message = {"role": "assistant", "content": text}
         else:
             message = {"content": text} if text else {}

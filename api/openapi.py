@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
 
 from api.openai_requests import MAX_CHOICES, OWN_FIELDS, SHARED_FIELDS
-from engine.params import DECODING_FIELDS, FIELDS, REQUEST_ID
+from engine.messages import Round
+from engine.params import DECODING_FIELDS, FIELDS, REQUEST_ID, SCORE_FIELDS
 
 Schema = dict[str, Any]
 
 _STRING, _INTEGER, _NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
+_BOOLEAN = {"type": "boolean"}
 
 
 def _object(**properties: Schema) -> Schema:
@@ -27,15 +29,17 @@ def _nullable(schema: Schema) -> Schema:
     return {"anyOf": [schema, {"type": "null"}]}
 
 
-def _fields(names: Iterable[str]) -> dict[str, Schema]:
+def _fields(names: Iterable[str], table: Mapping[str, Any] = FIELDS) -> dict[str, Schema]:
     return {
-        name: _nullable(FIELDS[name]["kind"].schema) | {"description": FIELDS[name]["about"]}
+        name: _nullable(table[name]["kind"].schema) | {"description": table[name]["about"]}
         for name in names
     }
 
 
 def _completion(**content: Schema) -> Schema:
-    choice = _object(index=_INTEGER, finish_reason={"enum": ["stop", "length"]}, **content)
+    choice = _object(
+        index=_INTEGER, finish_reason={"enum": ["stop", "length", "tool_calls"]}, **content
+    )
     return _object(
         id=_STRING,
         object=_STRING,
@@ -63,14 +67,29 @@ _ERROR = _object(
 _MODEL = _object(id=_STRING, object=_STRING, created=_INTEGER, owned_by=_STRING)
 _STATUS = _object(
     id=_STRING,
-    status={"enum": ["waiting", "running", "completed", "cancelled", "failed"]},
+    status={
+        "enum": [
+            "waiting",
+            "running",
+            "completed",
+            "cancelled",
+            "failed",
+            "prefill",
+            "drafting",
+            "verifying",
+        ]
+    },
     nfe=_INTEGER,
 )
 _HEALTH = _object(
     status={"enum": ["ok", "loading", "restarting", "failed", "stopped"]},
     model_loaded={"type": "boolean"},
-    **dict.fromkeys(("model", "family", "device", "dtype", "kernels"), _nullable(_STRING)),
-    **dict.fromkeys(("context_length", "worker_pid"), _nullable(_INTEGER)),
+    **dict.fromkeys(
+        ("model", "family", "device", "dtype", "kernels", "draft", "attention"), _nullable(_STRING)
+    ),
+    **dict.fromkeys(("context_length", "cache_tokens", "worker_pid"), _nullable(_INTEGER)),
+    chat_template=_nullable(_BOOLEAN),
+    defaults=_nullable({"type": "object"}),
 )
 _REPLY = _object(
     **dict.fromkeys(("id", "model", "text", "full_text"), _STRING),
@@ -81,7 +100,24 @@ _REPLY = _object(
     usage=_USAGE,
     timings=_object(queue_s=_NUMBER, generate_s=_NUMBER, tokens_per_second=_NUMBER),
     params=_object(**_fields(DECODING_FIELDS)),
+    fills=_nullable(_array(_STRING)),
+    tokens=_nullable(
+        _array(
+            _object(
+                text=_nullable(_STRING), confidence=_nullable(_NUMBER), step=_nullable(_INTEGER)
+            )
+        )
+    ),
+    speculation=_nullable(
+        _object(
+            **dict.fromkeys(("rounds", *Round._fields), _NUMBER), accepted_lengths=_array(_INTEGER)
+        )
+    ),
 )
+_SCORE = _object(
+    log_likelihood=_NUMBER, standard_error=_nullable(_NUMBER), is_greedy=_BOOLEAN, tokens=_INTEGER
+)
+_SCORES = _object(id=_STRING, model=_STRING, scores=_array(_SCORE), nfe=_INTEGER, usage=_USAGE)
 
 
 def _json(schema: Schema) -> Schema:
@@ -110,12 +146,24 @@ def _path_parameter(name: str, schema: Schema) -> list[Schema]:
 def document() -> Schema:
     question = "Count from 3 to 20."
     prompt, messages = FIELDS["prompt"]["kind"].schema, FIELDS["messages"]["kind"].schema
-    generate = {
+    generate: Schema = {
         "type": "object",
         "properties": _fields(FIELDS),
         "additionalProperties": False,
         "anyOf": [_object(prompt=prompt), _object(messages=messages)],
         "examples": [{"prompt": question}],
+    }
+    infill = generate | {
+        "anyOf": [_object(parts=FIELDS["parts"]["kind"].schema)],
+        "examples": [{"parts": ["The capital of ", {"tokens": 1}, " is Paris."]}],
+    }
+    generate["anyOf"] = [*generate["anyOf"], *infill["anyOf"]]
+    score = {
+        "type": "object",
+        "properties": _fields(SCORE_FIELDS, SCORE_FIELDS),
+        "required": ["continuations"],
+        "additionalProperties": False,
+        "examples": [{"prompt": "Sort: zero apple", "continuations": ["apple zero", "zero apple"]}],
     }
     prompts = {"anyOf": [prompt, _array(prompt) | {"minItems": 1, "maxItems": MAX_CHOICES}]}
     completions = _generation(
@@ -125,10 +173,12 @@ def document() -> Schema:
     health["responses"]["503"] = {"description": "Why it is not", "content": _json(_HEALTH)}
     paths = {
         "/generate": _generation("Generate, with every decoding setting", generate, _REPLY),
+        "/infill": _generation("Fill the gaps in a text", infill, _REPLY),
+        "/score": _generation("The log-likelihood of continuations", score, _SCORES),
         "/v1/chat/completions": _generation(
             "Answer a chat",
             _openai_body("messages", messages, [{"role": "user", "content": question}]),
-            _completion(message=_object(role=_STRING, content=_STRING)),
+            _completion(message=_object(role=_STRING, content=_nullable(_STRING))),
         ),
         "/v1/completions": completions,
         "/completions": completions,

@@ -30,7 +30,8 @@ def steps(quantize: str) -> None:
     for name, seconds in interleaved(runs, 21).items():
         print(f"{name}: {1000 * seconds:.2f} ms, {seconds / read:.2f}x that")
     print(
-        f"{len(runner.states[0].steps)} graphs, peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
+        f"{len(runner.states[0].steps)} graphs, "
+        f"peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
     )
 
     runner.states.clear()

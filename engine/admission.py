@@ -11,6 +11,7 @@ from engine.messages import OPEN, Job, ModelInfo, ScoreJob
 from engine.params import DEFAULT_MAX_TOKENS, FIELDS
 from engine.tokenizer import Candidates, Prompt
 
+_MOST_GUIDED_ROWS = 256  # the search needs all of a block's logits at once
 _PASSED_ON = [field.name for field in dataclasses.fields(Job) if field.name in FIELDS]
 
 
@@ -35,6 +36,8 @@ def make_job(key: int, params: Mapping[str, Any], prompt: Prompt, info: ModelInf
         "block_length": block_length,
         "max_tokens": min(params["max_tokens"] or length, length),
     }
+    if prompt.automaton:
+        _check_room(prompt.automaton.shortest, fields["max_tokens"], block_length)
     return Job(
         key=key,
         length=length,
@@ -42,6 +45,7 @@ def make_job(key: int, params: Mapping[str, Any], prompt: Prompt, info: ModelInf
         stop_ids=() if params["ignore_eos"] or template else info.stop_ids,
         report_steps=params["stream"] or bool(params["stop"] or info.stop_strings),
         template=template,
+        automaton=prompt.automaton,
         script=prompt.script,
         **fields,
     )
@@ -76,6 +80,19 @@ def _check_ids(name: str, ids: Sequence[int], info: ModelInfo) -> None:
     if max(ids) >= info.vocab_size:
         raise InvalidRequest(
             f"{name} has the token id {max(ids)}, but ids end at {info.vocab_size - 1}", field
+        )
+
+
+def _check_room(shortest: int, max_tokens: int, block_length: int) -> None:
+    if shortest > max_tokens:
+        raise InvalidRequest(
+            f"max_tokens ({max_tokens}) cannot hold the shortest valid answer ({shortest})",
+            "max_tokens",
+        )
+    if block_length > _MOST_GUIDED_ROWS:
+        raise InvalidRequest(
+            f"with json_schema or regex, block_length must be at most {_MOST_GUIDED_ROWS}",
+            "block_length",
         )
 
 

@@ -312,7 +312,9 @@ class LLMEngine:
 def _tokenizer_for(info: ModelInfo) -> Tokenizer | MockTokenizer:
     if info.folder is None:
         return MockTokenizer()
-    return Tokenizer(Path(info.folder), info.mask_id, info.stop_ids, info.template_options)
+    return Tokenizer(
+        Path(info.folder), info.mask_id, info.stop_ids, info.template_options, info.vocab_size
+    )
 
 
 def _summary(request: Generation | Scoring) -> dict[str, Any]:

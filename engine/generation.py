@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from engine.constraints.compiler import constraint_field, violation
 from engine.errors import EngineError
 from engine.infill import InfillTranscript
 from engine.messages import OPEN, Job, Mark, ModelInfo, Progress, Round
@@ -73,8 +74,11 @@ class Generation(Request[Reply]):
 
     def _finish(self, aborted: bool = False) -> None:
         with self._changed:  # so that no newer canvas is streamed than the reply holds
-            if not self.outcome:
-                self.end(self._reply(self._canvas, aborted))
+            if self.outcome:
+                return
+            reply, schema = self._reply(self._canvas, aborted), self._params["json_schema"]
+            problem = schema is not None and not aborted and violation(schema, reply.text)
+            self.end(EngineError(f"the reply breaks its schema: {problem}") if problem else reply)
 
     def _reply(self, canvas: list[int], aborted: bool) -> Reply:
         answer, now = self._transcript.answer(canvas), time.monotonic()
@@ -84,6 +88,7 @@ class Generation(Request[Reply]):
         prompt_tokens, count = len(self.job.prompt) + given, len(answer.ids) - given
         started_at = self.started_at or now
         seconds = now - started_at
+        is_whole = answer.stopped or constraint_field(self._params)  # even with no room for a stop
         return Reply(
             id=self.id,
             model=self._info.name,
@@ -93,7 +98,7 @@ class Generation(Request[Reply]):
             full_token_ids=decoded,
             nfe=self.nfe,
             cached_tokens=self._cached_tokens,
-            finish_reason="abort" if aborted else "stop" if answer.stopped else "length",
+            finish_reason="abort" if aborted else "stop" if is_whole else "length",
             usage={
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": count,
@@ -156,7 +161,8 @@ def _transcript_for(
     job: Job, params: Mapping[str, Any], prompt: Prompt, info: ModelInfo
 ) -> Transcript | InfillTranscript:
     stop_ids = info.stop_ids if prompt.template else job.stop_ids
-    stops = (*params["stop"], *(() if params["ignore_eos"] else info.stop_strings))
+    runs_on = params["ignore_eos"] or constraint_field(params)
+    stops = (*params["stop"], *(() if runs_on else info.stop_strings))
     plain = Transcript(prompt.decode, info.mask_id or 0, job.max_tokens, stop_ids, stops)
     return InfillTranscript(plain, prompt.template) if prompt.template else plain
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:  # the mock runs without NumPy
+    from engine.constraints.automaton import Automaton
 
 OPEN = -1  # on a canvas, a position that is still masked. No token can be mistaken for it.
 
@@ -37,6 +40,7 @@ class Job:
     report_steps: bool = False  # send progress after every step, not only after every block
     token_details: bool = False
     template: tuple[int, ...] = ()  # for infill, the canvas after the prompt, OPEN in its gaps
+    automaton: Automaton | None = None  # that the reply must follow
     script: tuple[int, ...] = ()  # what the mock model is to say
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from engine.constraints.compiler import Compiler, constraint_field
 from engine.infill import lay_out
 from engine.messages import OPEN
 from engine.params import DEFAULT_MAX_TOKENS
@@ -18,6 +19,9 @@ _SPECIALS = ["<|endoftext|>", "<|mdm_mask|>"]
 
 class MockTokenizer:
     has_chat_template = True
+
+    def __init__(self) -> None:
+        self._compiler = Compiler(lambda: None, ())
 
     def encode(self, params: Mapping[str, Any]) -> Prompt:
         vocabulary = list(_SPECIALS)
@@ -36,8 +40,13 @@ class MockTokenizer:
             for gap in template.gaps:
                 (script[gap.at.start],) = learn(["mock"])
             return Prompt(ids, decode, decode, template, tuple(script))
-        words = _words(f"Mock response for: '{echoed}'")
-        if not params["open_ended"]:  # a fixed canvas holds the whole text, however short it is
+        field = constraint_field(params)
+        words = _words(
+            self._compiler.compile(field, params[field])
+            if field
+            else f"Mock response for: '{echoed}'"
+        )
+        if field or not params["open_ended"]:  # the whole text, however short the canvas is
             last = (params["max_tokens"] or DEFAULT_MAX_TOKENS) - 1
             words[last:] = ["".join(words[last:])] if words[last:] else []
         return Prompt(ids, decode, decode, script=learn(words))

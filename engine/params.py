@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,25 @@ REQUEST_ID = matching(
     r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]{0,127}", "up to 128 letters, digits or _.:@+=-"
 )
 
+MOST_SCHEMA_BYTES = 2**17
 DEFAULT_MAX_TOKENS = 128
 _DIFFUSION = ("full", "block")  # the kinds of attention, as in a model's family
 _ANY = (*_DIFFUSION, "causal")
+
+
+def _check_schema(name: str, value: Any) -> dict[str, Any]:
+    schema = kinds.OBJECT.check(name, value)
+    try:
+        text = json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
+        plain = json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        kinds.refuse(name, "plain JSON", value)
+    if len(text) > MOST_SCHEMA_BYTES:
+        kinds.refuse(name, f"at most {MOST_SCHEMA_BYTES} bytes of JSON", len(text))
+    return plain
+
+
+JSON_SCHEMA = Kind(kinds.OBJECT.schema, _check_schema, kinds.OBJECT.parse)
 
 
 def _request(kind: Kind, about: str, fallback: Any = None) -> Any:
@@ -40,6 +57,8 @@ class SamplingParams:
     prompt: str | Sequence[int] | None = _request(PROMPT, "One user turn, or token ids.")
     messages: Sequence[Mapping[str, Any]] | None = _request(MESSAGES, "A chat, instead of prompt.")
     parts: Sequence[str | Mapping[str, int]] | None = _request(PARTS, "Text with gaps to fill.")
+    json_schema: Mapping[str, Any] | None = _request(JSON_SCHEMA, "The reply is valid under this.")
+    regex: str | None = _request(kinds.text(1, 2**14), "The whole reply matches this.")
     raw: bool | None = _request(BOOLEAN, "Tokenize prompt without the chat template.", False)
     model: str | None = _request(TEXT, "Accepted, whatever it says.")
     request_id: str | None = _request(REQUEST_ID, "A name by which to look up or abort it.")

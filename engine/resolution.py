@@ -25,7 +25,11 @@ _PARALLEL_RULES = ("threshold", "factor", "entropy_bound")
 _RULES = ("steps", *_PARALLEL_RULES)
 _STEP_ORDERS = ("entropy", "margin")  # which give no confidence for a parallel rule to test
 # What a request cannot have beside these. A server's default for one is passed over.
-_EXCLUDED = {"parts": ("max_tokens", "suffix_window", "ignore_eos", "open_ended")}
+_EXCLUDED = {
+    "parts": ("max_tokens", "suffix_window", "ignore_eos", "open_ended"),
+    "json_schema": ("parts", "regex", "stop", "max_nfe", "ignore_eos"),
+    "regex": ("parts", "stop", "max_nfe", "ignore_eos"),
+}
 
 
 def resolve(

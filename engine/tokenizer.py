@@ -7,14 +7,19 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from engine.constraints.compiler import Compiler, constraint_field
+from engine.constraints.spellings import spellings_of
 from engine.errors import EngineError, InvalidRequest
 from engine.infill import Template, lay_out
 from engine.transcript import Decode
+
+if TYPE_CHECKING:
+    from engine.constraints.automaton import Automaton
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Prompt:
     decode_more: Decode  # for tokens that follow others
     template: Template | None = None
     script: tuple[int, ...] = ()  # the mock's reply
+    automaton: Automaton | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Tokenizer:
         mask: int | str | None = None,
         stop_tokens: Iterable[int | str] = (),
         template_options: Mapping[str, Any] | None = None,
+        vocab_size: int = 0,
     ) -> None:
         """A token is an id or a spelling. A stop token that this tokenizer lacks is passed over."""
         self._templates, self._template_options = _load(folder), template_options or {}
@@ -69,6 +76,8 @@ class Tokenizer:
         # A spelling of one character cannot be broken, and no supported model has one.
         longest_first = sorted((s for s in self._specials if len(s) > 1), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        spellings = cache(lambda: spellings_of(self._backend, vocab_size))
+        self._compiler = Compiler(spellings, self.stop_ids)
 
     def ids(self) -> dict[str, int]:
         return self._backend.get_vocab()
@@ -83,6 +92,13 @@ class Tokenizer:
         return self._backend.decode(list(ids), skip_special_tokens=not specials)
 
     def encode(self, params: Mapping[str, Any]) -> Prompt:
+        prompt = self._encode_prompt(params)
+        if not (field := constraint_field(params)):
+            return prompt
+        automaton = self._compiler.compile(field, params[field])
+        return replace(prompt, decode=prompt.decode_more, automaton=automaton)  # byte for byte
+
+    def _encode_prompt(self, params: Mapping[str, Any]) -> Prompt:
         more, is_chat = self._decode_continuation, _is_chat(params)
         if params["parts"]:
             ids, closing = self._open_prompt(params)

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from model.noise import noise_key
-from model.spans import Sampling
+from model.spans import Guide, Sampling
 
 _TINY = torch.finfo(torch.float32).tiny
 _COLDEST = 1e-6  # to divide by, so that nothing overflows
@@ -31,20 +32,30 @@ class Reducer:
         self._banned = torch.tensor(banned, dtype=torch.long, device=device)
         self._generator = torch.Generator(device)
 
-    def __call__(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def __call__(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
         """[rows, fields of Prediction] in float32, which holds ids exactly. Consumes `logits`."""
+        if guide:
+            return self._reduce(logits.float(), rows, guide)
         # Neighbours that differ only in their seed, as most do, are reduced together.
         groups = [list(group) for _, group in groupby(rows, _kind)]
         parts = logits.float().split([len(group) for group in groups])
         return torch.cat([self._reduce(*each) for each in zip(parts, groups, strict=True)])
 
-    def _reduce(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def _reduce(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
         sampling = rows[0].sampling
         scores = _log_probabilities(logits, rows)
         banned_logits = logits.index_select(1, self._banned)
         logits.index_fill_(1, self._banned, -math.inf)
-        floor = _floor(logits, sampling) if sampling.temperature or sampling.tempered else None
-        tokens = _argmax(self._perturbed(logits, floor, rows) if sampling.temperature else logits)
+        merits = self._perturbed(logits, rows) if sampling.temperature else logits
+        candidates = logits
+        if guide:
+            barred = _barred(merits, guide)
+            merits = merits + barred
+            candidates = barred.add_(logits) if sampling.temperature else merits
+        floor = _floor(candidates, sampling) if sampling.temperature or sampling.tempered else None
+        if sampling.temperature and floor is not None:
+            merits.masked_fill_(logits < floor, -math.inf)
+        tokens = _argmax(merits)
         logits.index_copy_(1, self._banned, banned_logits)
 
         if sampling.tempered and floor is not None:
@@ -56,7 +67,7 @@ class Reducer:
         doubts = logits.exp_().scatter_(1, tokens, 0.0).sum(-1, keepdim=True)
         return torch.cat([tokens, doubts, spreads, scores], 1)
 
-    def _perturbed(self, logits: Tensor, floor: Tensor | None, rows: Sequence[Row]) -> Tensor:
+    def _perturbed(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         """Gumbel-max. Unlike a draw from the cumulative sum, rounding almost never changes it."""
         noise = torch.empty_like(logits)
         for draws, (sampling, position, step, _) in zip(noise, rows, strict=True):
@@ -64,8 +75,19 @@ class Reducer:
             draws.uniform_(generator=self._generator)
         noise.clamp_(_TINY, 1 - 2**-24).log_().neg_().log_()
         # Scaling the noise, not the logits, cannot overflow at a tiny temperature.
-        perturbed = torch.sub(logits, noise, alpha=rows[0].sampling.temperature, out=noise)
-        return perturbed if floor is None else perturbed.masked_fill_(logits < floor, -math.inf)
+        return torch.sub(logits, noise, alpha=rows[0].sampling.temperature, out=noise)
+
+
+def _barred(merits: Tensor, guide: Guide) -> Tensor:
+    """0 for each token that the guide allows in that row, and minus infinity for the rest."""
+    classes = torch.from_numpy(guide.classes).to(merits.device).expand_as(merits)
+
+    def best_scores(count: int) -> np.ndarray:
+        best = merits.new_full((len(merits), count), -math.inf)
+        return best.scatter_reduce_(1, classes, merits, "amax").cpu().numpy()
+
+    by_class = np.where(guide.allowed(best_scores), np.float32(0), np.float32(-math.inf))
+    return torch.from_numpy(by_class).to(merits.device).gather(1, classes)
 
 
 def _kind(row: Row) -> tuple[Sampling, bool]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice, zip_longest
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby, islice, zip_longest
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from model import graphs, hardware
 from model.features import Features
 from model.reducer import Reducer, Row
-from model.spans import Prediction, Span
+from model.spans import Guide, Prediction, Span
 from model.transformer import Batch, Transformer
 
 _LOGITS_AT_ONCE = 2**23  # bounds the memory of the head's output, whatever the batch
@@ -60,11 +60,21 @@ class Runner:
             for span in spans
             for at, target in zip_longest(span.wanted, span.targets)
         ]
-        for first in range(0, len(rows), self._rows_at_once):
-            part = slice(first, first + self._rows_at_once)
-            reduced.append(self._reduce(self._head(hidden[part]), rows[part]))
+        for part, guide in self._parts(spans):
+            reduced.append(self._reduce(self._head(hidden[part]), rows[part], guide))
             self._heartbeat()
         return torch.cat(reduced)
+
+    def _parts(self, spans: Sequence[Span]) -> Iterator[tuple[slice, Guide | None]]:
+        """The wanted rows in runs. A guided span is one by itself."""
+        start = 0
+        for is_guided, group in groupby(spans, lambda span: span.guide is not None):
+            for members in ([span] for span in group) if is_guided else [list(group)]:
+                stop = start + sum(len(span.wanted) for span in members)
+                size = stop - start if is_guided else self._rows_at_once
+                for first in range(start, stop, size):
+                    yield slice(first, min(stop, first + size)), members[0].guide
+                start = stop
 
     def _hidden(self, spans: Sequence[Span]) -> Tensor:
         raise NotImplementedError

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Sampling(NamedTuple):
@@ -34,6 +37,17 @@ class Grid(NamedTuple):
         return position + -(position + self.offset) % self.size
 
 
+class Guide(Protocol):
+    """Says which tokens a span's wanted rows may have, by classes of tokens."""
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The class of each token."""
+
+    def allowed(self, best_scores: Callable[[int], np.ndarray]) -> np.ndarray:
+        """[rows, classes]. `best_scores(classes)` gives each row's best score in each class."""
+
+
 @dataclass(frozen=True)
 class Span:
     """Consecutive tokens of one sequence, to be run through the model.
@@ -52,6 +66,7 @@ class Span:
     sampling: Sampling = GREEDY
     step: int = 0  # with the seed and the position, it decides the noise
     targets: Sequence[int] = ()  # for scoring: a token for each wanted position
+    guide: Guide | None = None
 
     @property
     def stop(self) -> int:

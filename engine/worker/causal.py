@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from engine.messages import Job, Mark, Progress, Round
 from engine.worker.history import History
@@ -19,6 +20,7 @@ class CausalLane:
         self.history = History(list(job.prompt), Grid(1), len(job.prompt) + job.max_tokens)
         self.history.settled = len(job.prompt) - 1  # the last is run for its logits
         self.left = min(job.max_tokens, job.max_nfe or job.max_tokens)
+        self.state = job.automaton.start if job.automaton else 0
         self.passes = self.reported = 0
         self.marks: list[Mark] = []  # this and `rounds` since the last report
         self.rounds: list[Round] = []
@@ -34,7 +36,10 @@ class CausalLane:
         return self.history.is_outgrown
 
     def spans(self, slots: range | None, draft_length: int) -> list[Span]:
-        return [self.history.span(slots, [self.history.settled], self.sampling, step=0)]
+        span = self.history.span(slots, [self.history.settled], self.sampling, step=0)
+        if self.job.automaton:
+            span = replace(span, guide=self.job.automaton.for_rows(self.state, (), self.left))
+        return [span]
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
@@ -59,6 +64,8 @@ class CausalLane:
         self.history.settled += 1
         self.marks.append(Mark(prediction.confidence, self.passes))
         self.left -= 1
+        if self.job.automaton:
+            self.state = self.job.automaton.walk(self.state, [prediction.token])
         self.finished = prediction.token in self.job.stop_ids or not self.left
 
     def _progress(self) -> Progress:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from engine.messages import OPEN, Job, Mark, Progress
@@ -33,6 +33,7 @@ class DiffusionLane:
         self.first_alone = family.shifted and job.cache != "none"
         self.canvas = list(job.prompt)
         self.end = len(job.prompt) + job.max_tokens
+        self.state = job.automaton.start if job.automaton else 0  # at the block's start
         self.step = self.passes = 0
         self.finished = False
         self.verdict: Verdict | None = None
@@ -48,7 +49,7 @@ class DiffusionLane:
 
     def spans(self, slots: range | None, draft_length: int) -> list[Span]:
         """The present state, then guesses at the next ones from the predictions in hand."""
-        spans = [self._span(slots)]
+        spans = [self._guided(self._span(slots), self.open)]
         left = self.leftovers
         for ahead in range(draft_length if left else 0):
             chosen = rules.commits(
@@ -59,7 +60,8 @@ class DiffusionLane:
                 break
             last = spans[-1]
             tokens = [chosen.get(at, token) for at, token in enumerate(last.tokens, last.start)]
-            spans.append(replace(last, tokens=tokens, wanted=self._rows(left), step=last.step + 1))
+            guess = replace(last, tokens=tokens, wanted=self._rows(left), step=last.step + 1)
+            spans.append(self._guided(guess, left))
         return spans
 
     def advance(
@@ -70,7 +72,7 @@ class DiffusionLane:
         self.verdict = Verdict(len(spans) - 1, 0) if self.leftovers else None
         events = self._step(dict(zip(self.open, results[0], strict=True)))
         for accepted, (guess, result) in enumerate(zip(spans[1:], results[1:], strict=True), 1):
-            if self.finished or guess != self._span(guess.slots):
+            if self.finished or guess != self._guided(self._span(guess.slots), self.open):
                 break
             events += self._step(dict(zip(self.open, result, strict=True)))
             self.verdict = Verdict(len(spans) - 1, accepted)
@@ -91,6 +93,13 @@ class DiffusionLane:
             sampling=self.sampling,
             step=self.step,
         )
+
+    def _guided(self, span: Span, still_open: Collection[int]) -> Span:
+        if not self.job.automaton or span.stop < self.block.stop:  # or it is a piece of the prompt
+            return span
+        block = [OPEN if at in still_open else span.tokens[at - span.start] for at in self.block]
+        guide = self.job.automaton.for_block(self.state, block, self.end - self.block.start)
+        return replace(span, guide=guide)
 
     def _rows(self, positions: Iterable[int]) -> tuple[int, ...]:
         return tuple(position - self.shift for position in positions)
@@ -117,6 +126,10 @@ class DiffusionLane:
             [self._progress()] if self.finished or self.job.report_steps or not self.open else []
         )
         if not self.open and not self.finished:
+            if self.job.automaton:
+                self.state = self.job.automaton.walk(
+                    self.state, self.canvas[self.block.start : self.block.stop]
+                )
             self._begin_block(self.block.stop)
         return events
 

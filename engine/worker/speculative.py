@@ -14,7 +14,7 @@ from engine.messages import Job, Round
 from engine.worker.causal import CausalLane
 from engine.worker.drafters.base import Draft, Wish
 from engine.worker.lane import Verdict
-from model.spans import Prediction, Span
+from model.spans import Guide, Prediction, Span
 
 
 class SpeculativeLane(CausalLane):
@@ -22,6 +22,7 @@ class SpeculativeLane(CausalLane):
         super().__init__(job)
         self.known_ids = known_ids
         self.draft: Draft | None = None  # set from when it is drafted until it is verified
+        self.guide: Guide | None = None
         self.drafting_seconds = self.drafted_at = 0.0
 
     def wish(self, slots: range, length: int) -> Wish | None:
@@ -33,9 +34,11 @@ class SpeculativeLane(CausalLane):
         return Wish(self.key, history.tokens, slots, length, self.sampling)
 
     def receive(self, draft: Draft, seconds: float) -> None:
-        self.draft = draft._replace(
-            tokens=list(takewhile(self.known_ids.__contains__, draft.tokens))
-        )
+        tokens = list(takewhile(self.known_ids.__contains__, draft.tokens))
+        if self.job.automaton:
+            self.guide = self.job.automaton.for_rows(self.state, tokens, self.left)
+            del tokens[len(self.guide.states) - 1 :]
+        self.draft = draft._replace(tokens=tokens)
         self.drafting_seconds, self.drafted_at = seconds, time.perf_counter()
 
     def spans(self, slots: range | None, draft_length: int) -> list[Span]:
@@ -44,7 +47,16 @@ class SpeculativeLane(CausalLane):
         tokens, start = [self.history.tokens[-1], *self.draft.tokens], self.history.settled
         rows = range(start, start + len(tokens))
         return [
-            Span(tokens, start, rows, slots[: rows.stop], True, self.history.grid, self.sampling)
+            Span(
+                tokens,
+                start,
+                rows,
+                slots[: rows.stop],
+                True,
+                self.history.grid,
+                self.sampling,
+                guide=self.guide,
+            )
         ]
 
     def _take(self, predictions: Sequence[Prediction]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 def main(arguments: Sequence[str] | None = None) -> None:
     if sys.platform == "win32":
         sys.exit("unmask does not run on Windows itself. Use WSL2: https://aka.ms/wsl")
+    from api.commands import options as own
     from api.commands.proposer_options import ProposerOptions
     from api.settings import ServerOptions, add_flags, read_options
     from benchmarks.options import BenchOptions
@@ -24,6 +26,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "api.server",
             "serve a model over HTTP (the default)",
         ),
+        "chat": (
+            [own.ClientOptions, own.RequestOptions, EngineOptions],
+            "api.commands.chat",
+            "talk to a model, and watch it fill in its answers",
+        ),
+        "generate": (
+            [own.GenerateOptions, own.RequestOptions, EngineOptions],
+            "api.commands.generate",
+            "print the answer to one prompt",
+        ),
+        "batch": (
+            [own.BatchOptions, own.DecodingOptions, own.BatchEngineOptions],
+            "api.commands.batch.command",
+            "answer a file of prompts, and resume if it was stopped",
+        ),
         "bench": (
             [EngineOptions, BenchOptions],
             "benchmarks.bench",
@@ -31,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ),
         "proposer": ([ProposerOptions], "api.commands.proposer", "serve drafts over gRPC"),
     }
+    titles: dict[type, str] = dict.fromkeys([EngineOptions, own.BatchEngineOptions], "engine")
+    titles |= dict.fromkeys([own.DecodingOptions, own.RequestOptions], "decoding")
     parser = argparse.ArgumentParser(
         prog="unmask", description="A fast server for diffusion language models."
     )
@@ -44,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             allow_abbrev=False,  # or a new flag could break an old command
         )
         for table in tables:
-            add_flags(subparser, table, "engine" if table is EngineOptions else name)
+            add_flags(subparser, table, titles.get(table, name))
 
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or words[0].startswith("-"):
@@ -58,3 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.exit(2 if isinstance(error, InvalidRequest) else 1, f"unmask: {error}\n")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        # The reader has what it wants. Python would flush again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

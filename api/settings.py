@@ -24,12 +24,15 @@ def _check_key(name: str, value: Any) -> str:
     return value.strip()
 
 
+API_KEY = Kind({}, _check_key)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(Options):
     host: str = column(text(1, 255), "the address to listen on", "127.0.0.1")
     port: int = column(integer(0, 65535), "the port; 0 picks a free one", 8000)
     log_level: str = column(Kind(_LEVEL.schema, _LEVEL.check, str.lower), "how much to log", "info")
-    api_key: str | None = column(Kind({}, _check_key), "require this as a Bearer token")
+    api_key: str | None = column(API_KEY, "require this as a Bearer token")
     cors_origin: tuple[str, ...] = column(
         list_of(_ORIGIN, most=256), "a web page's origin that may call the server (repeatable)", ()
     )
@@ -42,31 +45,38 @@ class ServerOptions(Options):
 
 
 def add_flags(parser: argparse.ArgumentParser, table: type[Options], title: str) -> None:
+    """A column may add `argparse` keywords, a `short` flag, or be `positional`."""
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(table):
         kind, about = field.metadata["kind"], field.metadata["about"]
-        if kind is BOOLEAN:
-            group.add_argument(_flag(field.name), action="append_const", const="true", help=about)
-            continue
-        if field.default:
-            about += f" (default: {field.default})"
-        choices = "|".join(kind.schema.get("enum", []))
-        group.add_argument(_flag(field.name), action="append", metavar=choices or None, help=about)
+        names = [*filter(None, [field.metadata.get("short")]), _flag(field.name)]
+        how: dict[str, Any] = {"action": "append"}
+        if field.metadata.get("positional"):
+            names, how = [field.name], {}
+        elif kind is BOOLEAN:
+            how = {"action": "append_const", "const": "true"}
+        else:
+            about += f" (default: {field.default})" if field.default else ""
+            how["metavar"] = "|".join(kind.schema.get("enum", [])) or None
+        how |= field.metadata.get("argparse", {})
+        group.add_argument(*names, help=about.replace("%", "%%"), **how)
 
 
 def read_options(table: type[Table], flags: argparse.Namespace | None = None) -> Table:
     """A flag wins over its variable. An error names whichever was at fault."""
     values = {}
     for field in dataclasses.fields(table):
-        variable = f"UNMASK_{field.name.upper()}"
-        if given := getattr(flags, field.name, None):
-            source, value = _flag(field.name), ",".join(given) if field.default == () else given[-1]
+        kind, variable = field.metadata["kind"], f"UNMASK_{field.name.upper()}"
+        given = getattr(flags, field.name, None)
+        if field.metadata.get("positional"):
+            values[field.name] = given
+        elif given and field.metadata.get("verbatim"):  # a list whose items may hold commas
+            values[field.name] = kind.check(_flag(field.name), given)
+        elif given:
+            value = ",".join(given) if field.default == () else given[-1]
+            values[field.name] = kind.check(_flag(field.name), kind.parse(value))
         elif value := os.environ.get(variable, "").strip():
-            source = variable
-        else:
-            continue
-        kind = field.metadata["kind"]
-        values[field.name] = kind.check(source, kind.parse(value))
+            values[field.name] = kind.check(variable, kind.parse(value))
     return table(**values)
 
 

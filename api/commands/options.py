@@ -1,0 +1,94 @@
+"""The flags of `chat`, `generate` and `batch`, apart so that the command line stays light."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from api.settings import API_KEY
+from engine.kinds import BOOLEAN, TEXT, Kind, choice, column, list_of, matching, refuse, text
+from engine.options import EngineOptions, Options
+from engine.params import DECODING_FIELDS, FIELDS
+
+
+def _flags_for(name: str, fields: Iterable[str]) -> type[Options]:
+    """Request fields as flags. They have no defaults here, because each model has its own."""
+    columns = [
+        (
+            field,
+            Any,
+            column(FIELDS[field]["kind"], FIELDS[field]["about"], verbatim=field == "stop"),
+        )
+        for field in fields
+    ]
+    return dataclasses.make_dataclass(name, columns, bases=(Options,), frozen=True, kw_only=True)
+
+
+DecodingOptions = _flags_for("DecodingOptions", DECODING_FIELDS)
+RequestOptions = _flags_for(
+    "RequestOptions",
+    [name for name in FIELDS if name in (*DECODING_FIELDS, "json_schema", "regex")],
+)
+
+
+def given(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if value is not None}
+
+
+def _check_encoding(name: str, value: Any) -> str:
+    try:
+        "".encode(TEXT.check(name, value))
+    except LookupError:
+        refuse(name, "the name of an encoding, such as cp1252", value)
+    return value
+
+
+_PATH = Kind({}, lambda name, value: value)  # any bytes may name a file
+_URL = matching(r"https?://[!-.0-~]+(/[!-~]*)?", "an address like http://localhost:8000")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientOptions(Options):
+    url: str | None = column(_URL, "a running server (default: start an engine)")
+    api_key: str | None = column(API_KEY, "that server's key")
+    system: str | None = column(text(1), "a system message")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(ClientOptions):
+    prompt: tuple[str, ...] = column(
+        list_of(TEXT, most=2**20),
+        "what to ask; - or nothing stands for standard input",
+        (),
+        positional=True,
+        argparse={"nargs": "*", "metavar": "PROMPT"},
+    )
+    raw: bool = column(BOOLEAN, "continue the prompt, with no chat template", False)
+    json: bool = column(BOOLEAN, "print the whole reply, as JSON", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(Options):
+    input: str = column(
+        _PATH, "the prompts; - is standard input", positional=True, argparse={"metavar": "IN"}
+    )
+    output: str | None = column(
+        _PATH, "the JSON Lines file to write or resume", short="-o", argparse={"metavar": "OUT"}
+    )
+    format: str = column(choice("auto", "jsonl", "csv", "text"), "how to read IN", "auto")
+    encoding: str | None = column(
+        Kind({}, _check_encoding), "that of IN (default: UTF-8, UTF-16 or UTF-32)"
+    )
+    prompt_column: str = column(text(1), "the CSV column that holds the prompts", "prompt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchEngineOptions(EngineOptions):
+    # Nobody waits for one row, and in a full batch each takes many times as long as alone.
+    timeout: float = column(
+        EngineOptions.__dataclass_fields__["timeout"].metadata["kind"],
+        "seconds that a row may take",
+        1e6,
+    )

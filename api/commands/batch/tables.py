@@ -21,6 +21,7 @@ from engine.params import FIELDS
 
 _HEADER_WITHIN = 20  # lines; a title or an export's details may stand above it
 _NO_SEPARATOR = "\x1f"  # for one column, whose commas a spreadsheet need not have quoted
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"0,\d+|\d+,\d\d?")  # 1,000 may be a thousand, and is refused
 
 
@@ -53,7 +54,7 @@ class Table:
                 f"{show(top[0].strip())}. Name the column with --prompt-column, or, if each line "
                 "is a prompt, pass --format text"
             )
-        self._header, names = header, list(header.names)
+        self._header, self._may_warn, names = header, True, list(header.names)
         while not names[-1]:
             names.pop()
         known = {name: name for name in (*FIELDS, *LABELS) if name != "prompt"}
@@ -80,7 +81,11 @@ class Table:
                 yield Row(line, {"unread": cells}, error)
             else:
                 pairs = zip(self._fields, cells, strict=False)
-                yield Row(line, {name: _value(name, cell) for name, cell in pairs if name and cell})
+                fields = {name: _value(name, cell) for name, cell in pairs if name and cell}
+                if self._may_warn and cells[1:] and _TOTAL.fullmatch(fields.get("prompt", "")):
+                    self._may_warn = False
+                    note(f"line {line} looks like a row of totals, but is run as a prompt")
+                yield Row(line, fields)
 
 
 def _records(

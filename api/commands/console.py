@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -50,6 +51,8 @@ def own_engine(options: EngineOptions) -> Iterator[LLMEngine]:
     logging.getLogger("unmask.engine").addFilter(
         lambda record: not record.getMessage().startswith("cannot load")
     )
+    # As after Ctrl-C, the worker is stopped and its queues are freed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     engine = LLMEngine(**vars(options))
     try:
         engine.start()

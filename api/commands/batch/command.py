@@ -43,7 +43,7 @@ def main(options: BatchOptions, decoding: Options, engine_options: EngineOptions
                     note(f"{output.rows} of {total} rows were done before")
                 try:
                     _run(engine, rows, total, output)
-                except (KeyboardInterrupt, EngineError):
+                except (KeyboardInterrupt, SystemExit, EngineError):
                     note(f"stopped after {output.rows} of {total} rows. The same command resumes")
                     raise
     failed = f", {output.failures} of them with an error" if output.failures else ""

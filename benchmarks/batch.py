@@ -15,7 +15,7 @@ from collections import deque
 from pathlib import Path
 
 from benchmarks.harness import Json, machine, peak_bytes
-from engine import LLMEngine, Request, SamplingParams
+from engine import LLMEngine, Reply, Request, SamplingParams
 
 ENGINE: Json = {"model": "demo", "device": "cpu", "dtype": "float32"}
 # Sampled, so that the rows agree only if their derived seeds do.
@@ -51,7 +51,7 @@ def run_command(source: Path, output: Path, kill_at: int | None = None) -> tuple
 def run_engine(prompts: list[str], rows: list[Json]) -> float:
     """The Python API, with as many requests submitted as it admits."""
     with LLMEngine(**ENGINE, max_queue=4096) as engine:
-        began, requests = time.perf_counter(), deque[Request]()
+        began, requests = time.perf_counter(), deque[Request[Reply]]()
         for prompt, row in zip(prompts, rows, strict=True):
             if len(requests) == engine.options.request_limit:
                 requests.popleft().result()

@@ -12,6 +12,7 @@ from api.commands.console import printable
 
 MASK = "░░"
 UNSURE = 0.5
+_HALF_CHARACTER = "\ufffd"  # its other bytes are still masked
 
 
 class Canvas:
@@ -24,7 +25,7 @@ class Canvas:
         tokens, text = self.tokens, Text()
         newest = max((token["step"] or 0 for token in tokens), default=0)
         for token in tokens:
-            if token["text"] is None:
+            if token["text"] in (None, _HALF_CHARACTER):
                 text.append(MASK, "dim")
             elif token["step"] == newest:
                 text.append(printable(token["text"]), "bold green")

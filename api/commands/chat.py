@@ -92,4 +92,4 @@ def _explain(error: BaseException) -> None:
 
 
 def _aside(message: str) -> None:
-    stderr.print(Text(printable(message), "dim"), soft_wrap=True)
+    stderr.print(Text(printable(message), "dim"))

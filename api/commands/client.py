@@ -79,6 +79,8 @@ class Remote:
                 response = refusal
             with response:
                 yield response
+        except InvalidRequest:  # the server's refusal, which is a ValueError too
+            raise
         except (OSError, HTTPException, ValueError) as error:
             raise EngineUnavailable(
                 f"no answer from {self._url} ({getattr(error, 'reason', error)}). "

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import os
+import socket
 import sys
+from importlib.util import find_spec
 
 from flask import Flask
 
 from api import errors, guards, native_routes, openai_routes
 from api.disconnects import DisconnectWatcher
 from api.metrics import Metrics
-from api.settings import ServerOptions, read_options
+from api.settings import ServerOptions, read_options, start_logging
 from api.state import State
-from engine import LLMEngine
+from engine import InvalidRequest, LLMEngine
+from engine.base import Engine
 from engine.options import EngineOptions
 
 
-def build_app(engine: LLMEngine, options: ServerOptions) -> Flask:
+def build_app(engine: Engine, options: ServerOptions) -> Flask:
     app = Flask("unmask", root_path=os.path.dirname(__file__), static_folder=None)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
@@ -31,7 +33,7 @@ def build_app(engine: LLMEngine, options: ServerOptions) -> Flask:
     return app
 
 
-def app_from_environment(engine: LLMEngine | None) -> Flask:
+def app_from_environment(engine: Engine | None) -> Flask:
     options = read_options(ServerOptions)
     if engine is None:
         _refuse_unfit_gunicorn()
@@ -39,12 +41,27 @@ def app_from_environment(engine: LLMEngine | None) -> Flask:
     return build_app(engine, options)
 
 
-def start_engine(engine_options: EngineOptions, options: ServerOptions) -> LLMEngine:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("unmask").setLevel(options.log_level.upper())
-    engine = LLMEngine(**vars(engine_options))
+def start_engine(engine_options: EngineOptions, options: ServerOptions) -> Engine:
+    start_logging(options.log_level)
+    require_ray(options)
+    engine: Engine
+    if options.replicas:
+        from engine.replicas.engine import ReplicatedEngine
+
+        # A server that was killed leaves its replicas, and the next on its port replaces them.
+        name = f"unmask-{socket.gethostname()}-{options.port or os.getpid()}"
+        engine = ReplicatedEngine(engine_options, options.replicas, options.ray_address, name)
+    else:
+        engine = LLMEngine(**vars(engine_options))
     engine.start()
     return engine
+
+
+def require_ray(options: ServerOptions) -> None:
+    if options.ray_address and not options.replicas:
+        raise InvalidRequest("--ray-address needs --replicas")
+    if options.replicas and not find_spec("ray"):
+        raise InvalidRequest("--replicas needs Ray Serve. In a clone, run: pip install -e '.[ray]'")
 
 
 def _refuse_unfit_gunicorn() -> None:

@@ -14,7 +14,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from engine import EngineError, LLMEngine, Request
+from engine import EngineError, Request
+from engine.base import Engine
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 # By their keys in `LLMEngine.stats`.
@@ -40,7 +41,7 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, engine: LLMEngine) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         registry = self._registry = CollectorRegistry()
         registry.register(self)

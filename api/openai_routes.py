@@ -65,7 +65,7 @@ class _Completion:
         self.replies: dict[int, Reply] = {}
 
     def respond(self) -> Response:
-        limit = state_of().engine.options.request_limit
+        limit = state_of().engine.request_limit
         if len(self.call.choices) > limit:  # a 429 would have the client try for ever
             raise InvalidRequest(
                 f"n times the prompts is more than this server admits ({limit})", "n"

@@ -15,11 +15,11 @@ from typing import Any
 from flask import Flask
 from gunicorn.app.base import BaseApplication
 
-from api.app import build_app, start_engine
+from api.app import build_app, require_ray, start_engine
 from api.guards import is_loopback
 from api.settings import ServerOptions
 from api.state import state_of
-from engine import LLMEngine
+from engine.base import Engine
 from engine.options import EngineOptions
 
 log = logging.getLogger("unmask.api")
@@ -29,6 +29,7 @@ _SPARE_THREADS = 64  # for /health, 429s and aborts while every admitted request
 
 
 def main(engine_options: EngineOptions, options: ServerOptions) -> None:
+    require_ray(options)
     listener = _listen(options.host, options.port)
     settings = gunicorn_settings(engine_options, options) | {"bind": f"fd://{listener.detach()}"}
 
@@ -44,7 +45,8 @@ def main(engine_options: EngineOptions, options: ServerOptions) -> None:
 
 
 def gunicorn_settings(engine_options: EngineOptions, options: ServerOptions) -> dict[str, Any]:
-    threads = engine_options.request_limit + _SPARE_THREADS  # each is made on demand
+    # Each is made on demand.
+    threads = engine_options.request_limit * (options.replicas or 1) + _SPARE_THREADS
     return {
         "bind": f"[{options.host}]:{options.port}"
         if ":" in options.host
@@ -84,7 +86,7 @@ def _after_start(worker: Any) -> None:
     _stop_engine_with(worker, state.engine, state.options.drain_timeout)
 
 
-def _stop_engine_with(worker: Any, engine: LLMEngine, drain: float) -> None:
+def _stop_engine_with(worker: Any, engine: Engine, drain: float) -> None:
     """Running requests get `drain` seconds after SIGTERM, and none after Ctrl-C."""
 
     def hurry(*_: object) -> None:

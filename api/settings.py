@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -39,9 +40,18 @@ class ServerOptions(Options):
     allowed_host: tuple[str, ...] = column(
         list_of(text(1, 255), most=256), "a further name for this server (repeatable)", ()
     )
+    replicas: int | None = column(integer(1, 256), "run this many engines, on Ray Serve")
+    ray_address: str | None = column(
+        text(1, 255), "the Ray cluster for them (default: a new one on this machine)"
+    )
     drain_timeout: float = column(
         number(0, 86400), "seconds that running requests get after SIGTERM", 30.0
     )
+
+
+def start_logging(level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("unmask").setLevel(level.upper())
 
 
 def add_flags(parser: argparse.ArgumentParser, table: type[Options], title: str) -> None:

@@ -9,12 +9,12 @@ from flask import Flask, current_app
 from api.disconnects import DisconnectWatcher
 from api.metrics import Metrics
 from api.settings import ServerOptions
-from engine import LLMEngine
+from engine.base import Engine
 
 
 @dataclass(frozen=True)
 class State:
-    engine: LLMEngine
+    engine: Engine
     options: ServerOptions
     metrics: Metrics
     disconnects: DisconnectWatcher

@@ -1,25 +1,23 @@
-"""The engine as its callers see it: submit, events, cancel and health."""
+"""The engine on one device: it admits requests, and routes its worker's reports to them."""
 
 from __future__ import annotations
 
 import atexit
 import itertools
 import logging
-import threading
 import time
-import uuid
-from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable
+from collections import Counter
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from engine.admission import make_job, make_score_job
-from engine.errors import EngineError, EngineUnavailable, InvalidRequest, QueueFull, RequestTimeout
+from engine.base import Engine
+from engine.errors import EngineError, EngineUnavailable
 from engine.generation import Generation
 from engine.messages import Abort, Failed, Levels, ModelInfo, Started, Tick, Totals
 from engine.mock import MockTokenizer
 from engine.options import EngineOptions
-from engine.params import REQUEST_ID, SamplingParams, ScoreParams
+from engine.params import SamplingParams, ScoreParams
 from engine.process import WorkerProcess
 from engine.replies import Reply, Scores
 from engine.request import Request
@@ -30,10 +28,13 @@ from engine.tokenizer import Tokenizer
 
 log = logging.getLogger("unmask.engine")
 
-_REMEMBERED = 1024  # ended requests whose status can still be asked
+_DESCRIBED = ("family", "attention", "device", "dtype", "kernels", "cache_tokens", "draft")
+UNDESCRIBED = dict.fromkeys(
+    [*_DESCRIBED, "context_length", "chat_template", "defaults", "worker_pid"]
+)
 
 
-class LLMEngine:
+class LLMEngine(Engine):
     """A model in a supervised worker process. Any number of threads may share it.
 
     The keywords are the fields of `EngineOptions`, which are the command line's flags.
@@ -41,26 +42,17 @@ class LLMEngine:
 
     def __init__(self, model: str | None = None, *, is_mock: bool = False, **options: Any) -> None:
         options.setdefault("mock", is_mock)
-        self.options = EngineOptions(model=model, **options)
-        self.ready_event = threading.Event()
-        # A request's own lock is always taken before this one, so nothing here ends a request
-        # while holding it.
-        self._lock = threading.Condition()
-        self._status, self._cause = "stopped", "the engine has not been started"
+        checked = EngineOptions(model=model, **options)
+        super().__init__(checked, checked.request_limit)
         self._supervisor: Supervisor | None = None
         self._worker: WorkerProcess | None = None
         self._model: tuple[ModelInfo, Tokenizer | MockTokenizer] | None = None
         self._keys = itertools.count()
-        self._requests: dict[int, Generation | Scoring] = {}  # by job key, oldest first
-        self._by_id: dict[str, Generation | Scoring] = {}
-        self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self._requests: dict[int, Generation | Scoring] = {}  # by job key
         self._totals: Counter[str] = Counter()
         self._levels = Levels()
 
-    # ---- Life cycle
-
     def start(self) -> None:
-        """Begin to load the model, and return at once. `ready_event` is set while it serves."""
         with self._lock:
             if self._supervisor:
                 return
@@ -69,60 +61,38 @@ class LLMEngine:
             self._supervisor.start()
         atexit.register(self.stop)
 
-    def wait_until_ready(self, timeout: float | None = None) -> None:
-        """Raises `EngineUnavailable`, with the cause, if the load fails or `timeout` passes."""
-        with self._lock:
-            self._lock.wait_for(lambda: self._status not in ("loading", "restarting"), timeout)
-            self._require_worker()
-
     def stop(self) -> None:
-        """End all requests, ask the worker to stop, and kill it if it does not."""
-        with self._lock:
-            supervisor = self._supervisor
-            self._set_status("stopped", "the engine was shut down")
-            unfinished = list(self._requests.values())
-        for request in unfinished:
-            request.end(EngineUnavailable("the engine was shut down before the request ended"))
-        if supervisor:
-            supervisor.stop()
+        super().stop()
+        if supervisor := self._supervisor:
+            supervisor.stop()  # which kills the worker if it does not stop when asked
         with self._lock:
             self._supervisor = self._model = None
         atexit.unregister(self.stop)
 
-    def __enter__(self) -> LLMEngine:
-        self.start()
-        try:
-            self.wait_until_ready()
-        except BaseException:
-            self.stop()
-            raise
-        return self
+    @property
+    def model_info(self) -> ModelInfo:
+        return self._loaded()[0]
 
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    # ---- Requests
-
-    @overload
-    def submit_request(self, request_id: str | None, params: SamplingParams) -> Request[Reply]: ...
-    @overload
-    def submit_request(self, request_id: str | None, params: ScoreParams) -> Request[Scores]: ...
-
-    def submit_request(
-        self, request_id: str | None, params: SamplingParams | ScoreParams
-    ) -> Request[Any]:
-        """Admit a request. With no id here or in `params`, one is made up."""
+    def stats(self) -> dict[str, float]:
         with self._lock:
-            _, info, tokenizer = self._require_room()
-        if request_id is None:
-            request_id = params.request_id or f"req-{uuid.uuid4().hex}"
-        REQUEST_ID.check("request_id", request_id)
-        key = next(self._keys)
+            started = sum(request.started_at is not None for request in self._requests.values())
+            return {
+                **dict.fromkeys([*vars(Totals()), "restarts"], 0),
+                **self._totals,
+                **vars(self._levels),
+                "running": started,
+                "waiting": len(self._requests) - started,
+                "cache_used": self._levels.cache_used if self._requests else 0,
+                "cache_tokens": self._model[0].cache_tokens if self._model else 0,
+            }
+
+    def _submit(self, request_id: str, params: SamplingParams | ScoreParams) -> Request[Any]:
+        key, (info, tokenizer) = next(self._keys), self._loaded()
         request: Generation | Scoring
         if isinstance(params, ScoreParams):
             values = resolve_score(params)
-            scores = make_score_job(key, values, tokenizer.encode_candidates(values), info)
-            request = Scoring(request_id, self._forget, scores, info.name)
+            scoring = make_score_job(key, values, tokenizer.encode_candidates(values), info)
+            request = Scoring(request_id, self._forget, scoring, info.name)
         else:
             values = resolve(params, self.options.default_params or {}, info)
             prompt = tokenizer.encode(values)
@@ -131,120 +101,42 @@ class LLMEngine:
                 request_id, self._forget, job, values, prompt, info, self._is_drafting
             )
         with self._lock:
-            worker, _, _ = self._require_room()
-            if request_id in self._by_id:
-                raise InvalidRequest(f"request_id {request_id} is in use", "request_id")
-            request.submitted_at = time.monotonic()  # under the lock, so that they are in order
-            self._requests[key] = self._by_id[request_id] = request
-            worker.send(request.job)
+            self._register(request)
+            self._requests[key] = request
+            assert self._worker, "there is one while the status is ok"
+            self._worker.send(request.job)
         return request
 
-    def generate(self, batch: Iterable[SamplingParams]) -> list[Reply]:
-        """Any number of requests, run together. The replies are in the same order."""
-        replies: list[Reply] = []
-        pending: deque[Request[Reply]] = deque()
-        try:
-            for params in batch:
-                while True:
-                    try:
-                        pending.append(self.submit_request(None, params))
-                        break
-                    except QueueFull:
-                        if not pending:
-                            raise
-                        replies.append(pending.popleft().result())
-            return [*replies, *(request.result() for request in pending)]
-        finally:
-            for request in pending:
-                request.cancel()
+    def _describe(self) -> dict[str, Any]:
+        if not self._model:
+            return UNDESCRIBED
+        info, tokenizer = self._model
+        return {
+            "model": info.name,
+            **{name: getattr(info, name) for name in _DESCRIBED},
+            "context_length": info.context,
+            "chat_template": tokenizer.has_chat_template,
+            "defaults": default_values(self.options.default_params or {}, info),
+            "worker_pid": self._worker and self._worker.pid,
+        }
 
-    def request_status(self, request_id: str) -> dict[str, Any] | None:
-        """For a request that is under way or ended lately; else None."""
+    def _loaded(self) -> tuple[ModelInfo, Tokenizer | MockTokenizer]:
         with self._lock:
-            request = self._by_id.get(request_id)
-            return _summary(request) if request else self._ended.get(request_id)
-
-    def cancel_request(self, request_id: str) -> None:
-        """Abort the request with this id, if it is under way."""
-        if request := self._by_id.get(request_id):
-            request.cancel()
-
-    def health(self) -> dict[str, Any]:
-        with self._lock:
-            info, serving = self._model and self._model[0], self._status == "ok"
-            return {
-                "status": self._status,
-                "model_loaded": serving,
-                "model": info.name if info else self.options.model,
-                "family": info and info.family,
-                "device": info and info.device,
-                "dtype": info and info.dtype,
-                "kernels": info and info.kernels,
-                "context_length": info and info.context,
-                "draft": info and info.draft,
-                "attention": info and info.attention,
-                "cache_tokens": info and info.cache_tokens,
-                "chat_template": self._model and self._model[1].has_chat_template,
-                "defaults": info and default_values(self.options.default_params or {}, info),
-                "worker_pid": self._worker and self._worker.pid,
-            } | ({} if serving else {"error": self._cause})
-
-    @property
-    def model_info(self) -> ModelInfo:
-        with self._lock:
-            return self._require_worker()[1]
-
-    def stats(self) -> dict[str, float]:
-        """Totals since the engine was made, and present levels."""
-        with self._lock:
-            started = sum(request.started_at is not None for request in self._requests.values())
-            return {
-                **dict.fromkeys([*vars(Totals()), "restarts"], 0),
-                **self._totals,
-                "running": started,
-                "waiting": len(self._requests) - started,
-                **vars(self._levels),
-                "cache_used": self._levels.cache_used if self._requests else 0,
-                "cache_tokens": self._model[0].cache_tokens if self._model else 0,
-            }
+            self._require_serving()
+            assert self._model
+            return self._model
 
     def _is_drafting(self) -> bool:
         worker = self._worker
         return bool(worker and worker.pulse.is_drafting)
 
-    def _require_worker(self) -> tuple[WorkerProcess, ModelInfo, Tokenizer | MockTokenizer]:
-        if self._status == "ok" and self._worker and self._model:
-            return self._worker, *self._model
-        state = "failed to load" if self._status == "failed" else f"is {self._status}"
-        raise EngineUnavailable(f"the model {state}: {self._cause}", code=self._status)
-
-    def _require_room(self) -> tuple[WorkerProcess, ModelInfo, Tokenizer | MockTokenizer]:
-        serving = self._require_worker()
-        if len(self._requests) >= self.options.request_limit:
-            raise QueueFull(
-                f"the queue is full (--max-queue {self.options.max_queue}); try again soon"
-            )
-        return serving
-
     def _forget(self, request: Generation | Scoring) -> None:
         with self._lock:
-            del self._requests[request.job.key], self._by_id[request.id]
-            self._ended.pop(request.id, None)
-            self._ended[request.id] = _summary(request)
-            if len(self._ended) > _REMEMBERED:
-                self._ended.popitem(last=False)
+            self._retire(request)
+            del self._requests[request.job.key]
             if self._worker and not request.left_worker:
                 self._worker.send(Abort(request.job.key))
         _log_outcome(request)
-
-    def _set_status(self, status: str, cause: str = "") -> None:
-        if self._status != "stopped":
-            self._status, self._cause = status, cause
-        if self._status == "ok":
-            self.ready_event.set()
-        else:
-            self.ready_event.clear()
-        self._lock.notify_all()
 
     # ---- For the supervisor
 
@@ -295,19 +187,6 @@ class LLMEngine:
             else:
                 target.update(event)  # type: ignore[arg-type]  # each lane sends its own kind
 
-    def expire_requests(self) -> None:
-        limit = self.options.timeout
-        with self._lock:
-            cutoff = time.monotonic() - limit
-            late = list(
-                itertools.takewhile(lambda r: r.submitted_at < cutoff, self._requests.values())
-            )
-        for request in late:
-            request.end(RequestTimeout(f"the request took more than {limit:g} s (--timeout)"))
-
-    def has_requests(self) -> bool:
-        return bool(self._requests)
-
 
 def _tokenizer_for(info: ModelInfo) -> Tokenizer | MockTokenizer:
     if info.folder is None:
@@ -315,10 +194,6 @@ def _tokenizer_for(info: ModelInfo) -> Tokenizer | MockTokenizer:
     return Tokenizer(
         Path(info.folder), info.mask_id, info.stop_ids, info.template_options, info.vocab_size
     )
-
-
-def _summary(request: Generation | Scoring) -> dict[str, Any]:
-    return {"id": request.id, "status": request.status, "nfe": request.nfe}
 
 
 def _log_outcome(request: Generation | Scoring) -> None:

@@ -41,7 +41,7 @@ class Generation(Request[Reply]):
         self._rounds: list[Round] = []
         self._is_read = True
         self._appended = Passage([], "")
-        self.nfe = self._cached_tokens = 0
+        self._cached_tokens = 0
         self.left_worker = False  # whether the worker is known to be done with it
 
     def cancel(self) -> None:

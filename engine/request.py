@@ -21,6 +21,7 @@ class Request(Generic[Result]):
         self._changed = threading.Condition()
         self._listeners: list[threading.Event] = []
         self.outcome: Result | EngineError | None = None
+        self.nfe = 0
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.first_text_at: float | None = None

@@ -15,7 +15,6 @@ class Scoring(Request[Scores]):
         super().__init__(id_, on_end)
         self.job, self._model = job, model
         self._scores: list[Score] = []
-        self.nfe = 0
         self.left_worker = False
 
     def cancel(self) -> None:

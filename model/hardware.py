@@ -17,7 +17,7 @@ from model.errors import LoadError
 log = logging.getLogger("unmask.model")
 
 _NVIDIA_DRIVER = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def choose_device(name: str, *, insist_on_gpu: bool = False) -> torch.device:
@@ -67,11 +67,20 @@ def free_bytes(device: torch.device) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # outside a container, or "max"
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, limit - int(usage["anon"]))
+    for group in _control_groups():
+        with suppress(OSError, ValueError, KeyError):  # it has no limit
+            limit = int((group / "memory.max").read_text())
+            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            free = min(free, limit - int(usage["anon"]))
     return free
+
+
+def _control_groups() -> list[Path]:
+    """Ours and those above it: a container's limit, or a systemd unit's, may be on any."""
+    own = Path()
+    with suppress(OSError):
+        own = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].partition("\n")[0])
+    return [_CGROUP / group for group in (own, *own.parents)]
 
 
 def return_freed_memory() -> None:

@@ -38,3 +38,12 @@ def runner(request):
 def threads():
     with ThreadPoolExecutor(32) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def drafted():
+    """The demo's left-to-right twin, with the demo as its drafter."""
+    with Server(
+        "--model", "demo-causal", "--draft", "demo", "--draft-length", 15, *EXACT
+    ) as server:
+        yield server

@@ -16,12 +16,10 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.messages import Failed, Job, Tick
-from engine.worker.block_diffusion import BlockDiffusionLane
-from engine.worker.causal import CausalLane
+from engine.messages import Failed, Job, Scored, Tick
 from engine.worker.controller import FixedController
-from engine.worker.diffusion import DiffusionLane
 from engine.worker.history import PrefixCache
+from engine.worker.lanes import make_lane
 from engine.worker.scheduler import Scheduler
 from model.families.family import Family
 
@@ -30,11 +28,16 @@ FIXTURES = ROOT / "tests" / "fixtures"
 RANDOM_LLADA = FIXTURES / "random-llada"
 DEMO = ROOT / "model" / "demo" / "llada"
 END, END_OF_TURN, MASK = 1, 4, 5
+ALL_IDS = frozenset(range(799))
 GOLDENS = json.loads((FIXTURES / "llada.json").read_text())
 RUN = [sys.executable, str(ROOT / "run.py")]
 GUNICORN = [sys.executable, "-m", "gunicorn"]
 # Under --mock-delay, this runs for 2,048 steps.
 LONG = {"prompt": "long", "max_tokens": 2048, "ignore_eos": True}
+
+
+def golden_cases(model):
+    return [case for case in GOLDENS if case["model"] == model]
 
 
 def wait_for(condition, seconds=60):
@@ -158,9 +161,17 @@ class Loop:
     """The worker's scheduler in this process, keeping what it reports."""
 
     def __init__(
-        self, runner, jobs=(), cache_tokens=4096, max_batch=16, token_budget=4096, controller=None
+        self,
+        runner,
+        jobs=(),
+        cache_tokens=4096,
+        max_batch=16,
+        token_budget=4096,
+        controller=None,
+        drafter=None,
     ):
         self.canvases, self.nfe, self.cached, self.failures, self.finished = {}, {}, {}, {}, []
+        self.rounds, self.scores = {}, {}
         self.scheduler = Scheduler(
             runner,
             self._receive,
@@ -168,17 +179,15 @@ class Loop:
             max_batch=max_batch,
             token_budget=token_budget,
             controller=controller or FixedController(0),
+            drafter=drafter,
         )
         for each in jobs:
             self.add(each)
 
     def add(self, job):
         family = getattr(self.scheduler.runner, "family", Family("scripted", None))
-        if family.attention == "causal":
-            self.scheduler.add(CausalLane(job))
-        else:
-            kind = BlockDiffusionLane if family.attention == "block" else DiffusionLane
-            self.scheduler.add(kind(job, MASK, family))
+        mask = None if family.attention == "causal" else MASK
+        self.scheduler.add(make_lane(job, mask, family, self.scheduler.drafter and ALL_IDS))
 
     def run(self):
         for _ in range(20_000):
@@ -193,6 +202,10 @@ class Loop:
             if isinstance(event, Failed):
                 self.failures[event.key] = event.cause
                 continue
+            if isinstance(event, Scored):
+                self.scores.setdefault(event.key, []).append(event.estimate)
+                continue
+            self.rounds.setdefault(event.key, []).extend(event.rounds)
             self.canvases.setdefault(event.key, [])[event.offset :] = event.tokens
             self.nfe[event.key], self.cached[event.key] = event.nfe, event.cached_tokens
             if event.finished:
@@ -206,7 +219,14 @@ def decode(runner, job, **options):
 
 
 def load_runner(
-    folder, dtype="float32", device="cpu", banned=(MASK,), capture=None, step_rows=32, **options
+    folder,
+    dtype="float32",
+    device="cpu",
+    banned=(MASK,),
+    capture=None,
+    step_rows=32,
+    taps=(),
+    **options,
 ):
     import torch
 
@@ -229,7 +249,8 @@ def load_runner(
         4096,
         banned,
         capture=capture,
-        step_shapes={step_rows: 32},
+        step_shapes=step_rows if isinstance(step_rows, dict) else {step_rows: 32},
+        taps=taps,
     )
     runner.family = checkpoint.family
     runner.pool.fill_(float("nan"))  # so that reading a slot that was never written shows

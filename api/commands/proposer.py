@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from api.commands.proposer_options import ProposerOptions
 from api.guards import is_loopback
 from api.proposer_service import ProposerServer
+from api.settings import start_logging
 from engine import InvalidRequest, LLMEngine
 from engine.proposers.base import Proposer
 from engine.proposers.model import ModelProposer
@@ -21,8 +22,7 @@ log = logging.getLogger("unmask.api")
 
 def main(options: ProposerOptions) -> None:
     sources = _sources(options)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("unmask").setLevel(options.log_level.upper())
+    start_logging(options.log_level)
     # A line for each proposal would be hundreds a second.
     logging.getLogger("unmask.requests").disabled = options.log_level != "debug"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

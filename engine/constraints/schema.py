@@ -170,7 +170,9 @@ class _Simplifier:
         }
 
     def array(self, schema: Schema, refs: tuple[str, ...], depth: int) -> Schema:
-        limits: Schema = {key: int(schema[key]) for key in ("minItems", "maxItems") if key in schema}
+        limits: Schema = {
+            key: int(schema[key]) for key in ("minItems", "maxItems") if key in schema
+        }
         least, most = limits.get("minItems", 0), limits.get("maxItems", 2**63)
         if least > most:
             raise InvalidRequest("minItems is above maxItems")

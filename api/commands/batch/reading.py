@@ -13,12 +13,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from api.bodies import _without_conflicts
 from api.commands.batch.rows import Json, Row
 from api.commands.batch.tables import Table, find_header
 from api.commands.options import BatchOptions
 from engine import InvalidRequest
-from engine.kinds import show
+from engine.kinds import show, without_conflicts
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _NOT_TEXT = {
@@ -108,7 +107,7 @@ def _guess_format(head: str, options: BatchOptions) -> str:
 
 def _object(line: str) -> Json:
     try:
-        value = json.loads(line, object_pairs_hook=_without_conflicts)
+        value = json.loads(line, object_pairs_hook=without_conflicts)
     except json.JSONDecodeError as error:
         problem = f"is not valid JSON: {error.msg} (column {error.colno})"
     except InvalidRequest:

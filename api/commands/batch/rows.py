@@ -66,7 +66,7 @@ class Task:
         if not self._call:
             return reply.text
         echoed = str(self.choices[index].prompt) if self._call.echo else ""
-        return echoed + reply.text
+        return echoed + self._call.answer(reply)
 
 
 def _seeded(fields: Json, number: int, base_seed: int) -> Json:

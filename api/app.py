@@ -9,7 +9,7 @@ import sys
 
 from flask import Flask
 
-from api import errors, guards, native_routes, openai_routes
+from api import errors, guards, native_routes, openai_routes, playground
 from api.disconnects import DisconnectWatcher
 from api.metrics import Metrics
 from api.settings import ServerOptions, read_options
@@ -26,6 +26,7 @@ def build_app(engine: LLMEngine, options: ServerOptions) -> Flask:
     app.before_request(guards.check_request)
     app.after_request(guards.add_headers)
     app.register_error_handler(Exception, errors.respond)
+    app.register_blueprint(playground.routes)
     app.register_blueprint(native_routes.routes)
     app.register_blueprint(openai_routes.routes)
     return app

@@ -14,7 +14,7 @@ from api.state import state_of
 
 SOCKET_TIMEOUT_SECONDS = 60  # a client that neither sends nor reads gives its thread back
 _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
-_OPEN_ROUTES = ("native.health", "native.index")
+_OPEN_ROUTES = ("native.health", "playground.page", "playground.file")
 
 
 def check_request() -> Response | None:

@@ -1,0 +1,112 @@
+// Which settings a model offers, and which values go together. It mirrors engine/resolution.py.
+
+const LONGEST = 2048;
+const RULES = {
+  steps: ["Steps", "An equal share of the block in each step."],
+  threshold: ["Threshold", "Every token that is at least this sure."],
+  factor: ["Factor", "More tokens at once, the surer they all are."],
+  entropy_bound: ["Entropy", "As many tokens as fit a budget of doubt."],
+};
+const ORDERS = {
+  low_confidence: "Most confident first",
+  entropy: "Lowest entropy first",
+  margin: "Widest margin first",
+  random: "Random",
+};
+const ORDERS_OF_RULE = {
+  steps: Object.keys(ORDERS),
+  threshold: ["low_confidence", "random"],
+  factor: ["low_confidence", "random"],
+  entropy_bound: ["low_confidence", "entropy"],
+};
+const CACHES = { dual: "Dual", prefix: "Prefix", none: "None" };
+
+const multiples = (unit, most) =>
+  Array.from({ length: Math.max(1, Math.floor(most / unit)) }, (_, index) => unit * (index + 1));
+const hundredths = (unit, most) => multiples(unit, most).map((value) => value / 100);
+const nearest = (values, wanted) =>
+  values.reduce((best, each) => (Math.abs(each - wanted) < Math.abs(best - wanted) ? each : best));
+const pick = (labels, names) => Object.fromEntries(names.map((name) => [name, labels[name]]));
+
+const LIMITS = {
+  threshold: ["Threshold", hundredths(1, 100), 0.9],
+  factor: ["Factor", hundredths(10, 400), 1],
+  entropy_bound: ["Entropy bound", [0, ...hundredths(5, 400)], 0.5],
+};
+
+/**
+ * The controls to show, and the request fields that they come to. `wishes` is what the person
+ * has set; each wish gets the nearest valid value. `gapTokens` is null except in an infill.
+ */
+export function resolve(model, wishes, gapTokens) {
+  const { defaults } = model;
+  const controls = [];
+  const fields = {};
+
+  function slider(name, label, values, usual = defaults[name]) {
+    const stops = [...new Set([...values, usual])].sort((a, b) => a - b);
+    return exactSlider(name, label, stops, wishes[name] ?? usual);
+  }
+  function exactSlider(name, label, values, wanted, more = {}) {
+    const value = (fields[name] = nearest(values, wanted));
+    controls.push({ kind: "slider", name, label, values, value, ...more });
+    return value;
+  }
+  function choice(kind, name, label, options, usual = defaults[name]) {
+    const value = [wishes[name], usual, ...Object.keys(options)].find((each) => each in options);
+    const control = { kind, name, label, options, value };
+    controls.push(control);
+    return control;
+  }
+
+  const isDiffusion = model.attention !== "causal";
+  const isInfill = gapTokens !== null;
+  // Half of the context is left for the prompt.
+  const room = Math.min(model.context_length, model.cache_tokens || Infinity) / 2;
+  const blockLengths = [4, 8, 16, 32, 64, 128].filter((length) => length <= room);
+  const block = isDiffusion ? slider("block_length", "Block length", blockLengths) : 16;
+  const usualLength = defaults.max_tokens ?? 128;
+  const lengths = multiples(block, Math.min(room, Math.max(LONGEST, usualLength)));
+  const length = isInfill
+    ? Math.max(1, gapTokens)
+    : exactSlider("max_tokens", "Max tokens", lengths, wishes.max_tokens ?? usualLength);
+  controls.reverse();
+
+  let isGreedyByDefault = false;
+  if (isDiffusion) {
+    const usualRule = Object.keys(RULES).findLast((name) => defaults[name] != null) ?? "steps";
+    const names = Object.fromEntries(Object.entries(RULES).map(([name, [text]]) => [name, text]));
+    const ruleControl = choice("segments", "rule", "Tokens to commit", names, usualRule);
+    const rule = ruleControl.value;
+    ruleControl.hint = RULES[rule][1];
+    if (rule === "steps") {
+      // The wish is kept as steps per token, so that it survives a change of length.
+      const share = wishes.steps ?? (defaults.steps ?? usualLength) / usualLength;
+      const counts = multiples(isInfill ? 1 : length / block, length);
+      exactSlider("steps", "Steps", counts, share * length, { per: length });
+    } else {
+      const [label, values, usual] = LIMITS[rule];
+      slider(rule, label, values, defaults[rule] ?? usual);
+    }
+
+    const orders = pick(ORDERS, ORDERS_OF_RULE[rule]);
+    fields.remasking = choice("menu", "remasking", "Order", orders).value;
+    const caches = pick(CACHES, model.cache_tokens ? Object.keys(CACHES) : ["none"]);
+    fields.cache = choice("segments", "cache", "Cache", caches).value;
+    // Dream's low temperature goes with its own order. It would let every token pass a threshold.
+    isGreedyByDefault = rule !== "steps" && !ORDERS_OF_RULE.threshold.includes(defaults.remasking);
+  }
+
+  const heat = isGreedyByDefault ? 0 : defaults.temperature;
+  const isSampled = slider("temperature", "Temperature", [0, ...hundredths(5, 200)], heat) > 0;
+  if (isSampled) {
+    slider("top_p", "Top p", hundredths(1, 100));
+    slider("top_k", "Top k (0 is all)", [0, 1, 2, 5, 10, 20, 50, 100, 200]);
+  }
+  if (isSampled || fields.remasking === "random") {
+    const value = wishes.seed ?? "";
+    controls.push({ kind: "digits", name: "seed", label: "Seed", value, placeholder: "random" });
+    if (value) fields.seed = Number(value);
+  }
+  return { controls, fields };
+}

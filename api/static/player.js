@@ -1,0 +1,110 @@
+// Steps through a reply: as it arrives, slowly enough to be seen, and again afterwards.
+
+import { Canvas, percent } from "./canvas.js";
+import { paintTrack } from "./dom.js";
+
+const WHOLE_MS = 3000; // about how long a reply takes to play
+const SLOWEST_MS = 380;
+const FASTEST_MS = 30;
+
+export class Player {
+  #tokens = [];
+  #stops = [0]; // the steps that change the text; others commit only end tokens
+  #step = 0;
+  #timer = null;
+  #isLive = true;
+  #isPlaying = true;
+  #isPaced = !matchMedia("(prefers-reduced-motion: reduce)").matches;
+  #pointed = null;
+
+  constructor(card) {
+    this.bar = card.querySelector(".player");
+    this.button = card.querySelector(".play");
+    this.slider = card.querySelector("input");
+    this.position = card.querySelector(".position");
+    this.detail = card.querySelector(".detail");
+    this.canvas = new Canvas(card.querySelector(".canvas"), (token) => {
+      this.#pointed = token;
+      this.#draw();
+    });
+    this.button.addEventListener("click", () => (this.#isPlaying ? this.#pause() : this.#play()));
+    this.slider.addEventListener("input", () => {
+      this.#step = Number(this.slider.value);
+      this.#pause();
+    });
+  }
+
+  get #last() {
+    return this.#stops.at(-1);
+  }
+
+  update(tokens) {
+    this.#tokens = tokens;
+    const steps = tokens.filter((token) => token.text).map((token) => token.step);
+    this.#stops = [...new Set([0, ...steps])].sort((a, b) => a - b);
+    const skips = this.#isPlaying && !this.#isPaced;
+    this.#step = skips ? this.#last : Math.min(this.#step, this.#last);
+    this.#schedule();
+  }
+
+  /** No more tokens will come. With `atOnce`, what is still to be played is skipped. */
+  end(atOnce) {
+    this.#isLive = false;
+    if (atOnce && this.#isPlaying) this.#step = this.#last;
+    this.#schedule();
+  }
+
+  #play() {
+    if (this.#step === this.#last && !this.#isLive) this.#step = 0;
+    this.#isPlaying = this.#isPaced = true;
+    this.#schedule();
+  }
+
+  #pause() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    this.#isPlaying = false;
+    this.#draw();
+  }
+
+  #schedule() {
+    if (this.#step === this.#last && !this.#isLive) return this.#pause();
+    if (this.#isPlaying && this.#step < this.#last && this.#timer === null) {
+      const ms = Math.min(SLOWEST_MS, WHOLE_MS / this.#stops.length);
+      const stride = Math.ceil(FASTEST_MS / ms);
+      this.#timer = setTimeout(() => {
+        const ahead = this.#stops.filter((step) => step > this.#step);
+        this.#step = ahead[stride - 1] ?? this.#last;
+        this.#timer = null;
+        this.#schedule();
+      }, ms * stride);
+    }
+    this.#draw();
+  }
+
+  #draw() {
+    this.canvas.draw(this.#tokens, this.#step);
+    this.bar.hidden = this.#last === 0 && !(this.#isLive && this.#tokens.length);
+    this.bar.classList.toggle("playing", this.#isPlaying);
+    const isAtEnd = this.#step === this.#last;
+    this.button.ariaLabel = this.#isPlaying ? "Pause" : isAtEnd ? "Replay" : "Play";
+    this.slider.max = this.#last;
+    this.slider.value = this.#step;
+    paintTrack(this.slider);
+    this.position.textContent = `Step ${this.#step} of ${this.#last}`;
+    this.slider.ariaValueText = `${this.position.textContent}. ${this.#describeStep()}`;
+    this.detail.textContent = this.#pointed?.step ? describe(this.#pointed) : this.#describeStep();
+  }
+
+  #describeStep() {
+    if (this.#step === 0) return "Nothing is committed yet";
+    const fresh = this.#tokens.filter((token) => token.step === this.#step && token.text);
+    if (fresh.length === 0) return "This step adds no text";
+    const least = percent(Math.min(...fresh.map((token) => token.confidence)));
+    if (fresh.length === 1) return `This step: ${JSON.stringify(fresh[0].text)}, ${least} sure`;
+    return `This step: ${fresh.length} tokens, at least ${least} sure`;
+  }
+}
+
+const describe = ({ text, confidence, step }) =>
+  `${JSON.stringify(text)}: ${percent(confidence)} sure, in step ${step}`;

@@ -1,0 +1,102 @@
+// All that the page sends. Paths are relative, so that it works under a proxy's prefix.
+
+const KEY = "unmask-api-key";
+let key = "";
+try {
+  key = sessionStorage.getItem(KEY) ?? "";
+} catch {
+  // With storage blocked, the key lasts until the page is reloaded.
+}
+
+export class ServerError extends Error {
+  /** `status` is 0 when there was no answer, or the error came within a stream. */
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const hasKey = () => key !== "";
+
+export function setKey(value) {
+  key = value;
+  try {
+    sessionStorage.setItem(KEY, value);
+  } catch {
+    // As above.
+  }
+}
+
+async function call(path, options = {}) {
+  const headers = { "Content-Type": "application/json" };
+  if (key) headers.Authorization = `Bearer ${key}`;
+  try {
+    return await fetch(path, { ...options, headers, cache: "no-store" });
+  } catch {
+    throw new ServerError("the server cannot be reached");
+  }
+}
+
+export async function health() {
+  try {
+    const report = await (await call("health")).json();
+    if (typeof report.status === "string") return report;
+  } catch {
+    // No answer, or a proxy's own error page.
+  }
+  return { status: "unreachable", error: "The page keeps trying." };
+}
+
+/** `/health` is open to all, so it cannot tell. */
+export async function isLocked() {
+  const response = await call("v1/models").catch(() => null);
+  return response?.status === 401;
+}
+
+/** Yields a request's events, up to and including `final`. */
+export async function* stream(path, request, signal) {
+  const body = JSON.stringify({ ...request, stream: true, token_details: true });
+  const response = await call(path, { method: "POST", body, signal });
+  if (!response.ok) {
+    const refusal = await response.json().catch(() => null);
+    throw new ServerError(refusal?.error?.message ?? "the request was refused", response.status);
+  }
+  let isComplete = false;
+  for await (const line of lines(response.body)) {
+    if (!line.startsWith("data: {")) continue;
+    const event = JSON.parse(line.slice("data: ".length));
+    if (event.event === "error") throw new ServerError(event.message);
+    isComplete ||= event.event === "final";
+    yield event;
+  }
+  if (!isComplete) throw new ServerError("the connection was lost before the reply ended");
+}
+
+async function* lines(body) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const whole = (rest + value).split("\n");
+    rest = whole.pop();
+    yield* whole;
+  }
+}
+
+/** Whether the server took the abort. If so, the stream still ends with its figures. */
+export async function abort(id) {
+  const path = `requests/${encodeURIComponent(id)}`;
+  const response = await call(path, { method: "DELETE" }).catch(() => null);
+  return Boolean(response?.ok);
+}
+
+/** The request as a shell command. It names the key's variable, and never holds the key. */
+export function asCurl(path, request) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  return [
+    `curl ${quote(new URL(path, document.baseURI).href)}`,
+    ...(key ? ['-H "Authorization: Bearer $UNMASK_API_KEY"'] : []),
+    `-d ${quote(JSON.stringify(request))}`,
+  ].join(" \\\n  ");
+}

@@ -1,0 +1,108 @@
+// Draws the controls that decoding.js offers, and remembers what the person sets.
+
+import { resolve } from "./decoding.js";
+import { byId, element, paintTrack } from "./dom.js";
+
+export class Settings {
+  #model = null;
+  #gapTokens = null;
+  #wishes = {};
+  #widgets = new Map();
+
+  constructor() {
+    byId("reset").addEventListener("click", () => {
+      this.#wishes = {};
+      this.#draw();
+    });
+  }
+
+  /** `gapTokens` is how many tokens an infill has to write, and null in a chat. */
+  adapt(model, gapTokens) {
+    this.#model = model;
+    this.#gapTokens = gapTokens;
+    this.#draw();
+  }
+
+  fields() {
+    return resolve(this.#model, this.#wishes, this.#gapTokens).fields;
+  }
+
+  #draw() {
+    if (!this.#model) return;
+    const nodes = resolve(this.#model, this.#wishes, this.#gapTokens).controls.map((control) => {
+      const key = [control.name, ...Object.keys(control.options ?? {})].join();
+      if (!this.#widgets.has(key)) {
+        const wish = (value) => {
+          this.#wishes[control.name] = value;
+          this.#draw();
+        };
+        this.#widgets.set(key, WIDGETS[control.kind](control, wish));
+      }
+      const widget = this.#widgets.get(key);
+      widget.show(control);
+      return widget.node;
+    });
+    // Nodes that stay are not moved, which would end a drag and drop the focus.
+    const parent = byId("controls");
+    for (const node of [...parent.children]) if (!nodes.includes(node)) node.remove();
+    nodes.forEach((node, index) => {
+      if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+    });
+  }
+}
+
+function labelled({ name, label }, input, ...beside) {
+  input.id = `set-${name}`;
+  const caption = element("label", { htmlFor: input.id }, label);
+  return element("div", { className: `control ${name}` }, caption, ...beside, input);
+}
+
+const WIDGETS = {
+  // It moves over the indices of the valid values, so there is nothing between them to choose.
+  slider(control, wish) {
+    const input = element("input", { type: "range", min: 0 });
+    const shown = element("span", { className: "value" });
+    input.addEventListener("input", () => wish(control.values[input.value] / (control.per ?? 1)));
+    return {
+      node: labelled(control, input, shown),
+      show(now) {
+        control = now;
+        input.max = now.values.length - 1;
+        input.value = now.values.indexOf(now.value);
+        input.ariaValueText = shown.textContent = String(now.value);
+        paintTrack(input);
+      },
+    };
+  },
+
+  segments({ name, label, options }, wish) {
+    const radios = Object.keys(options).map((value) =>
+      element("input", { type: "radio", name, value, onchange: () => wish(value) }),
+    );
+    const labels = radios.map((radio) => element("label", {}, radio, options[radio.value]));
+    const hint = element("p", { className: "hint" });
+    const row = element("div", { className: "segments" }, ...labels);
+    const legend = element("legend", {}, label);
+    return {
+      node: element("fieldset", { className: `control ${name}` }, legend, row, hint),
+      show(now) {
+        for (const radio of radios) radio.checked = radio.value === now.value;
+        hint.textContent = now.hint ?? "";
+      },
+    };
+  },
+
+  menu(control, wish) {
+    const options = Object.entries(control.options).map(([value, text]) => new Option(text, value));
+    const select = element("select", { onchange: () => wish(select.value) }, ...options);
+    return { node: labelled(control, select), show: (now) => (select.value = now.value) };
+  },
+
+  digits(control, wish) {
+    // Fifteen digits are exact in JavaScript.
+    const input = element("input", { inputMode: "numeric", maxLength: 15, autocomplete: "off" });
+    input.placeholder = control.placeholder;
+    input.addEventListener("input", () => wish(input.value.replace(/\D/g, "")));
+    return { node: labelled(control, input), show: (now) => (input.value = now.value) };
+  },
+};

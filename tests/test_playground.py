@@ -9,7 +9,8 @@ import subprocess
 
 import pytest
 
-from tests.harness import FIXTURES, Server, wait_for
+from engine.params import DECODING_FIELDS, FIELDS
+from tests.harness import Server, wait_for
 
 try:
     from playwright.sync_api import expect, sync_playwright
@@ -316,12 +317,16 @@ def test_any_setting_of_the_controls_is_a_valid_request(visit, mock):
     assert sent >= {"steps", "threshold", "factor", "entropy_bound", "top_p", "seed"}
 
 
-def test_a_causal_model_gets_no_diffusion_settings_and_no_infill(visit):
-    with Server("--model", FIXTURES / "random-qwen3", "--device", "cpu") as server:
-        page = visit(server)
+def test_a_causal_model_gets_no_diffusion_settings_and_no_infill(visit, mock):
+    applies = [name for name in DECODING_FIELDS if "causal" in FIELDS[name]["attention"]]
+    health = mock.health()
+    health |= {"attention": "causal", "defaults": {n: health["defaults"][n] for n in applies}}
+    page = visit(
+        mock, prepare=lambda page: page.route("**/health", lambda r: r.fulfill(json=health))
+    )
+    with page.expect_request("**/generate") as request:
         send(page, "hello")
-        expect(last_reply(page).locator(".figures")).to_contain_text("tokens/s")
-        expect(page.get_by_role("radio")).to_have_count(0)
-        page.get_by_role("tab", name="Infill").click()
-        expect(page.get_by_role("tabpanel")).to_contain_text("cannot infill")
-        expect(button(page, "Fill")).to_be_hidden()
+    assert set(request.value.post_data_json) & set(DECODING_FIELDS) == {"max_tokens", "temperature"}
+    page.get_by_role("tab", name="Infill").click()
+    expect(page.get_by_role("tabpanel")).to_contain_text("cannot infill")
+    expect(button(page, "Fill")).to_be_hidden()

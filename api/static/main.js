@@ -24,8 +24,9 @@ function onStatus(health, isReady) {
   }
   for (const tab of Object.values(tabs)) tab.panel.setReady(isReady && tab.suits(model));
   // On a phone, the focus would bring up the keyboard over the examples.
-  if (isReady && !wasReady && matchMedia("(pointer: fine)").matches) {
-    if (document.activeElement.matches("body, #key-form *")) tabs[current].panel.inputs.message.focus();
+  const hasKeys = matchMedia("(pointer: fine)").matches;
+  if (isReady && !wasReady && hasKeys && document.activeElement.matches("body, #key-form *")) {
+    tabs[current].panel.inputs.message.focus();
   }
   wasReady = isReady;
 }

@@ -6,6 +6,7 @@ import { paintTrack } from "./dom.js";
 const WHOLE_MS = 3000; // about how long a reply takes to play
 const SLOWEST_MS = 380;
 const FASTEST_MS = 30;
+const LAG_MS = 400; // how far it may trail a reply that is still arriving
 
 export class Player {
   #tokens = [];
@@ -36,6 +37,10 @@ export class Player {
 
   get #last() {
     return this.#stops.at(-1);
+  }
+
+  get #ahead() {
+    return this.#stops.filter((step) => step > this.#step);
   }
 
   update(tokens) {
@@ -70,11 +75,11 @@ export class Player {
   #schedule() {
     if (this.#step === this.#last && !this.#isLive) return this.#pause();
     if (this.#isPlaying && this.#step < this.#last && this.#timer === null) {
-      const ms = Math.min(SLOWEST_MS, WHOLE_MS / this.#stops.length);
+      const even = this.#isLive ? LAG_MS / this.#ahead.length : WHOLE_MS / this.#stops.length;
+      const ms = Math.min(SLOWEST_MS, even);
       const stride = Math.ceil(FASTEST_MS / ms);
       this.#timer = setTimeout(() => {
-        const ahead = this.#stops.filter((step) => step > this.#step);
-        this.#step = ahead[stride - 1] ?? this.#last;
+        this.#step = this.#ahead[stride - 1] ?? this.#last;
         this.#timer = null;
         this.#schedule();
       }, ms * stride);

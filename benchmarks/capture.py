@@ -37,7 +37,14 @@ class Film:
 
     def save(self, path: Path) -> None:
         first, *rest = self.frames
-        first.save(path, save_all=True, append_images=rest, duration=self.durations, lossless=True)
+        first.save(
+            path,
+            save_all=True,
+            append_images=rest,
+            duration=self.durations,
+            lossless=True,
+            minimize_size=True,
+        )
 
 
 def perform(page: Page) -> Film:
@@ -64,8 +71,9 @@ def main() -> None:
     if chromium is None:
         sys.exit("put chromium on PATH, or its path in CHROMIUM")
     with Server("serve", "--model", "demo") as server, sync_playwright() as playwright:
+        server.post({"prompt": "Hello"})  # the first request is slower than the rest
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1000, "height": 600}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1000, "height": 630}, device_scale_factor=1.5)
         page.clock.install(time=0)
         page.goto(f"http://localhost:{server.port}/")
         page.clock.pause_at(3600)

@@ -19,6 +19,7 @@ except ImportError:
 
 COUNT, COUNTED = "Count from 3 to 12.", "3, 4, 5, 6, 7, 8, 9, 10, 11, 12"
 HTML = """<img src=x onerror="document.title='ran'"><script>alert(1)</script> <b>it's</b> &amp;"""
+KEY = {"Authorization": "Bearer secret"}
 WORDS = " ".join(["word"] * 120)
 
 
@@ -104,7 +105,7 @@ def test_the_page_and_its_files_need_no_key_and_carry_a_strict_policy(slow):
         policy = response.headers["Content-Security-Policy"]
         assert "default-src 'none'" in policy and "unsafe" not in policy
     for name in ("absent.js", "..%2Fapp.py"):
-        assert slow.call("GET", f"/static/{name}").status_code in (401, 404)
+        assert slow.call("GET", f"/static/{name}", headers=KEY).status_code == 404
 
 
 def test_a_chat_shows_the_servers_tokens_and_figures(visit, demo):
@@ -176,8 +177,7 @@ def test_stop_aborts_the_request_and_keeps_the_canvas(visit, slow, how):
     assert card.locator(".token").count() > 0
     expect(button(page, "Send")).to_be_enabled()
     path = f"/requests/{response.value.headers['x-request-id']}"
-    key = {"Authorization": "Bearer secret"}
-    wait_for(lambda: slow.call("GET", path, headers=key).json()["status"] == "cancelled")
+    wait_for(lambda: slow.call("GET", path, headers=KEY).json()["status"] == "cancelled")
 
 
 def test_infill_writes_only_the_gap(visit, demo):

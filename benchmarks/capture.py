@@ -73,7 +73,7 @@ def main() -> None:
     with Server("serve", "--model", "demo") as server, sync_playwright() as playwright:
         server.post({"prompt": "Hello"})  # the first request is slower than the rest
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1000, "height": 630}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1080, "height": 616}, device_scale_factor=1.5)
         page.clock.install(time=0)
         page.goto(f"http://localhost:{server.port}/")
         page.clock.pause_at(3600)

@@ -197,6 +197,22 @@ def test_infill_writes_only_the_gap(visit, demo):
     assert card.locator(".token").all_text_contents() == ["5", ",", "6"]
 
 
+def test_a_format_binds_the_reply_and_a_broken_one_is_refused(visit, demo):
+    page = visit(demo, expects=[400])
+    page.get_by_role("radio", name="Regex").check()
+    page.get_by_role("textbox", name="Regex").fill("yes|no")
+    send(page, COUNT)
+    assert last_reply(page).locator(".canvas").text_content() in ("yes", "no")
+
+    page.get_by_role("radio", name="JSON Schema").check()
+    send(page, "Write JSON: Ada is 36 years old and lives in Oslo.")
+    assert json.loads(last_reply(page).locator(".canvas").text_content())["name"] == "Ada"
+    page.get_by_role("textbox", name="JSON Schema").fill("{")
+    expect(page.get_by_role("status")).to_contain_text("This is not JSON")
+    send(page, COUNT)
+    expect(page.get_by_role("alert")).to_contain_text("json_schema")
+
+
 def test_an_error_shows_the_servers_message_and_can_be_retried(visit, mock):
     page = visit(mock, expects=[400])
     send(page, "a " * 4000)
@@ -298,7 +314,7 @@ def test_any_setting_of_the_controls_is_a_valid_request(visit, mock):
     expect(button(page, "Send")).to_be_enabled()
     scramble = """draws => {
         for (const [which, where] of draws) {
-            const inputs = document.querySelectorAll("#controls :is(input, select)");
+            const inputs = document.querySelectorAll("aside input:not([name=format]), select");
             const input = inputs[Math.floor(which * inputs.length)];
             if (input.type === "radio") input.checked = true;
             else if (input.options) input.selectedIndex = Math.floor(where * input.length);

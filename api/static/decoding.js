@@ -20,6 +20,19 @@ const ORDERS_OF_RULE = {
   entropy_bound: ["low_confidence", "entropy"],
 };
 const CACHES = { dual: "Dual", prefix: "Prefix", none: "None" };
+const FORMATS = { text: "Any text", json_schema: "JSON Schema", regex: "Regex" };
+const SAMPLES = {
+  json_schema: `{
+  "type": "object",
+  "properties": {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "city": {"type": "string"}
+  },
+  "required": ["name", "age"]
+}`,
+  regex: String.raw`\d+(, \d+)*`,
+};
 
 const multiples = (unit, most) =>
   Array.from({ length: Math.max(1, Math.floor(most / unit)) }, (_, index) => unit * (index + 1));
@@ -108,5 +121,23 @@ export function resolve(model, wishes, gapTokens) {
     controls.push({ kind: "digits", name: "seed", label: "Seed", value, placeholder: "random" });
     if (value) fields.seed = Number(value);
   }
+
+  const format = isInfill ? "text" : choice("segments", "format", "Format", FORMATS, "text").value;
+  if (format !== "text") {
+    const value = wishes[format] ?? SAMPLES[format];
+    const { field, problem } = readFormat(format, value);
+    controls.push({ kind: "code", name: format, label: FORMATS[format], value, problem });
+    fields[format] = field;
+  }
   return { controls, fields };
+}
+
+/** What cannot be read is sent as it is, to be refused: a reply must not ignore it in silence. */
+function readFormat(format, text) {
+  if (format === "regex") return { field: text, problem: text ? "" : "Write a pattern." };
+  try {
+    return { field: JSON.parse(text) ?? text, problem: "" };
+  } catch (error) {
+    return { field: text, problem: `This is not JSON: ${error.message}` };
+  }
 }

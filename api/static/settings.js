@@ -98,6 +98,20 @@ const WIDGETS = {
     return { node: labelled(control, select), show: (now) => (select.value = now.value) };
   },
 
+  code({ label }, wish) {
+    const input = element("textarea", { ariaLabel: label, spellcheck: false });
+    const problem = element("p", { className: "hint problem", role: "status" });
+    input.addEventListener("input", () => wish(input.value));
+    return {
+      node: element("div", { className: "control" }, input, problem),
+      show(now) {
+        if (input.value !== now.value) input.value = now.value;
+        input.ariaInvalid = Boolean(now.problem);
+        problem.textContent = now.problem;
+      },
+    };
+  },
+
   digits(control, wish) {
     // Fifteen digits are exact in JavaScript.
     const input = element("input", { inputMode: "numeric", maxLength: 15, autocomplete: "off" });

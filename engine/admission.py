@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.errors import InvalidRequest
 from engine.messages import OPEN, Job, ModelInfo, ScoreJob
-from engine.params import DEFAULT_MAX_TOKENS, FIELDS
+from engine.params import DEFAULT_BLOCK_LENGTH, DEFAULT_MAX_TOKENS, FIELDS
 from engine.tokenizer import Candidates, Prompt
 
 _MOST_GUIDED_ROWS = 256  # the search needs all of a block's logits at once
@@ -59,7 +59,7 @@ def make_score_job(
         _check_ids(f"continuations[{index}]", ids, info)
     longest = len(texts.prompt) + max(map(len, texts.continuations)) + len(texts.closing)
     _check_fit("continuations", longest, *_limit("none", info))
-    block_length = info.defaults.get("block_length", FIELDS["block_length"]["fallback"])
+    block_length = info.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
     return ScoreJob(
         key,
         **vars(texts),

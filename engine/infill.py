@@ -10,8 +10,9 @@ from typing import Any
 from engine.messages import OPEN
 from engine.transcript import Passage, Transcript
 
-# (a given text, whether a gap follows it) -> its tokens, and the end that they leave unspelled
-EncodePart = Callable[[str, bool], tuple[Sequence[int], str]]
+# (a given text, whether a gap follows it, whether it is the first) ->
+# its tokens, and the end that they leave unspelled
+EncodePart = Callable[[str, bool, bool], tuple[Sequence[int], str]]
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,11 @@ def lay_out(parts: Sequence[Any], encode: EncodePart, closing: Sequence[int] = (
             text = "".join(run)
             continue
         for part in run:
-            given, lent = encode(text, True)
+            given, lent = encode(text, True, not ids)
             ids += [*given, *[OPEN] * part["tokens"]]
             gaps.append(Gap(text, slice(len(ids) - part["tokens"], len(ids)), lent))
             text = ""
-    ids += encode(text, False)[0]
+    ids += encode(text, False, False)[0]
     return Template((*ids, *closing), len(ids), tuple(gaps), text)
 
 

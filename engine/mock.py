@@ -35,7 +35,7 @@ class MockTokenizer:
 
         ids, echoed = _read_prompt(params)
         if params["parts"]:
-            template = lay_out(params["parts"], lambda text, _: (learn(_words(text)), ""))
+            template = lay_out(params["parts"], lambda text, *_: (learn(_words(text)), ""))
             script = [END_ID if token == OPEN else token for token in template.ids]
             for gap in template.gaps:
                 (script[gap.at.start],) = learn(["mock"])

@@ -20,7 +20,7 @@ REQUEST_ID = matching(
 )
 
 MOST_SCHEMA_BYTES = 2**17
-DEFAULT_MAX_TOKENS = 128
+DEFAULT_MAX_TOKENS, DEFAULT_BLOCK_LENGTH = 128, 32
 _DIFFUSION = ("full", "block")  # the kinds of attention, as in a model's family
 _ANY = (*_DIFFUSION, "causal")
 
@@ -74,7 +74,9 @@ class SamplingParams:
     )
 
     max_tokens: int | None = _decoding(COUNT, "Tokens to generate.")
-    block_length: int | None = _decoding(COUNT, "Positions decoded together.", 32, _DIFFUSION)
+    block_length: int | None = _decoding(
+        COUNT, "Positions decoded together.", DEFAULT_BLOCK_LENGTH, _DIFFUSION
+    )
     steps: int | None = _decoding(
         COUNT, "Steps for max_tokens tokens; by default one each.", only=_DIFFUSION
     )

@@ -103,7 +103,15 @@ class Tokenizer:
         if params["parts"]:
             ids, closing = self._open_prompt(params)
             closing = self._end_of_turn if is_chat else closing
-            return Prompt(ids, more, more, lay_out(params["parts"], self._encode_part, closing))
+            opens = is_chat or not params["prompt"]
+            template = lay_out(
+                params["parts"],
+                lambda text, before_gap, is_first: self._encode_part(
+                    text, before_gap, is_first and opens
+                ),
+                closing,
+            )
+            return Prompt(ids, more, more, template)
         if is_chat:
             return Prompt(self._encode_chat(as_messages(params)), self.decode, more)
         if isinstance(params["prompt"], tuple):
@@ -111,13 +119,13 @@ class Tokenizer:
         return Prompt(_encode(self._backend, params["prompt"], framed=True), more, more)
 
     def encode_candidates(self, params: Mapping[str, Any]) -> Candidates:
-        lent = ""
+        lent, opens = "", _is_chat(params) or not params["prompt"]
         if params["raw"] and isinstance(text := params["prompt"], str):
             lent = self._encode_part(text, before_gap=True)[1]
             params = {**params, "prompt": text.removesuffix(lent)}
         ids, closing = self._open_prompt(params)
         continuations = tuple(
-            each if isinstance(each, tuple) else self._encode_part(lent + each)[0]
+            each if isinstance(each, tuple) else self._encode_part(lent + each, opens=opens)[0]
             for each in params["continuations"]
         )
         return Candidates(ids, continuations, closing)
@@ -141,16 +149,23 @@ class Tokenizer:
             at + len(self._anchor) :
         ]
 
-    def _encode_part(self, text: str, before_gap: bool = False) -> tuple[tuple[int, ...], str]:
-        """Text in the middle of other text, less a last space that belongs to the next token."""
+    def _encode_part(
+        self, text: str, before_gap: bool = False, opens: bool = False
+    ) -> tuple[tuple[int, ...], str]:
+        """Part of a text, less a last space that belongs to the next token.
+
+        SentencePiece and WordPiece put a space before a text, which is right only if it `opens` one.
+        """
+        if opens and not text:
+            return (), self._decode_continuation(self._anchor).removesuffix("a")
         if before_gap and text.endswith(" "):
             # Unless the space joins what is before it, as some tokenizers' ", " does.
-            joined = self._encode_part(text + "0")[0][:-1]
+            joined = self._encode_part(text + "0", opens=opens)[0][:-1]
             if self._decode_continuation(joined) == text and self.decode(joined[-1:]).strip():
                 return joined, ""
-            return self._encode_part(text[:-1])[0], " "
+            return self._encode_part(text[:-1], opens=opens)[0], " "
         ids = _encode(self._literal, text)
-        if self._decode_continuation(ids) == " " + text:  # SentencePiece began it with a space
+        if self._decode_continuation(ids) == " " + text and not opens:
             line, after = _encode(self._literal, "\n"), _encode(self._literal, "\n" + text)
             ids = after[len(line) :] if after[: len(line)] == line else ids
         return ids, ""

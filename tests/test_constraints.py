@@ -241,7 +241,7 @@ def test_compiling_is_bounded_shared_and_stalls_nobody(threads, monkeypatch):
     assert len(set(threads.map(encode, ["ab+"] * 4))) == 1
     explosive = threads.submit(encode, "[ab]*a[ab]{30}")
     wait_for(lambda: len(runs) == 2)
-    assert encode("ab+").shortest == 2 and not explosive.done() and len(runs) == 2
+    assert encode("ab+").shortest == 1 and not explosive.done() and len(runs) == 2
     with pytest.raises(InvalidRequest, match=r"regex: it (is too large|did not compile)"):
         explosive.result()
 

@@ -4,7 +4,6 @@ import json
 import random
 
 import pytest
-from openai import OpenAI
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
@@ -32,7 +31,7 @@ def test_gaps_are_filled_from_both_sides(demo):
         demo, prompt="Count from 3 to 9.", parts=["3, 4, ", gap(3), ", 7, ", gap(1), ", 9"]
     )
     assert (reply["text"], reply["fills"]) == ("3, 4, 5, 6, 7, 8, 9", ["5, 6", "8"])
-    assert reply["usage"]["completion_tokens"] == reply["nfe"] == 4 or reply["nfe"] < 4
+    assert reply["usage"]["completion_tokens"] == 4 >= reply["nfe"]
     for name in ("Cleo", "Omar"):  # which only the text to the right gives
         parts = ["Once there was a shy fox named ", gap(1), f". {name} lived near the lake."]
         reply = infill(demo, prompt="Tell me a story about a fox.", parts=parts)
@@ -116,13 +115,13 @@ def test_text_around_a_gap_has_the_tokens_of_the_whole_sentence(tmp_path, kind):
 
 def test_completions_take_a_suffix(noise, mock):
     body = {"model": "any", "prompt": "def f(", "suffix": "):\n", "max_tokens": 4096}
-    with OpenAI(base_url=noise.url + "/v1", api_key="unused") as client:
-        reply = client.completions.create(**body)
-        streamed = "".join(
-            c.choices[0].text for c in client.completions.create(**body, stream=True)
-        )
+    reply = noise.post(body, "/v1/completions").json()
+    streamed = "".join(
+        chunk["choices"][0]["text"] for chunk in noise.stream(body, "/v1/completions")
+    )
     expected = infill(noise, parts=["def f(", gap(16), "):\n"])["fills"][0]
-    assert reply.choices[0].text == streamed == expected and reply.usage.completion_tokens == 16
+    assert reply["choices"][0]["text"] == streamed == expected
+    assert reply["usage"]["completion_tokens"] == 16
     short = noise.post(body | {"gap_tokens": 3}, "/v1/completions").json()
     assert short["usage"]["completion_tokens"] == 3
     assert (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from engine.messages import Job
+from engine.params import DEFAULT_BLOCK_LENGTH
 from engine.worker.drafters.base import Draft, Drafter, Wish
 from engine.worker.lane import Lane
 from engine.worker.lanes import make_lane
@@ -96,7 +97,7 @@ class ModelDrafter(_CachingDrafter):
     def _job(self, wish: Wish, tokens: Sequence[int]) -> Job:
         length = block = wish.length
         if self.family.attention == "block":
-            block = self.family.defaults["block_length"]
+            block = self.family.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
         steps = max(1, min(self.steps, length) * block // max(block, length))
         # Under the target's own noise, a causal drafter often draws the target's own sample.
         names = ("temperature", "top_p", "top_k", "seed") if self.mask_id is None else ()

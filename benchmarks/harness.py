@@ -20,6 +20,9 @@ import psutil
 
 Json = dict[str, Any]
 
+UNMASK = [sys.executable, "-c", "from api.cli import main; main()"]
+FLOAT32 = ("--device", "cpu", "--dtype", "float32")
+
 
 def workload(variant: int = 0) -> Json:
     """The standard request: 128 prompt tokens, 128 generated, blocks of 32, one token a step."""
@@ -84,7 +87,7 @@ class Client:
 
 class Server:
     def __init__(self, *flags: object, log_level: str = "warning") -> None:
-        command = [sys.executable, "-c", "from api.cli import main; main()", *map(str, flags)]
+        command = [*UNMASK, *map(str, flags)]
         began = time.perf_counter()
         self.process = subprocess.Popen(
             [*command, "--port", "0", "--log-level", log_level],

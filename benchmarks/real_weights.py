@@ -8,17 +8,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from benchmarks.checkpoints import SMOL
-from benchmarks.harness import Server, interleaved, machine
+from benchmarks.harness import FLOAT32, Server, interleaved, machine
+from benchmarks.prompts import OPEN_ENDED, TOPICS
 
 BERT = "answerdotai/ModernBERT-base"
-TOPICS = ("gravity", "a black hole", "photosynthesis", "a hash table", "the Roman Empire")
-FORMS = (
-    "What is {}?",
-    "Explain {} to a child.",
-    "Write a short poem about {}.",
-    "List three facts about {}.",
+ONE, TWO = {"tokens": 1}, {"tokens": 2}
+GAPPED = (
+    ["The capital of France is ", ONE, "."],
+    ["She opened the ", ONE, " and walked into the ", ONE, ", where her ", ONE, " was cooking ", ONE, "."],
+    [ONE, " boils at 100 ", TWO, " and freezes at ", ONE, "."],
 )
-FLOAT32 = ("--device", "cpu", "--dtype", "float32")
 
 
 @torch.inference_mode()
@@ -45,7 +44,7 @@ def causal() -> None:
             interleaved(
                 {"transformers": partial(theirs, prompt), "unmask": partial(ours, prompt)}, 1
             )
-            for prompt in ["Warm up.", *(form.format(topic) for form in FORMS for topic in TOPICS)]
+            for prompt in ["Warm up.", *OPEN_ENDED]
         ][1:]
     rates = {
         name: sum(map(len, ids[1:])) / sum(t[name] for t in times) for name, ids in replies.items()
@@ -86,6 +85,8 @@ def masked() -> None:
             )
             if opening is openings[0]:
                 print(f"{opening!r} -> {reply['full_text']!r}")
+        for parts in GAPPED:
+            print(f"{parts} -> {server.post({'parts': parts}, '/infill')['text']!r}")
     print(f"{BERT}: {same} of {4 * len(openings)} predictions at masks are equal")
 
 

@@ -154,7 +154,7 @@ class Tokenizer:
     ) -> tuple[tuple[int, ...], str]:
         """Part of a text, less a last space that belongs to the next token.
 
-        SentencePiece and WordPiece put a space before a text, which is right only if it `opens` one.
+        SentencePiece puts a space before it, which is right only if it `opens` the text.
         """
         if opens and not text:
             return (), self._decode_continuation(self._anchor).removesuffix("a")

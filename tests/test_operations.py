@@ -41,7 +41,7 @@ def routes():
 def test_the_key_guards_all_but_health_and_the_front_page(guarded, method, path):
     for headers in ({}, {"Authorization": "Bearer sécret"}, {"Authorization": "secret"}):
         status = guarded.call(method, path, headers=headers).status_code
-        assert status == (200 if path in ("/", "/health") else 401)
+        assert status == {"/": 200, "/health": 200, "/static/{name}": 404}.get(path, 401)
     assert guarded.call(method, path, headers=KEY).status_code != 401
 
 
@@ -112,7 +112,7 @@ def test_metrics_count_what_was_served():
 def test_openapi_lists_every_route_and_field_and_its_examples_work(mock):
     paths = mock.call("GET", "/openapi.json").json()["paths"]
     listed = {(m.upper(), path) for path, item in paths.items() for m in item if m != "parameters"}
-    assert listed == set(routes()) - {("GET", "/")}
+    assert listed == set(routes()) - {("GET", "/"), ("GET", "/static/{name}")}
     for path, item in paths.items():
         if "post" not in item:
             continue

@@ -15,7 +15,17 @@ BERT = "answerdotai/ModernBERT-base"
 ONE, TWO = {"tokens": 1}, {"tokens": 2}
 GAPPED = (
     ["The capital of France is ", ONE, "."],
-    ["She opened the ", ONE, " and walked into the ", ONE, ", where her ", ONE, " was cooking ", ONE, "."],
+    [
+        "She opened the ",
+        ONE,
+        " and walked into the ",
+        ONE,
+        ", where her ",
+        ONE,
+        " was cooking ",
+        ONE,
+        ".",
+    ],
     [ONE, " boils at 100 ", TWO, " and freezes at ", ONE, "."],
 )
 

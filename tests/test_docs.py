@@ -1,14 +1,19 @@
 """The docs name all of the public surface, and their links lead somewhere."""
 
 import dataclasses
+import json
 import re
 
 import pytest
 
 import engine
+from api.commands.options import BatchOptions, GenerateOptions
+from api.commands.proposer_options import ProposerOptions
 from api.settings import ServerOptions
 from benchmarks.options import BenchOptions
+from engine.adaptive_config import check_config
 from engine.options import EngineOptions
+from engine.worker.controller import AdaptiveController
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,18 +23,30 @@ def names(*tables):
     return [field.name for table in tables for field in dataclasses.fields(table)]
 
 
+def flags(*tables):
+    fields = (field for table in tables for field in dataclasses.fields(table))
+    return [f"--{f.name}".replace("_", "-") for f in fields if not f.metadata.get("positional")]
+
+
 def missing(page, words):
     text = (ROOT / "docs" / page).read_text()
     return [word for word in words if not re.search(rf"`{word}\b", text)]
 
 
 def test_every_field_flag_and_name_is_documented():
-    flags = [
-        f"--{name}".replace("_", "-") for name in names(EngineOptions, ServerOptions, BenchOptions)
-    ]
-    assert missing("configuration.md", flags) == []
+    assert missing("configuration.md", flags(EngineOptions, ServerOptions, BenchOptions)) == []
+    assert missing("terminal.md", flags(GenerateOptions)) == []
+    assert missing("batch.md", flags(BatchOptions)) == []
+    assert missing("drafting.md", flags(ProposerOptions)) == []
+    assert missing("structure.md", names(engine.ScoreParams, engine.Scores, engine.Score)) == []
     assert missing("api.md", names(engine.SamplingParams, engine.Reply, engine.Snapshot)) == []
     assert missing("python.md", engine.__all__) == []
+
+
+def test_the_adaptive_config_that_is_shown_is_the_built_in_one():
+    shown = re.search(r"```json(.*?)```", (ROOT / "docs" / "drafting.md").read_text(), re.DOTALL)[1]
+    ours, theirs = AdaptiveController(), AdaptiveController(check_config("it", json.loads(shown)))
+    assert ours.slots == theirs.slots
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

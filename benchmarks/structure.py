@@ -1,0 +1,94 @@
+"""Constraints and scores: whether every reply is valid, what that costs, and how scores rank."""
+
+from __future__ import annotations
+
+import json
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle, islice
+
+from jsonschema import Draft202012Validator
+
+from benchmarks.checkpoints import smol_llada
+from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, workload
+from benchmarks.schemas import SCHEMAS
+from model.demo import tasks
+
+
+def validity(name: str, server: Server, rules: list[Json]) -> None:
+    compiling = []
+    for schema in SCHEMAS.values():
+        began = time.perf_counter()
+        timings = server.post({"prompt": [9], "json_schema": schema, "max_tokens": 64, "steps": 2})[
+            "timings"
+        ]
+        compiling.append(time.perf_counter() - began - timings["generate_s"])
+    rng = random.Random(0)
+    requests = [
+        {"prompt": tasks.to_json(rng)[0], "json_schema": schema, "max_tokens": 64, "seed": seed}
+        | {"temperature": rng.choice([0, 1]), **rng.choice(rules)}
+        for seed, schema in enumerate(islice(cycle(SCHEMAS.values()), 9 * len(SCHEMAS)))
+    ]
+    with ThreadPoolExecutor(8) as pool:
+        texts = [reply["text"] for reply in pool.map(server.post, requests)]
+    valid = sum(
+        Draft202012Validator(body["json_schema"]).is_valid(json.loads(text))
+        for body, text in zip(requests, texts, strict=True)
+    )
+    print(
+        f"{name}: {valid} of {len(texts)} replies on {len(SCHEMAS)} schemas are valid; compiling "
+        f"took {statistics.median(compiling):.2f} s at the median and {max(compiling):.2f} s at most",
+        flush=True,
+    )
+
+
+def step_cost(server: Server) -> None:
+    """The mean step of one block after the prompt of the workload, one token a step."""
+    plain = workload() | {"ignore_eos": True}
+    plain |= {"max_tokens": 32, "steps": 32}
+    seconds: dict[str, list[float]] = {}
+
+    def send(name: str, body: Json) -> None:
+        reply = server.post(body)
+        seconds.setdefault(name, []).append(reply["timings"]["generate_s"] / reply["nfe"])
+
+    free = {"ignore_eos": None}
+    cases = {"none": plain} | {
+        name: plain | free | {"json_schema": SCHEMAS[name]}
+        for name in ("person", "pydantic", "any object")
+    }
+    interleaved({name: partial(send, name, body) for name, body in cases.items()}, 5)
+    medians = {name: statistics.median(values) for name, values in seconds.items()}
+    for name, value in medians.items():
+        print(f"a step, schema {name}: {1000 * value:.1f} ms, {value / medians['none'] - 1:+.1%}")
+
+
+def ranking(server: Server) -> None:
+    """The wrong answer is the right one with one word replaced by one from another task's."""
+    rng, wins = random.Random(0), 0
+    for _ in range(100):
+        example = tasks.draw(rng)
+        wrong = example.answer
+        while tasks.is_correct(example, wrong):
+            words, other = example.answer.split(), tasks.draw(rng)
+            while other.task != example.task:
+                other = tasks.draw(rng)
+            words[rng.randrange(len(words))] = rng.choice(other.answer.split())
+            wrong = " ".join(words)
+        body = {"prompt": example.prompt, "continuations": [example.answer, wrong], "seed": 0}
+        right, worse = (each["log_likelihood"] for each in server.post(body, "/score")["scores"])
+        wins += right > worse
+    print(f"demo: /score ranks the right answer first in {wins} of 100 tasks", flush=True)
+
+
+if __name__ == "__main__":
+    print(machine())
+    with Server("--model", "demo", *FLOAT32) as server:
+        ranking(server)
+        validity("demo", server, [{}, {"threshold": 0.9}, {"steps": 8}])
+    with Server("--model", smol_llada(), *FLOAT32, "--self-speculation", "off") as server:
+        validity("smol-llada", server, [{"steps": 2}, {"steps": 4}, {"steps": 8}])
+        step_cost(server)

@@ -13,17 +13,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if sys.platform == "win32":
         sys.exit("unmask does not run on Windows itself. Use WSL2: https://aka.ms/wsl")
     from api.commands import options as own
-    from api.commands.proposer_options import ProposerOptions
     from api.settings import ServerOptions, add_flags, read_options
     from benchmarks.options import BenchOptions
     from engine import EngineError, InvalidRequest
-    from engine.options import EngineOptions, Options
+    from engine.parameters.options import EngineOptions, Options
 
     # Each command's options, the module whose `main` takes them, and what it is for.
     commands: dict[str, tuple[list[type[Options]], str, str]] = {
         "serve": (
             [EngineOptions, ServerOptions],
-            "api.server",
+            "api.commands.serve",
             "serve a model over HTTP (the default)",
         ),
         "chat": (
@@ -46,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "benchmarks.bench",
             "measure this machine's speed with a model",
         ),
-        "proposer": ([ProposerOptions], "api.commands.proposer", "serve drafts over gRPC"),
+        "proposer": ([own.ProposerOptions], "api.commands.proposer", "serve drafts over gRPC"),
     }
     titles: dict[type, str] = dict.fromkeys([EngineOptions, own.BatchEngineOptions], "engine")
     titles |= dict.fromkeys([own.DecodingOptions, own.RequestOptions], "decoding")

@@ -10,8 +10,18 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from engine.errors import InvalidRequest
-from engine.kinds import BOOLEAN, Kind, choice, column, integer, list_of, matching, number, text
-from engine.options import Options
+from engine.parameters.kinds import (
+    BOOLEAN,
+    Kind,
+    choice,
+    column,
+    integer,
+    list_of,
+    matching,
+    number,
+    text,
+)
+from engine.parameters.options import Options
 
 Table = TypeVar("Table", bound=Options)
 

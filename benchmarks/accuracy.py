@@ -13,9 +13,7 @@ from pathlib import Path
 
 from benchmarks.baseline import Baseline
 from benchmarks.harness import Client, Json, Server, machine
-from engine.params import SamplingParams
-from engine.resolution import resolve
-from engine.tokenizer import Tokenizer
+from engine.text.tokenizer import Tokenizer
 from model.checkpoint import BUNDLED
 from model.demo import tasks
 
@@ -60,7 +58,7 @@ def main() -> None:
         return tokenizer.decode(canvas[:end])
 
     def published(threshold: float | None, prompt: str) -> tuple[str, int]:
-        ids = tokenizer.encode(resolve(SamplingParams(prompt=prompt), {})).ids
+        ids = tokenizer.encode_chat([{"role": "user", "content": prompt}])
         canvas, passes = baseline.generate(list(ids), threshold=threshold)
         return text_of(canvas), passes
 

@@ -20,9 +20,9 @@ from tqdm import tqdm
 from benchmarks.harness import Json, machine
 from benchmarks.options import BenchOptions
 from engine import EngineUnavailable, LLMEngine, SamplingParams
-from engine.generation import Generation
 from engine.messages import Job, ModelInfo
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
+from engine.requests.generation import Generation
 
 RULES: dict[str, Json] = {"threshold 0.9": {"threshold": 0.9}, "factor 1": {"factor": 1.0}}
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from engine.kinds import BOOLEAN, column, integer, text
-from engine.options import Options
+from engine.parameters.kinds import BOOLEAN, column, integer, text
+from engine.parameters.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)

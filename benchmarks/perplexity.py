@@ -14,9 +14,10 @@ import torch
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import machine
 from benchmarks.step import load_runner
-from engine.params import SamplingParams
-from engine.resolution import resolve
-from engine.tokenizer import Tokenizer
+from engine.parameters.fields import SamplingParams
+from engine.parameters.resolution import resolve
+from engine.text.prompter import Prompter
+from engine.text.tokenizer import Tokenizer
 from model.spans import Grid, Span
 
 CHAPTERS = ("execmodel", "objects", "exceptions", "import", "comparisons", "calls", "types")
@@ -29,7 +30,7 @@ def main() -> None:
     file = parser.parse_args().text
     text = file.read_text("utf-8-sig") if file else " ".join(topics[name] for name in CHAPTERS)
     params = resolve(SamplingParams(prompt=" ".join(text.split()), raw=True), {})
-    ids = Tokenizer(smol_llada()).encode(params).ids[: WINDOW * MOST_WINDOWS]
+    ids = Prompter(Tokenizer(smol_llada())).encode(params).ids[: WINDOW * MOST_WINDOWS]
     windows = [ids[first : first + WINDOW] for first in range(0, len(ids) - 1, WINDOW)]
     print(f"{machine()}\n{len(ids)} tokens")
     perplexities = {}

@@ -41,9 +41,8 @@ def main() -> None:
             turns = [replica["turns"] for replica in two.health()["replicas"]]
     equal = all(run == replies["single"][0] for runs in replies.values() for run in runs)
     print(f"{machine()}\nevery reply equals a single engine's: {equal}; turns by replica: {turns}")
-    print(
-        f"one {seconds['one']:.1f} s, two {seconds['two']:.1f} s: {seconds['one'] / seconds['two']:.2f}x"
-    )
+    alone, both = seconds.values()
+    print(f"one replica {alone:.1f} s, two {both:.1f} s: {alone / both:.2f}x")
 
 
 if __name__ == "__main__":

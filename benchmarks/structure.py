@@ -40,7 +40,7 @@ def validity(name: str, server: Server, rules: list[Json]) -> None:
     )
     print(
         f"{name}: {valid} of {len(texts)} replies on {len(SCHEMAS)} schemas are valid; compiling "
-        f"took {statistics.median(compiling):.2f} s at the median and {max(compiling):.2f} s at most",
+        f"took {statistics.median(compiling):.2f} s (median), {max(compiling):.2f} s at most",
         flush=True,
     )
 

@@ -11,11 +11,11 @@ from engine.errors import (
     RemoteProposerError,
     RequestTimeout,
 )
-from engine.params import SamplingParams, ScoreParams
+from engine.parameters.fields import SamplingParams, ScoreParams
+from engine.parameters.resolution import validate_params
 from engine.proposers.base import BlockProposal
-from engine.replies import Append, Reply, Score, Scores, Snapshot
-from engine.request import Request
-from engine.resolution import validate_params
+from engine.requests.replies import Append, Reply, Score, Scores, Snapshot
+from engine.requests.request import Request
 
 __all__ = [
     "Append",

@@ -11,10 +11,10 @@ from itertools import takewhile
 from typing import Any, Self, overload
 
 from engine.errors import EngineUnavailable, InvalidRequest, QueueFull, RequestTimeout
-from engine.options import EngineOptions
-from engine.params import REQUEST_ID, SamplingParams, ScoreParams
-from engine.replies import Reply, Scores
-from engine.request import Request
+from engine.parameters.fields import REQUEST_ID, SamplingParams, ScoreParams
+from engine.parameters.options import EngineOptions
+from engine.requests.replies import Reply, Scores
+from engine.requests.request import Request
 
 _REMEMBERED = 1024  # ended requests whose status can still be asked
 

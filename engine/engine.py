@@ -10,21 +10,22 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from engine.admission import make_job, make_score_job
 from engine.base import Engine
 from engine.errors import EngineError, EngineUnavailable
-from engine.generation import Generation
 from engine.messages import Abort, Failed, Levels, ModelInfo, Started, Tick, Totals
-from engine.mock import MockTokenizer
-from engine.options import EngineOptions
-from engine.params import SamplingParams, ScoreParams
+from engine.parameters.fields import SamplingParams, ScoreParams
+from engine.parameters.options import EngineOptions
+from engine.parameters.resolution import default_values, resolve, resolve_score, unused_fields
 from engine.process import WorkerProcess
-from engine.replies import Reply, Scores
-from engine.request import Request
-from engine.resolution import default_values, resolve, resolve_score, unused_fields
-from engine.scoring import Scoring
+from engine.requests.admission import make_job, make_score_job
+from engine.requests.generation import Generation
+from engine.requests.replies import Reply, Scores
+from engine.requests.request import Request
+from engine.requests.scoring import Scoring
 from engine.supervisor import Supervisor
-from engine.tokenizer import Tokenizer
+from engine.text.mock import MockPrompter
+from engine.text.prompter import Prompter
+from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger("unmask.engine")
 
@@ -46,7 +47,7 @@ class LLMEngine(Engine):
         super().__init__(checked, checked.request_limit)
         self._supervisor: Supervisor | None = None
         self._worker: WorkerProcess | None = None
-        self._model: tuple[ModelInfo, Tokenizer | MockTokenizer] | None = None
+        self._model: tuple[ModelInfo, Prompter | MockPrompter] | None = None
         self._keys = itertools.count()
         self._requests: dict[int, Generation | Scoring] = {}  # by job key
         self._totals: Counter[str] = Counter()
@@ -87,15 +88,15 @@ class LLMEngine(Engine):
             }
 
     def _submit(self, request_id: str, params: SamplingParams | ScoreParams) -> Request[Any]:
-        key, (info, tokenizer) = next(self._keys), self._loaded()
+        key, (info, prompter) = next(self._keys), self._loaded()
         request: Generation | Scoring
         if isinstance(params, ScoreParams):
             values = resolve_score(params)
-            scoring = make_score_job(key, values, tokenizer.encode_candidates(values), info)
+            scoring = make_score_job(key, values, prompter.encode_candidates(values), info)
             request = Scoring(request_id, self._forget, scoring, info.name)
         else:
             values = resolve(params, self.options.default_params or {}, info)
-            prompt = tokenizer.encode(values)
+            prompt = prompter.encode(values)
             job = make_job(key, values, prompt, info)
             request = Generation(
                 request_id, self._forget, job, values, prompt, info, self._is_drafting
@@ -110,17 +111,17 @@ class LLMEngine(Engine):
     def _describe(self) -> dict[str, Any]:
         if not self._model:
             return UNDESCRIBED
-        info, tokenizer = self._model
+        info, prompter = self._model
         return {
             "model": info.name,
             **{name: getattr(info, name) for name in _DESCRIBED},
             "context_length": info.context,
-            "chat_template": tokenizer.has_chat_template,
+            "chat_template": prompter.has_chat_template,
             "defaults": default_values(self.options.default_params or {}, info),
             "worker_pid": self._worker and self._worker.pid,
         }
 
-    def _loaded(self) -> tuple[ModelInfo, Tokenizer | MockTokenizer]:
+    def _loaded(self) -> tuple[ModelInfo, Prompter | MockPrompter]:
         with self._lock:
             self._require_serving()
             assert self._model
@@ -141,7 +142,7 @@ class LLMEngine(Engine):
     # ---- For the supervisor
 
     def worker_ready(self, worker: WorkerProcess, info: ModelInfo) -> None:
-        tokenizer = self._model[1] if self._model else _tokenizer_for(info)
+        prompter = self._model[1] if self._model else _prompter_for(info)
         for name in set(self.options.default_params or ()) & set(unused_fields(info)):
             log.warning("--default-params: %s does not apply to %s models", name, info.family)
         log.info(
@@ -149,7 +150,7 @@ class LLMEngine(Engine):
             *(info.name, info.device, info.dtype, info.kernels, info.cache_tokens),
         )
         with self._lock:
-            self._worker, self._model = worker, (info, tokenizer)
+            self._worker, self._model = worker, (info, prompter)
             for request in self._requests.values():  # those that the last worker never started
                 worker.send(request.job)
             self._set_status("ok")
@@ -188,12 +189,11 @@ class LLMEngine(Engine):
                 target.update(event)  # type: ignore[arg-type]  # each lane sends its own kind
 
 
-def _tokenizer_for(info: ModelInfo) -> Tokenizer | MockTokenizer:
+def _prompter_for(info: ModelInfo) -> Prompter | MockPrompter:
     if info.folder is None:
-        return MockTokenizer()
-    return Tokenizer(
-        Path(info.folder), info.mask_id, info.stop_ids, info.template_options, info.vocab_size
-    )
+        return MockPrompter()
+    tokenizer = Tokenizer(Path(info.folder), info.mask_id, info.stop_ids, info.template_options)
+    return Prompter(tokenizer, info.vocab_size)
 
 
 def _log_outcome(request: Generation | Scoring) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from engine.messages import Command, ModelInfo, Pulse, Report, Stop
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
 from engine.worker import entry
 
 log = logging.getLogger("unmask.engine")

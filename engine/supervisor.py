@@ -9,7 +9,7 @@ from typing import Protocol
 
 from engine.errors import EngineError
 from engine.messages import LoadFailed, Loading, ModelInfo, Ready, Report, Started, Tick
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
 from engine.process import WorkerProcess
 
 log = logging.getLogger("unmask.engine")

@@ -20,15 +20,15 @@ from engine.constraints.bounds import number_regex
 from engine.constraints.helper import compile_constraint
 from engine.constraints.regex import DEAD, compile_regex
 from engine.constraints.schema import schema_to_regex
-from engine.constraints.spellings import spellings_of
 from engine.messages import OPEN
-from engine.tokenizer import Tokenizer
+from engine.text.prompter import Prompter
+from engine.text.tokenizer import Tokenizer
 from engine.worker.controller import FixedController
 from engine.worker.drafters.base import NgramDrafter
 from tests.harness import DEMO, END, FIXTURES, Loop, job, load_runner, wait_for
 
 TOKENIZER = Tokenizer(DEMO)
-SPELLINGS = spellings_of(TOKENIZER._backend, 799)
+SPELLINGS = TOKENIZER.spellings(799)
 ADA = "Write JSON: Ada is 31 years old and lives in Oslo."
 
 
@@ -233,10 +233,10 @@ def test_compiling_is_bounded_shared_and_stalls_nobody(threads, monkeypatch):
     monkeypatch.setattr(
         compiler.Compiler, "_run", lambda self, source: runs.append(source) or run(self, source)
     )
-    tokenizer = Tokenizer(DEMO, None, [END], None, 799)
+    prompter = Prompter(TOKENIZER, 799)
 
     def encode(regex):
-        return tokenizer.encode(vars(SamplingParams(prompt="a", regex=regex))).automaton
+        return prompter.encode(vars(SamplingParams(prompt="a", regex=regex))).automaton
 
     assert len(set(threads.map(encode, ["ab+"] * 4))) == 1
     explosive = threads.submit(encode, "[ab]*a[ab]{30}")

@@ -7,12 +7,11 @@ import re
 import pytest
 
 import engine
-from api.commands.options import BatchOptions, GenerateOptions
-from api.commands.proposer_options import ProposerOptions
+from api.commands.options import BatchOptions, GenerateOptions, ProposerOptions
 from api.settings import ServerOptions
 from benchmarks.options import BenchOptions
-from engine.adaptive_config import check_config
-from engine.options import EngineOptions
+from engine.parameters.adaptive_config import check_config
+from engine.parameters.options import EngineOptions
 from engine.worker.controller import AdaptiveController
 from tests.harness import ROOT
 

@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import EngineUnavailable, InvalidRequest, LLMEngine, SamplingParams
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
 from engine.proposers.ngram import look_up
+from engine.text.tokenizer import Tokenizer
 from engine.worker import history
 from engine.worker.controller import AdaptiveController, FixedController
 from engine.worker.drafters.base import Draft, Drafter, NgramDrafter
@@ -252,10 +253,9 @@ def run_on(backend, request):
 
 @pytest.fixture(scope="module")
 def counting():
-    from engine.tokenizer import Tokenizer
-
-    params = vars(SamplingParams(prompt="Count from 3 to 20."))
-    return job(Tokenizer(DEMO).encode(params).ids, 40, 1)
+    return job(
+        Tokenizer(DEMO).encode_chat([{"role": "user", "content": "Count from 3 to 20."}]), 40, 1
+    )
 
 
 def test_the_shipped_dflash_drafter_really_drafts(counting):

@@ -10,8 +10,9 @@ from accelerate import init_empty_weights
 from safetensors.torch import load_file
 
 from engine import InvalidRequest, LLMEngine, SamplingParams
-from engine.resolution import resolve
-from engine.tokenizer import Tokenizer
+from engine.parameters.resolution import resolve
+from engine.text.prompter import Prompter
+from engine.text.tokenizer import Tokenizer
 from engine.worker.controller import FixedController
 from model.checkpoint import Checkpoint
 from model.errors import LoadError
@@ -146,7 +147,7 @@ def test_dreams_tokenizer_loads_without_its_class():
     tokenizer = Tokenizer(FIXTURES / "random-dream", MASK)
     for case in goldens("random-dream-tokenizer"):
         params = resolve(SamplingParams(prompt=case["text"], raw=True), {})
-        assert list(tokenizer.encode(params).ids) == case["token_ids"]
+        assert list(Prompter(tokenizer).encode(params).ids) == case["token_ids"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 
 from engine import SamplingParams, validate_params
 from engine.worker.controller import AdaptiveController, FixedController, Slot
-from engine.worker.rules import commits
+from engine.worker.lanes.rules import commits
 from model.spans import Prediction
 from tests.harness import DEMO, GOLDENS, Loop, Server, decode, job
 from tests.test_batching import random_request

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from api.bodies import MAX_BODY_BYTES
+from api.web.bodies import MAX_BODY_BYTES
 from engine import SamplingParams, validate_params
-from engine.params import FIELDS
+from engine.parameters.fields import FIELDS
 from tests.harness import END_OF_TURN, Server
 
 COUNT = "Count from 3 to 9."

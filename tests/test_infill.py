@@ -8,9 +8,10 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from engine import SamplingParams
-from engine.constraints.spellings import spellings_of
 from engine.messages import OPEN
-from engine.tokenizer import Tokenizer
+from engine.text.prompter import Prompter
+from engine.text.spellings import spellings_of
+from engine.text.tokenizer import Tokenizer
 from engine.worker.controller import FixedController
 from model.spans import Span
 from tests.harness import FIXTURES, MASK, Loop, job, load_runner
@@ -107,7 +108,7 @@ def test_text_around_a_gap_has_the_tokens_of_the_whole_sentence(tmp_path, kind):
     backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({}))
     parts = ["The capital of ", gap(1), " is ", gap(1), "."]
-    prompt = Tokenizer(tmp_path).encode(vars(SamplingParams(parts=parts)))
+    prompt = Prompter(Tokenizer(tmp_path)).encode(vars(SamplingParams(parts=parts)))
     whole = backend.encode(sentence).ids
     assert [*prompt.ids, *prompt.template.ids] == [*whole[:4], OPEN, whole[5], OPEN, *whole[7:]]
     assert spellings_of(backend, backend.get_vocab_size())[whole[6]] == b" Paris"

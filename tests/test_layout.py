@@ -39,10 +39,11 @@ def test_imports_run_one_way():
         path = str(file.relative_to(ROOT))
         allowed = next(names for folder, names in ALLOWED.items() if path.startswith(folder))
         for name in imports(file):
-            crosses = name.startswith("engine.worker") and not path.startswith("engine/worker")
-            if (name.partition(".")[0] in OURS and not name.startswith(allowed)) or (
-                crosses and (path, name) != ("engine/process.py", "engine.worker.entry")
-            ):
+            if name.startswith("engine.worker") and not path.startswith("engine/worker"):
+                is_right = (path, name) == ("engine/process.py", "engine.worker.entry")
+            else:
+                is_right = name.partition(".")[0] not in OURS or name.startswith(allowed)
+            if not is_right:
                 wrong.append((path, name))
     assert len(SOURCES) > 100 and wrong == []
 
@@ -51,11 +52,11 @@ def test_imports_run_one_way():
     "modules, absent",
     [
         (
-            "api.server, api.commands.proposer, api.commands.chat, engine.replicas.engine",
+            "api.commands.serve, api.commands.proposer, api.commands.chat, engine.replicas.engine",
             {"torch", "model", "ray"},
         ),
         (
-            "api.server, engine.worker.loop",
+            "api.commands.serve, engine.worker.loop",
             {"numpy", "grpc", "jsonschema", "rich"},
         ),  # all that --mock runs
         ("engine.worker.startup, benchmarks.bench", {"flask", "pydantic", "grpc", "jsonschema"}),

@@ -7,7 +7,7 @@ import pytest
 
 from api import create_app
 from engine import LLMEngine
-from engine.params import FIELDS
+from engine.parameters.fields import FIELDS
 from tests.harness import Server, wait_for
 
 HELLO = {"prompt": "hello"}

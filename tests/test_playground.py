@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from engine.params import DECODING_FIELDS, FIELDS
+from engine.parameters.fields import DECODING_FIELDS, FIELDS
 from tests.harness import Server, wait_for
 
 try:

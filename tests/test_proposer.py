@@ -16,10 +16,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from api.proposer_service import ProposerServer
-from engine import BlockProposal, RemoteProposer, RemoteProposerError, SamplingParams
+from engine import BlockProposal, RemoteProposer, RemoteProposerError
 from engine.proposers import proposer_pb2
 from engine.proposers.base import Proposer
-from engine.tokenizer import Tokenizer
+from engine.text.tokenizer import Tokenizer
 from engine.worker.controller import FixedController
 from engine.worker.drafters import remote as remote_drafter
 from engine.worker.drafters.remote import RemoteDrafter
@@ -39,7 +39,7 @@ from tests.harness import (
 from tests.test_drafting import QWEN, backend_for, random_jobs
 
 TOKENIZER = Tokenizer(DEMO)
-COUNTING = list(TOKENIZER.encode(vars(SamplingParams(prompt="Count from 3 to 20."))).ids)
+COUNTING = list(TOKENIZER.encode_chat([{"role": "user", "content": "Count from 3 to 20."}]))
 
 
 @pytest.fixture(scope="module")

@@ -8,16 +8,17 @@ import pytest
 
 from engine import InvalidRequest, SamplingParams
 from engine.messages import OPEN
-from engine.resolution import resolve
-from engine.tokenizer import Tokenizer
-from engine.transcript import Transcript
+from engine.parameters.resolution import resolve
+from engine.text.prompter import Prompter
+from engine.text.tokenizer import Tokenizer
+from engine.text.transcript import Transcript
 from tests.harness import DEMO, END, END_OF_TURN, MASK
 
 TOKENIZER = Tokenizer(DEMO, MASK)
 
 
 def encode(tokenizer=TOKENIZER, **fields):
-    return list(tokenizer.encode(resolve(SamplingParams(**fields), {})).ids)
+    return list(Prompter(tokenizer).encode(resolve(SamplingParams(**fields), {})).ids)
 
 
 def ids(text):

@@ -15,7 +15,7 @@ from api.commands.client import Client, Json, connect, opening
 from api.commands.console import note, printable, stderr, wait_for_model
 from api.commands.options import ClientOptions, given
 from engine import EngineError
-from engine.options import EngineOptions, Options
+from engine.parameters.options import EngineOptions, Options
 
 _HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."
 

@@ -13,7 +13,7 @@ from urllib.error import HTTPError
 from api.commands.console import note, own_engine, wait_for_model
 from api.commands.options import ClientOptions
 from engine import EngineError, EngineUnavailable, InvalidRequest, LLMEngine, SamplingParams
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
 
 Json = dict[str, Any]
 Events = Generator[Json, None, None]  # as `/generate` streams them; to close it is to abort

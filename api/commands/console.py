@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine import EngineUnavailable, LLMEngine
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
 
 stderr = Console(stderr=True)
 

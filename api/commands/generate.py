@@ -10,7 +10,7 @@ from api.commands.client import Json, connect, opening
 from api.commands.console import note, printable
 from api.commands.options import GenerateOptions, given
 from engine import EngineError, InvalidRequest
-from engine.options import EngineOptions, Options
+from engine.parameters.options import EngineOptions, Options
 
 
 def main(options: GenerateOptions, decoding: Options, engine_options: EngineOptions) -> None:

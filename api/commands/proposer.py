@@ -8,10 +8,10 @@ import sys
 import time
 from contextlib import ExitStack
 
-from api.commands.proposer_options import ProposerOptions
-from api.guards import is_loopback
+from api.commands.options import ProposerOptions
 from api.proposer_service import ProposerServer
 from api.settings import start_logging
+from api.web.guards import is_loopback
 from engine import InvalidRequest, LLMEngine
 from engine.proposers.base import Proposer
 from engine.proposers.model import ModelProposer

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from engine.engine import LLMEngine
-from engine.params import SamplingParams
+from engine.parameters.fields import SamplingParams
 from engine.proposers.base import BlockProposal, Proposer
 
 

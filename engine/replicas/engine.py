@@ -11,12 +11,12 @@ from typing import Any
 from engine.base import Engine
 from engine.engine import UNDESCRIBED
 from engine.messages import Levels, Totals
-from engine.options import EngineOptions
-from engine.params import SamplingParams, ScoreParams
+from engine.parameters.fields import SamplingParams, ScoreParams
+from engine.parameters.options import EngineOptions
 from engine.replicas import cluster
 from engine.replicas.replica import LOAD_FAILED, Replica
 from engine.replicas.request import RemoteRequest
-from engine.request import Request
+from engine.requests.request import Request
 
 log = logging.getLogger("unmask.engine")
 

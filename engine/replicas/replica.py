@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from engine.engine import LLMEngine
 from engine.errors import EngineError
-from engine.options import EngineOptions
-from engine.params import SamplingParams, ScoreParams
-from engine.replies import Update
-from engine.request import Request, merged_events
+from engine.parameters.fields import SamplingParams, ScoreParams
+from engine.parameters.options import EngineOptions
+from engine.requests.replies import Update
+from engine.requests.request import Request, merged_events
 
 LOAD_FAILED = "the model failed to load: "  # how that error begins
 _STATUS_SECONDS = 0.2

@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from engine.errors import EngineError, EngineUnavailable, QueueFull
-from engine.params import SamplingParams, ScoreParams
+from engine.parameters.fields import SamplingParams, ScoreParams
 from engine.replicas.replica import Status
-from engine.replies import Snapshot, Update
-from engine.request import Request
+from engine.requests.replies import Snapshot, Update
+from engine.requests.request import Request
 
 _ATTEMPTS, _PAUSE_SECONDS = 8, 0.1  # for a request that no replica has started
 _CANCEL_SECONDS = 5.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from engine.messages import Job, ModelInfo, ScoreJob
 from engine.worker.drafters.base import Drafter
-from engine.worker.lane import Lane, Runner
+from engine.worker.lanes.base import Lane, Runner
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from engine.adaptive_config import BUILT_IN
+from engine.parameters.adaptive_config import BUILT_IN
 
 _TRIAL_SHARE = 0.015  # of the time, may be lost to trying a length that seems worse
 _MARGIN = 1.05  # what drafting must win by

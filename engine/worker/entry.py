@@ -15,7 +15,7 @@ from multiprocessing.queues import Queue, SimpleQueue
 from pathlib import Path
 
 from engine.messages import Command, ModelInfo, Pulse, Report
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
 
 # A terminal and systemd signal the whole group, but it is for the parent to say when we stop.
 GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM}

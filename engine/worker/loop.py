@@ -7,7 +7,6 @@ import queue
 from collections.abc import Callable, Iterator
 from multiprocessing.queues import Queue
 
-from engine.adaptive_config import BUILT_IN
 from engine.messages import (
     Abort,
     Command,
@@ -20,7 +19,8 @@ from engine.messages import (
     Report,
     ScoreJob,
 )
-from engine.options import EngineOptions
+from engine.parameters.adaptive_config import BUILT_IN
+from engine.parameters.options import EngineOptions
 from engine.worker.backend import Backend
 from engine.worker.controller import AdaptiveController, Controller, FixedController
 from engine.worker.history import PrefixCache

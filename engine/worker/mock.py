@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from engine import mock
 from engine.messages import Job, ModelInfo, Progress, ScoreJob
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
+from engine.text import mock
 from engine.worker.backend import Backend
-from engine.worker.diffusion import DiffusionLane
-from engine.worker.infill import InfillLane
-from engine.worker.lane import Lane
-from engine.worker.scoring import ScoreLane
+from engine.worker.lanes.base import Lane
+from engine.worker.lanes.diffusion import DiffusionLane
+from engine.worker.lanes.infill import InfillLane
+from engine.worker.lanes.scoring import ScoreLane
 from model.families.family import Family
 from model.spans import Prediction, Span
 

@@ -18,8 +18,8 @@ from engine.messages import Failed, Levels, Progress, Pulse, Scored, Started, Ti
 from engine.worker.controller import Controller
 from engine.worker.drafters.base import Draft, Drafter
 from engine.worker.history import PrefixCache
-from engine.worker.lane import Lane, Runner
-from engine.worker.speculative import SpeculativeLane
+from engine.worker.lanes.base import Lane, Runner
+from engine.worker.lanes.speculative import SpeculativeLane
 from model.spans import Span
 
 log = logging.getLogger("unmask.worker")

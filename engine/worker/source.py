@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from engine.errors import EngineError
-from engine.options import EngineOptions
-from engine.tokenizer import Tokenizer
+from engine.parameters.options import EngineOptions
+from engine.text.tokenizer import Tokenizer
 from model import graphs
 from model.checkpoint import Checkpoint
 from model.errors import LoadError

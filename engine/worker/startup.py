@@ -11,11 +11,11 @@ from typing import Any, cast
 import torch
 
 from engine.messages import Job, ModelInfo, ScoreJob
-from engine.options import EngineOptions
+from engine.parameters.options import EngineOptions
 from engine.worker.backend import Backend
 from engine.worker.drafters.startup import DrafterStartup
-from engine.worker.lane import Lane
 from engine.worker.lanes import make_lane
+from engine.worker.lanes.base import Lane
 from engine.worker.source import Source
 from model import hardware
 from model.checkpoint import Checkpoint

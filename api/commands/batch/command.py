@@ -17,7 +17,7 @@ from api.commands.batch.running import Runner
 from api.commands.console import note, own_engine, stderr
 from api.commands.options import BatchOptions, given
 from engine import EngineError, InvalidRequest, LLMEngine
-from engine.options import EngineOptions, Options
+from engine.parameters.options import EngineOptions, Options
 
 SOME_ROWS_FAILED = 3
 _ERRORS_SHOWN = 10

@@ -17,7 +17,7 @@ from api.commands.batch.rows import Json, Row
 from api.commands.batch.tables import Table, find_header
 from api.commands.options import BatchOptions
 from engine import InvalidRequest
-from engine.kinds import show, without_conflicts
+from engine.parameters.kinds import show, without_conflicts
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _NOT_TEXT = {

@@ -7,10 +7,10 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from api import openai_requests
+from api.routes import openai_requests
 from engine import InvalidRequest, Reply, SamplingParams
-from engine.kinds import OBJECT, refuse
-from engine.params import check_fields
+from engine.parameters.fields import check_fields
+from engine.parameters.kinds import OBJECT, refuse
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from api.commands.batch.rows import Json, Row, Task
-from api.errors import describe
+from api.web.errors import describe
 from engine import EngineError, EngineUnavailable, InvalidRequest, LLMEngine, Reply, SamplingParams
 
 WINDOW = 2048  # requests that may finish behind a slow one, and wait in memory

@@ -11,13 +11,13 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from api.bodies import MAX_BODY_BYTES
 from api.commands.batch.rows import LABELS, Row
 from api.commands.console import note
 from api.commands.options import BatchOptions
+from api.web.bodies import MAX_BODY_BYTES
 from engine import InvalidRequest
-from engine.kinds import show
-from engine.params import FIELDS
+from engine.parameters.fields import FIELDS
+from engine.parameters.kinds import show
 
 _HEADER_WITHIN = 20  # lines; a title or an export's details may stand above it
 _NO_SEPARATOR = "\x1f"  # for one column, whose commas a spreadsheet need not have quoted

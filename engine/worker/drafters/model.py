@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from engine.messages import Job
-from engine.params import DEFAULT_BLOCK_LENGTH
+from engine.parameters.fields import DEFAULT_BLOCK_LENGTH
 from engine.worker.drafters.base import Draft, Drafter, Wish
-from engine.worker.lane import Lane
 from engine.worker.lanes import make_lane
+from engine.worker.lanes.base import Lane
 from model.dflash import DFlashRunner
 from model.families.family import Family
 from model.runner import DecoderRunner

@@ -1,0 +1,1 @@
+"""The tables of request fields and of options, and how their values are checked and resolved."""

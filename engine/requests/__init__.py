@@ -1,0 +1,1 @@
+"""A request in the parent, from its admission to its reply."""

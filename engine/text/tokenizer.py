@@ -1,0 +1,188 @@
+"""Text to token ids and back, without torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from engine.errors import EngineError, InvalidRequest
+from engine.text.spellings import spellings_of
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        folder: Path,
+        mask: int | str | None = None,
+        stop_tokens: Iterable[int | str] = (),
+        template_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A token is an id or a spelling. A stop token that this tokenizer lacks is passed over."""
+        self._templates, self._template_options = _load(folder), template_options or {}
+        self._backend = self._templates.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.mask_id = self._id_of(
+            (self._templates.mask_token or mask) if isinstance(mask, str) else mask
+        )
+        if mask is not None and self.mask_id is None:
+            raise EngineError(f"the tokenizer in {folder} has no {mask}. Download its files again")
+        stops = map(self._id_of, [*stop_tokens, self._templates.eos_token])
+        self.stop_ids = tuple(sorted({id_ for id_ in stops if id_ is not None}))
+        # The tokenizer's own files may not know these as special.
+        ours = (id_ for id_ in (self.mask_id, *self.stop_ids) if id_ is not None)
+        known = self._backend.get_added_tokens_decoder()
+        ours = (id_ for id_ in ours if id_ not in known or not known[id_].special)
+        self._backend.add_special_tokens(list(filter(None, map(self._backend.id_to_token, ours))))
+        added = self._backend.get_added_tokens_decoder()
+        self._specials = {token.content: id_ for id_, token in added.items() if token.special}
+        # A spelling of one character cannot be broken, and no supported model has one.
+        longest_first = sorted((s for s in self._specials if len(s) > 1), key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def ids(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def fingerprint(self) -> str:
+        """Of the ordinary tokens alone, since a drafter adds a mask to its target's."""
+        added = self._backend.get_added_tokens_decoder()
+        tokens = sorted((id_, token) for token, id_ in self.ids().items() if id_ not in added)
+        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:32]
+
+    def decode(self, ids: Sequence[int], specials: bool = False) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=not specials)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templates.chat_template)
+
+    def spellings(self, vocab_size: int) -> list[bytes]:
+        return spellings_of(self._backend, vocab_size)
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """As a whole text, in which special tokens are special."""
+        return _encode(self._backend, text, framed=True)
+
+    def encode_opening(self, text: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The start of a text, and the tokens that must come after its end."""
+        framed = self.encode("a")
+        at = framed.index(self._anchor[0])
+        ids = (*framed[:at], *_encode(self._backend, text))
+        if not ids:  # some models predict a position from the one before it
+            first = self._id_of(self._templates.bos_token)
+            ids = self.stop_ids[:1] if first is None else (first,)
+        return ids, framed[at + len(self._anchor) :]
+
+    def encode_part(
+        self, text: str, before_gap: bool = False, opens: bool = False
+    ) -> tuple[tuple[int, ...], str]:
+        """Part of a text, less a last space that belongs to the next token.
+
+        SentencePiece puts a space before it, which is right only if it `opens` the text.
+        """
+        if opens and not text:
+            return (), self.decode_more(self._anchor).removesuffix("a")
+        if before_gap and text.endswith(" "):
+            # Unless the space joins what is before it, as some tokenizers' ", " does.
+            joined = self.encode_part(text + "0", opens=opens)[0][:-1]
+            if self.decode_more(joined) == text and self.decode(joined[-1:]).strip():
+                return joined, ""
+            return self.encode_part(text[:-1], opens=opens)[0], " "
+        ids = _encode(self._literal, text)
+        if self.decode_more(ids) == " " + text and not opens:
+            line, after = _encode(self._literal, "\n"), _encode(self._literal, "\n" + text)
+            ids = after[len(line) :] if after[: len(line)] == line else ids
+        return ids, ""
+
+    @cached_property
+    def end_of_turn(self) -> tuple[int, ...]:
+        if not self.has_chat_template:
+            return ()
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<reply>"}]
+        after = _encode(self._backend, self._render(chat).rpartition("<reply>")[2])
+        return tuple(token for token in after[:1] if token in self.stop_ids)
+
+    def decode_more(self, ids: Sequence[int], specials: bool = False) -> str:
+        """SentencePiece and WordPiece drop the space before a text's first word."""
+        return self.decode([*self._anchor, *ids], specials)[
+            len(self.decode(self._anchor, specials)) :
+        ]
+
+    @cached_property
+    def _anchor(self) -> tuple[int, ...]:
+        return _encode(self._backend, "a")
+
+    def _id_of(self, token: int | str | None) -> int | None:
+        return self._backend.token_to_id(token) if isinstance(token, str) else token
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> tuple[int, ...]:
+        """The template's special tokens are special. The same spellings in a message are text."""
+        if not self.has_chat_template:
+            lines = [f"{message['role']}: {message['content']}" for message in messages]
+            return _encode(self._literal, "\n".join([*lines, "assistant:"]), framed=True)
+        if not any(self._special.search(message["content"]) for message in messages):
+            return _encode(self._backend, self._render(messages))
+
+        # Break the messages' spellings with a mark that no user can guess, find the template's
+        # own tokens, and take the marks out of the text between them.
+        mark = secrets.token_hex(16)
+
+        def broken(content: str) -> str:
+            return self._special.sub(lambda hit: hit[0][0] + mark + hit[0][1:], content)
+
+        rendered = self._render([{**m, "content": broken(m["content"])} for m in messages])
+        ids: list[int] = []
+        for index, piece in enumerate(self._special.split(rendered)):
+            if index % 2:
+                ids.append(self._specials[piece])
+            else:
+                ids += _encode(self._literal, piece.replace(mark, ""))
+        return tuple(ids)
+
+    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        try:
+            return self._templates.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **self._template_options
+            )
+        except Exception as error:  # a template can raise anything
+            raise InvalidRequest(
+                f"the chat template refused messages: {error}", "messages"
+            ) from error
+
+    @cached_property
+    def _literal(self) -> Any:
+        """A copy that knows no special spellings. One object with a switch would race."""
+        literal = type(self._backend).from_str(self._backend.to_str())
+        literal.encode_special_tokens = True
+        return literal
+
+
+def _load(folder: Path) -> Any:
+    # AutoTokenizer would import torch, and would look for remote code.
+    import transformers
+
+    try:
+        if (folder / "tokenizer.json").exists():
+            return transformers.PreTrainedTokenizerFast.from_pretrained(
+                folder, local_files_only=True
+            )
+        named = json.loads((folder / "tokenizer_config.json").read_bytes()).get("tokenizer_class")
+        # Dream's class is remote code, but it is Qwen2's BPE under another name.
+        if named in ("DreamTokenizer", "Qwen2Tokenizer") and (folder / "merges.txt").exists():
+            return transformers.Qwen2Tokenizer.from_pretrained(folder, local_files_only=True)
+        raise FileNotFoundError("there is no tokenizer.json")
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise EngineError(
+            f"cannot read the tokenizer in {folder}: {error}. Download its files again"
+        ) from error
+
+
+def _encode(backend: Any, text: str, framed: bool = False) -> tuple[int, ...]:
+    # The batch call lets other threads run meanwhile.
+    return tuple(backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids)

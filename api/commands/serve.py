@@ -105,6 +105,9 @@ def _stop_engine_with(worker: Any, engine: Engine, drain: float) -> None:
             time.sleep(_POLL_SECONDS)
             draining += 0 if worker.alive else _POLL_SECONDS
         engine.stop()
+        if os.getppid() != worker.ppid:  # gunicorn may have noticed first, and begun a long wait
+            time.sleep(2)
+            os._exit(1)
 
     signal.signal(signal.SIGINT, hurry)
     signal.signal(signal.SIGQUIT, hurry)

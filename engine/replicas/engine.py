@@ -6,6 +6,7 @@ import atexit
 import logging
 import os
 import threading
+from contextlib import suppress
 from typing import Any
 
 from engine.base import Engine
@@ -82,7 +83,7 @@ class ReplicatedEngine(Engine):
             cluster.connect(self._address)
             self._handle = self._deploy()
         except Exception as error:
-            _, found, cause = str(error).rpartition(LOAD_FAILED)
+            _, found, cause = self._deployment_messages().rpartition(LOAD_FAILED)
             cause = cause.partition("\n")[0] if found else f"Ray: {str(error).strip()[-500:]}"
             log.error("cannot start the replicas: %s", cause)
             with self._lock:
@@ -119,6 +120,17 @@ class ReplicatedEngine(Engine):
         serve.start(proxy_location="Disabled", logging_config=quiet)  # Flask is the one way in
         application = deployment.bind(_absolute(self.options), log.getEffectiveLevel())
         return serve.run(application, name=self._name, route_prefix=None)
+
+    def _deployment_messages(self) -> str:
+        """Serve keeps a replica's error here, and not in the one that it raises."""
+        with suppress(Exception):  # it got no further than connecting
+            import ray
+            from ray import serve
+
+            if ray.is_initialized():
+                deployments = serve.status().applications[self._name].deployments
+                return "\n".join(each.message for each in deployments.values())
+        return ""
 
     def _poll(self) -> None:
         try:

@@ -121,6 +121,14 @@ def test_auto_is_never_much_slower_than_off_and_finds_most_of_the_gain(machine, 
     assert auto > 0.96 * fixed[0] and auto > 0.75 * max(fixed)
 
 
+def test_auto_finds_a_long_draft_that_pays_when_short_ones_do_not():
+    def cost(spans):  # a diffusion drafter: a pass for each token, but never more than four
+        return 1 + 1.1 * min(4, spans - 1)
+
+    assert simulate(FixedController(3), 1, 0.95, cost) < 1
+    assert simulate(AdaptiveController(), 1, 0.95, cost) > 1.4
+
+
 def test_auto_follows_a_change_of_acceptance():
     controller = AdaptiveController()
     for chance, least in ((0.0, 0.96), (0.95, 3.5), (0.0, 0.93)):

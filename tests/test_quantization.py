@@ -64,6 +64,17 @@ def test_int8_does_not_saturate_at_the_largest_codes(kernel):
     torch.testing.assert_close(KERNELS[kernel][1](spike)(spike), torch.ones(16, 16))
 
 
+def test_a_row_is_coarser_only_if_its_sums_could_overflow():
+    torch.manual_seed(0)
+    codes = torch.randint(-63, 64, (4000, 16), dtype=torch.int8)
+    fours = codes.int().view(-1, 2, 2, 2, 2)
+    largest = torch.stack([side.clamp(min=0).sum((2, 4)) for side in (fours, -fours)])
+    assert torch.equal(quantized._may_overflow(codes), largest.amax((0, 2, 3)) > 128)
+    codes, _ = quantized.to_int8(torch.randn(500, 576))
+    assert not quantized._may_overflow(codes).any()
+    assert (codes.abs().amax(1) == 63).float().mean() > 0.7
+
+
 def test_an_outlier_channel_leaves_the_others_their_precision():
     torch.manual_seed(0)
     weight, x = torch.randn(64, 512), torch.randn(8, 512)

@@ -12,7 +12,15 @@ from engine.parameters.kinds import OBJECT, Kind, integer, number, refuse, show,
 
 DRAFT_LENGTH = integer(0, 64)
 BUILT_IN: dict[str, Any] = {
-    "1": {"candidate_steps": [0, 1, 3, 5, 7, 15], "down_hysteresis": -0.25},
+    # Bolder than SGLang's: for a few requests a short draft is nearly free, and where it is not,
+    # the controller's veto sees that.
+    "1": {
+        "candidate_steps": [0, 1, 3, 5, 7, 15],
+        "warmup_batches": 0,
+        "update_interval": 2,
+        "down_hysteresis": -3,
+        "up_hysteresis": -2.75,
+    },
     "8": {"candidate_steps": [0, 1, 3]},
     "32": {"candidate_steps": [0, 1]},
     "64": {"candidate_steps": [0]},

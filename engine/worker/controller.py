@@ -6,6 +6,7 @@ only sets a ceiling. Below that, `AdaptiveController` takes the length that gain
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -14,10 +15,11 @@ from typing import Any, Protocol
 
 from engine.parameters.adaptive_config import BUILT_IN
 
-_TRIAL_SHARE = 0.015  # of the time, may be lost to trying a length that seems worse
+_TRIAL_SHARE = 0.01  # of the time, may be lost to trying a length that seems worse
 _MARGIN = 1.05  # what drafting must win by
 _MEMORY = 0.93  # of what was accepted, kept from one round to the next
-_COST_SAMPLES = 8
+_RIVAL = 0.8  # of the best length's rate, above which another is worth a trial
+_COST_SAMPLES = _RETHINK_EVERY = 8
 
 
 class Controller(Protocol):
@@ -134,6 +136,7 @@ class AdaptiveController:
     def __init__(self, config: Mapping[str, Any] = BUILT_IN) -> None:
         """`config` is as `check_config` gives it."""
         self.slots = {int(size): Slot(**settings) for size, settings in config.items()}
+        self._lows = sorted(self.slots)
         self._acceptance = _Acceptance()
         self._costs: dict[tuple[int, int], _Cost] = defaultdict(_Cost)  # by batch and length
         self._credit = 0.0  # seconds that trials may still lose
@@ -147,6 +150,8 @@ class AdaptiveController:
         }
 
     def length(self, batch: int) -> int:
+        if self._best[0] == 0 and self._credit <= 0 and self._rounds % _RETHINK_EVERY:
+            return 0  # on a tiny model, even the sums below are felt
         slot, best = self._slot(batch), 0
         allowed = sorted({0, *(steps for steps in slot.candidate_steps if steps <= slot.steps)})
         gains = self._acceptance.gains(allowed[-1])
@@ -157,9 +162,14 @@ class AdaptiveController:
         self._best = allowed[best], rates[best]
         if self._credit <= 0 or not rates[0]:
             return allowed[best] if rates[0] else 0
-        # Costs drift, so the best length and its neighbours take turns at being measured.
-        nearby = allowed[max(0, best - 1) : best + 2]
-        return min(nearby, key=lambda length: self._costs[batch, length].round)
+        # Costs drift, so the best length and its rivals take turns at being measured.
+        rivals, seconds = [], math.inf
+        for index, length in enumerate(allowed):
+            cost = self._costs[batch, length]
+            seconds = cost.seconds if cost.round else seconds  # at best, that of a shorter one
+            if abs(index - best) <= 1 or gains[length] / seconds > _RIVAL * rates[best]:
+                rivals.append(length)
+        return min(rivals, key=lambda length: self._costs[batch, length].round)
 
     def observe(self, batch: int, length: int, accepted: Sequence[int], seconds: float) -> None:
         self._rounds += 1
@@ -175,4 +185,4 @@ class AdaptiveController:
         self._credit = min(self._credit, seconds)
 
     def _slot(self, batch: int) -> Slot:
-        return self.slots[max((low for low in self.slots if low <= batch), default=min(self.slots))]
+        return self.slots[self._lows[max(0, bisect.bisect(self._lows, batch) - 1)]]

@@ -101,6 +101,9 @@ class Scheduler:
             self.running[lane.key] = (self.waiting.pop(lane.key), slots)
 
     def _draft(self, drafter: Drafter) -> None:
+        if not self.draft_length:
+            self.drafting_seconds = 0.0
+            return drafter.sit_out()
         asking = [
             (lane, wish)
             for lane, slots in self.running.values()

@@ -54,14 +54,16 @@ void quantize(const float *x, int8_t *codes, float *scales, i64 rows, i64 inputs
 
 typedef int32_t ints8 __attribute__((vector_size(32), aligned(4), may_alias));
 
-/* Adds to each 32-bit sum the four products of unsigned `x` and signed `w` bytes in its place. */
-INLINE ints8 add_products(ints8 sums, __m256i x, __m256i w) {
+/* Adds to each 32-bit sum the products of the unsigned `x` and signed `w` bytes in its place, for
+ * two words. Without VNNI they meet in 16 bits, where quantized.py has made sure that they fit. */
+INLINE ints8 add_products(ints8 sums, __m256i x0, __m256i w0, __m256i x1, __m256i w1) {
 #if defined(__AVX512VNNI__) && defined(__AVX512VL__)
-    return (ints8)_mm256_dpbusd_epi32((__m256i)sums, x, w);
+    return (ints8)_mm256_dpbusd_epi32(_mm256_dpbusd_epi32((__m256i)sums, x0, w0), x1, w1);
 #elif defined(__AVXVNNI__)
-    return (ints8)_mm256_dpbusd_avx_epi32((__m256i)sums, x, w);
+    return (ints8)_mm256_dpbusd_avx_epi32(_mm256_dpbusd_avx_epi32((__m256i)sums, x0, w0), x1, w1);
 #else
-    return sums + (ints8)_mm256_madd_epi16(_mm256_maddubs_epi16(x, w), _mm256_set1_epi16(1));
+    __m256i both = _mm256_add_epi16(_mm256_maddubs_epi16(x0, w0), _mm256_maddubs_epi16(x1, w1));
+    return sums + (ints8)_mm256_madd_epi16(both, _mm256_set1_epi16(1));
 #endif
 }
 
@@ -78,12 +80,14 @@ INLINE void tile_int8(const int rows, const Int8Panel *p, const int32_t *x, floa
     ints8 sums[INT8_TILE_ROWS][2];
     const i64 words = p->words;
     for (int r = 0; r < rows; r++) sums[r][0] = p->sums[0] * -128, sums[r][1] = p->sums[1] * -128;
-    for (i64 k = 0; k < words; k++) {
+    for (i64 k = 0; k < words; k += 2) {
+        const ints8 *w = p->weights + 2 * k;
         __builtin_prefetch(ahead + k * pace);
         for (int r = 0; r < rows; r++) {
-            __m256i input = _mm256_set1_epi32(x[r * (words + 1) + k]);
-            sums[r][0] = add_products(sums[r][0], input, (__m256i)p->weights[2 * k]);
-            sums[r][1] = add_products(sums[r][1], input, (__m256i)p->weights[2 * k + 1]);
+            __m256i x0 = _mm256_set1_epi32(x[r * (words + 1) + k]);
+            __m256i x1 = _mm256_set1_epi32(x[r * (words + 1) + k + 1]);
+            sums[r][0] = add_products(sums[r][0], x0, (__m256i)w[0], x1, (__m256i)w[2]);
+            sums[r][1] = add_products(sums[r][1], x0, (__m256i)w[1], x1, (__m256i)w[3]);
         }
     }
     for (int r = 0; r < rows; r++)

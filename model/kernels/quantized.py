@@ -21,7 +21,9 @@ from torch import Tensor
 from model.kernels.plain import Linear
 
 ACTIVATION_LEVELS = 127
-WEIGHT_LEVELS = 63  # without VNNI, x86 adds pairs of products in 16 bits: 2 * 255 * 63 just fits
+# Without VNNI, x86 adds products in 16 bits, and an activation is at most 255. So the weights of
+# one sum may add up to 128: any two of these, and four in all but a rare row.
+WEIGHT_LEVELS, _MOST_IN_A_SUM = 63, 128
 GROUP = 32
 _CHUNK = 2**20  # weights that are ever held in floating point at once
 
@@ -67,7 +69,27 @@ def _by_chunks(weight: Tensor, quantize: Callable[[Tensor], tuple[Tensor, Tensor
 
 def to_int8(weight: Tensor, quantize: Quantize = quantize_rows) -> list[Tensor]:
     """int8 [outputs, inputs], and scales [outputs]."""
-    return _by_chunks(weight, lambda chunk: quantize(chunk, WEIGHT_LEVELS))
+
+    def fitting(rows: Tensor, levels: int = WEIGHT_LEVELS) -> tuple[Tensor, Tensor]:
+        codes, scales = quantize(rows, levels)
+        if (over := _may_overflow(codes)).any():
+            codes[over], scales[over] = fitting(rows[over], levels - 4)
+        return codes, scales
+
+    return _by_chunks(weight, fitting)
+
+
+def _may_overflow(codes: Tensor) -> Tensor:
+    """By row. native_int8.c sums inputs 0, 1, 4 and 5 of every eight, and 2, 3, 6 and 7."""
+    words = codes.view(torch.int64)  # eight codes at a time, since 8B weights pass through here
+    signs = (words >> 7 & 0x0101010101010101) * 0xFF
+    over = torch.zeros_like(words)
+    positives, negatives = words & ~signs, (~words & signs) + (signs & 0x0101010101010101)
+    for sizes in (positives, negatives):
+        pairs = sizes + (sizes >> 32)
+        # Two 16-bit sums, raised so that one past the limit sets its ninth bit.
+        over |= (pairs & 0x00FF00FF) + (pairs >> 8 & 0x00FF00FF) + (255 - _MOST_IN_A_SUM) * 0x10001
+    return (over & 0x01000100).any(1)
 
 
 def to_int4(weight: Tensor) -> list[Tensor]:

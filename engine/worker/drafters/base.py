@@ -29,6 +29,9 @@ class Drafter:
     def draft(self, wishes: Sequence[Wish]) -> list[Draft]:
         raise NotImplementedError
 
+    def sit_out(self) -> None:
+        """This round has no drafts."""
+
     def forget(self, key: int) -> None:
         """That request has ended."""
 

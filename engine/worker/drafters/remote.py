@@ -39,11 +39,14 @@ class RemoteDrafter(Drafter):
         self._rest = self._probe_at = 0.0  # a rest of 0 means that it is well
         self._probe: Call | None = None
         self._pass_seconds = 0.0
-        self._left_at: float | None = None
+        self._left_at: float | None = None  # the end of the last round, if it had drafts
 
     @property
     def branches(self) -> int:  # type: ignore[override]
         return sum(ahead.call is not None for ahead in self._ahead.values())
+
+    def sit_out(self) -> None:
+        self._left_at = None
 
     def forget(self, key: int) -> None:
         self._refused.discard(key)
@@ -71,9 +74,11 @@ class RemoteDrafter(Drafter):
         calls = [(w, self._call(w.tokens, w.length)) for w in wishes if not drafts[w.key].tokens]
         for wish, call in calls:
             drafts[wish.key] = drafts[wish.key]._replace(tokens=self._await(wish, call, deadline))
+        # Not in a lone round of drafting, which is the controller's trial.
+        is_worthwhile = self.lookahead and self._left_at and not self._rest
         for wish in wishes:
             ahead, block = self._ahead[wish.key], drafts[wish.key].tokens
-            if self.lookahead and block and not ahead.is_off and not self._rest:
+            if is_worthwhile and block and not ahead.is_off:
                 # One more than a block, because the target's own next token takes its first place.
                 ahead.assumed, ahead.start, ahead.size = block, len(wish.tokens), wish.length + 1
                 ahead.call = self._call([*wish.tokens, *block], ahead.size)

@@ -16,6 +16,8 @@ from engine.worker.lanes.base import Verdict
 from engine.worker.lanes.causal import CausalLane
 from model.spans import Guide, Prediction, Span
 
+_NO_DRAFT = Verdict(0, 0)
+
 
 class SpeculativeLane(CausalLane):
     def __init__(self, job: Job, known_ids: frozenset[int]) -> None:
@@ -25,13 +27,16 @@ class SpeculativeLane(CausalLane):
         self.guide: Guide | None = None
         self.drafting_seconds = self.drafted_at = 0.0
 
+    @property
+    def _is_decoding(self) -> bool:
+        return self.history.cached >= max(self.history.settled, len(self.job.prompt))
+
     def wish(self, slots: range, length: int) -> Wish | None:
         """None while its prompt is not in the pool, or its last draft is not verified."""
-        history = self.history
-        if self.draft or history.cached < max(history.settled, len(self.job.prompt)):
+        if self.draft or not self._is_decoding:
             return None
-        length = min(length, self.left - 1, len(slots) - len(history.tokens))
-        return Wish(self.key, history.tokens, slots, length, self.sampling)
+        length = min(length, self.left - 1, len(slots) - len(self.history.tokens))
+        return Wish(self.key, self.history.tokens, slots, length, self.sampling)
 
     def receive(self, draft: Draft, seconds: float) -> None:
         tokens = list(takewhile(self.known_ids.__contains__, draft.tokens))
@@ -60,8 +65,9 @@ class SpeculativeLane(CausalLane):
         ]
 
     def _take(self, predictions: Sequence[Prediction]) -> None:
-        draft, self.draft, self.verdict = self.draft, None, None
+        draft, self.draft = self.draft, None
         if not draft:
+            self.verdict = _NO_DRAFT if self._is_decoding else None
             return super()._take(predictions)
         accepted = 0
         for prediction, guess in zip(predictions, [*draft.tokens, None], strict=True):

@@ -144,7 +144,7 @@ def quoting() -> None:
         )
 
 
-def cost() -> None:
+def cost(clients: int = 1) -> None:
     """Where drafting gains little, under the default controller."""
     with proposer(SMOL) as remote:
         drafts = {
@@ -154,11 +154,13 @@ def cost() -> None:
             "remote": [remote],
         }
         with servers(TARGET, drafts) as asks:
-            compare("open-ended, one client", asks, in_runs(bodies(OPEN_ENDED[::2], 64), 1))
-            prompts = [
-                f"{lead}{p}" for lead in ("", "Hi. ", "Please: ", "Now: ") for p in OPEN_ENDED
-            ]
-            compare("open-ended, 16 clients", asks, in_runs(bodies(prompts, 48), 16), 16)
+            prompts = [f"{lead}{p}" for lead in ("", "Hi. ", "Please: ") for p in OPEN_ENDED]
+            requests = bodies(OPEN_ENDED[::2], 64) if clients == 1 else bodies(prompts[:48], 48)
+            compare(f"open-ended, clients: {clients}", asks, in_runs(requests, clients), clients)
+
+
+def batch_cost() -> None:
+    cost(clients=16)
 
 
 def demo_cost() -> None:
@@ -198,7 +200,8 @@ def lookahead() -> None:
 
 if __name__ == "__main__":
     parts = {
-        each.__name__: each for each in (acceptance, quoting, cost, demo_cost, shift, lookahead)
+        each.__name__: each
+        for each in (acceptance, quoting, cost, batch_cost, demo_cost, shift, lookahead)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)

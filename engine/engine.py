@@ -48,6 +48,7 @@ class LLMEngine(Engine):
         self._supervisor: Supervisor | None = None
         self._worker: WorkerProcess | None = None
         self._model: tuple[ModelInfo, Prompter | MockPrompter] | None = None
+        self._description: dict[str, Any] = UNDESCRIBED
         self._keys = itertools.count()
         self._requests: dict[int, Generation | Scoring] = {}  # by job key
         self._totals: Counter[str] = Counter()
@@ -109,17 +110,8 @@ class LLMEngine(Engine):
         return request
 
     def _describe(self) -> dict[str, Any]:
-        if not self._model:
-            return UNDESCRIBED
-        info, prompter = self._model
-        return {
-            "model": info.name,
-            **{name: getattr(info, name) for name in _DESCRIBED},
-            "context_length": info.context,
-            "chat_template": prompter.has_chat_template,
-            "defaults": default_values(self.options.default_params or {}, info),
-            "worker_pid": self._worker and self._worker.pid,
-        }
+        known = self._description if self._model else UNDESCRIBED
+        return known | {"worker_pid": self._worker and self._worker.pid}
 
     def _loaded(self) -> tuple[ModelInfo, Prompter | MockPrompter]:
         with self._lock:
@@ -149,6 +141,13 @@ class LLMEngine(Engine):
             "%s is ready (device: %s, dtype: %s, kernels: %s, cache: %d tokens)",
             *(info.name, info.device, info.dtype, info.kernels, info.cache_tokens),
         )
+        self._description = {
+            "model": info.name,
+            **{name: getattr(info, name) for name in _DESCRIBED},
+            "context_length": info.context,
+            "chat_template": prompter.has_chat_template,
+            "defaults": default_values(self.options.default_params or {}, info),
+        }
         with self._lock:
             self._worker, self._model = worker, (info, prompter)
             for request in self._requests.values():  # those that the last worker never started

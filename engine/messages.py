@@ -178,6 +178,9 @@ class Failed:
     cause: str
 
 
+Event = Progress | Scored | Failed
+
+
 @dataclass
 class Totals:
     """Work done since the last report."""
@@ -203,7 +206,7 @@ class Levels:
 
 @dataclass(frozen=True)
 class Tick:
-    events: tuple[Progress | Scored | Failed, ...]
+    events: tuple[Event, ...]
     totals: Totals
     levels: Levels
 

@@ -9,7 +9,7 @@ from engine import SamplingParams, validate_params
 from engine.worker.controller import AdaptiveController, FixedController, Slot
 from engine.worker.lanes.rules import commits
 from model.spans import Prediction
-from tests.harness import DEMO, GOLDENS, Loop, Server, decode, job
+from tests.harness import DEMO, Loop, Server, decode, golden_cases, job
 from tests.test_batching import random_request
 from tests.test_decoding import Scripted, reduce
 
@@ -45,7 +45,7 @@ def test_the_rules_save_passes_and_exclude_each_other(demo, rule):
 
 @pytest.mark.parametrize("depth", [2, 4, 16])
 def test_speculation_gives_the_golden_tokens(runner, depth):
-    cases = [case for case in GOLDENS if case["model"] == "random-llada"]
+    cases = golden_cases("random-llada")
     requests = [{k: v for k, v in case["request"].items() if k != "ignore_eos"} for case in cases]
     jobs = [job(**request, key=key) for key, request in enumerate(requests)]
     loop = Loop(runner, jobs, controller=FixedController(depth - 1)).run()
@@ -54,7 +54,7 @@ def test_speculation_gives_the_golden_tokens(runner, depth):
 
 def test_the_demo_goldens_hold_at_depth_four_in_fewer_passes():
     with Server("--model", DEMO, "--device", "cpu", "--self-speculation", 4) as server:
-        for case in (case for case in GOLDENS if case["model"] == "demo-llada"):
+        for case in golden_cases("demo-llada"):
             reply = server.generate(**case["request"], ignore_eos=True)
             assert reply["token_ids"] == case["canvas"]
         assert server.generate(prompt="Repeat: tea", ignore_eos=True)["nfe"] < 100

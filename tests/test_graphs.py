@@ -8,7 +8,7 @@ import torch
 from engine.worker.controller import FixedController
 from model.graphs import Bucket, cuda_graph_capture
 from model.spans import Span
-from tests.harness import DEMO, GOLDENS, RANDOM_LLADA, Loop, job, load_runner
+from tests.harness import DEMO, RANDOM_LLADA, Loop, golden_cases, job, load_runner
 from tests.test_batching import random_request
 from tests.test_quantization import error
 
@@ -46,7 +46,7 @@ def test_spans_go_to_the_smallest_buckets_that_hold_them(graphed):
 
 @pytest.mark.parametrize("depth", [1, 4])
 def test_static_steps_give_the_golden_tokens(graphed, depth):
-    cases = [case for case in GOLDENS if case["model"] == "random-llada"]
+    cases = golden_cases("random-llada")
     requests = [{k: v for k, v in case["request"].items() if k != "ignore_eos"} for case in cases]
     jobs = [job(**request, key=key) for key, request in enumerate(requests)]
     loop = Loop(graphed, jobs, controller=FixedController(depth - 1)).run()

@@ -72,11 +72,11 @@ class RemoteRequest(Request[Any]):
         for attempt in range(_ATTEMPTS):
             try:
                 outcome = self._relay()
+                may_go_elsewhere = isinstance(outcome, EngineUnavailable | QueueFull)
+                may_go_elsewhere &= not self._is_admitted
             except Exception as error:  # Ray has many ways to say that a replica is gone
                 cause = f"its replica was lost ({type(error).__name__}); send the request again"
-                outcome = EngineUnavailable(cause, code="worker_lost")
-            is_refusal = not self._is_admitted or getattr(outcome, "code", "") == "worker_lost"
-            may_go_elsewhere = isinstance(outcome, EngineUnavailable | QueueFull) and is_refusal
+                outcome, may_go_elsewhere = EngineUnavailable(cause, code="worker_lost"), True
             if self.outcome or self.started_at or not may_go_elsewhere:
                 break
             time.sleep(_PAUSE_SECONDS * attempt)

@@ -7,19 +7,18 @@ large one cannot be passed over for ever.
 
 from __future__ import annotations
 
-import functools
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
-from engine.messages import Failed, Levels, Progress, Pulse, Scored, Started, Tick, Totals
+from engine.messages import Event, Failed, Levels, Pulse, Started, Tick, Totals
 from engine.worker.controller import Controller
-from engine.worker.drafters.base import Draft, Drafter
+from engine.worker.drafters.base import Drafter
+from engine.worker.drafters.rounds import hand_out_drafts
 from engine.worker.history import PrefixCache
 from engine.worker.lanes.base import Lane, Runner
-from engine.worker.lanes.speculative import SpeculativeLane
 from model.spans import Span
 
 log = logging.getLogger("unmask.worker")
@@ -101,32 +100,10 @@ class Scheduler:
             self.running[lane.key] = (self.waiting.pop(lane.key), slots)
 
     def _draft(self, drafter: Drafter) -> None:
-        if not self.draft_length:
-            self.drafting_seconds = 0.0
-            return drafter.sit_out()
-        asking = [
-            (lane, wish)
-            for lane, slots in self.running.values()
-            if isinstance(lane, SpeculativeLane)
-            and slots
-            and (wish := lane.wish(slots, self.draft_length))
-        ]
-        wishes, drafts = [wish for _, wish in asking if wish.length], {}
-        began, self.pulse.is_drafting = time.perf_counter(), True
-        try:
-            drafts = (
-                dict(zip((w.key for w in wishes), drafter.draft(wishes), strict=True))
-                if wishes
-                else {}
-            )
-        except Exception as error:  # a reply never depends on a draft
-            self.runner.check_device()
-            _warn_of_drafter(f"{type(error).__name__}: {error}")
-        self.drafting_seconds, self.pulse.is_drafting = time.perf_counter() - began, False
+        self.pulse.is_drafting = True
+        self.drafting_seconds = hand_out_drafts(drafter, self.running.values(), self.draft_length)
+        self.pulse.is_drafting = False
         self.levels.peak_branches = max(self.levels.peak_branches, drafter.branches)
-        for lane, wish in asking:
-            draft = drafts.get(lane.key, Draft())
-            lane.receive(draft._replace(tokens=draft.tokens[: wish.length]), self.drafting_seconds)
 
     def _plan(self) -> Work:
         """Fill the token budget. The first lane always runs, alone if it is over the budget."""
@@ -139,7 +116,7 @@ class Scheduler:
                 room -= _rows(spans)
         return work
 
-    def _run(self, work: Work) -> list[Progress | Scored | Failed]:
+    def _run(self, work: Work) -> list[Event]:
         spans = [span for _, lane_spans in work for span in lane_spans]
         began = time.perf_counter()
         try:
@@ -152,7 +129,7 @@ class Scheduler:
                 self.token_budget = max(1, _rows(spans) // 2)
             log.warning("a batch of %d failed (%s); running each alone", len(work), error)
         else:
-            events: list[Progress | Scored | Failed] = []
+            events: list[Event] = []
             for lane, lane_spans in work:
                 own = list(islice(results, len(lane_spans)))
                 try:
@@ -201,13 +178,6 @@ class Scheduler:
         if isinstance(error, MemoryError):
             return Failed(lane.key, "out of memory; shorten the request, or lower --cache-tokens")
         return Failed(lane.key, f"{type(error).__name__}: {error}")
-
-
-@functools.lru_cache(maxsize=16)  # so that a fault that repeats is logged once
-def _warn_of_drafter(cause: str) -> None:
-    log.warning(
-        "the drafter failed (%s); decoding goes on without its drafts", cause, exc_info=True
-    )
 
 
 def _rows(spans: list[Span]) -> int:

@@ -39,14 +39,15 @@ class RemoteDrafter(Drafter):
         self._rest = self._probe_at = 0.0  # a rest of 0 means that it is well
         self._probe: Call | None = None
         self._pass_seconds = 0.0
-        self._left_at: float | None = None  # the end of the last round, if it had drafts
+        self._left_at, self._was_drafting = time.monotonic(), False
 
     @property
     def branches(self) -> int:  # type: ignore[override]
         return sum(ahead.call is not None for ahead in self._ahead.values())
 
     def sit_out(self) -> None:
-        self._left_at = None
+        self._time_pass()
+        self._left_at, self._was_drafting = time.monotonic(), False
 
     def forget(self, key: int) -> None:
         self._refused.discard(key)
@@ -58,16 +59,22 @@ class RemoteDrafter(Drafter):
         if not self._rest or self._has_recovered(wishes[0], patience):
             willing = [wish for wish in wishes if wish.key not in self._refused]
             drafts = self._fetch(willing, time.monotonic() + patience)
-        self._left_at = time.monotonic()
+        self._left_at, self._was_drafting = time.monotonic(), True
         return [drafts.get(wish.key, Draft()) for wish in wishes]
 
     def _patience(self, wishes: Sequence[Wish]) -> float:
         """The time in which the target could decode the draft itself. A later one cannot pay."""
-        if self._left_at and any(wish.key in self._ahead for wish in wishes):
-            since = time.monotonic() - self._left_at
-            self._pass_seconds = min(since, 2 * self._pass_seconds or since)
-        worth = self._pass_seconds * max(wish.length for wish in wishes)
+        last_pass = self._time_pass()
+        worth = self._pass_seconds * (1 + max(wish.length for wish in wishes))
+        if any(wish.key not in self._ahead for wish in wishes):
+            worth += last_pass  # which read a prompt, as the proposer now must
         return min(max(worth, LEAST_PATIENCE), MOST_PATIENCE)
+
+    def _time_pass(self) -> float:
+        """The target's last. A wait for requests looks like one, so the estimate rises slowly."""
+        seconds = time.monotonic() - self._left_at
+        self._pass_seconds = min(seconds, 2 * self._pass_seconds + 0.01)
+        return seconds
 
     def _fetch(self, wishes: Sequence[Wish], deadline: float) -> dict[int, Draft]:
         drafts = {wish.key: self._settle_branch(wish, deadline) for wish in wishes}
@@ -75,7 +82,7 @@ class RemoteDrafter(Drafter):
         for wish, call in calls:
             drafts[wish.key] = drafts[wish.key]._replace(tokens=self._await(wish, call, deadline))
         # Not in a lone round of drafting, which is the controller's trial.
-        is_worthwhile = self.lookahead and self._left_at and not self._rest
+        is_worthwhile = self.lookahead and self._was_drafting and not self._rest
         for wish in wishes:
             ahead, block = self._ahead[wish.key], drafts[wish.key].tokens
             if is_worthwhile and block and not ahead.is_off:

@@ -13,6 +13,7 @@ from engine.worker.source import Source
 from model.checkpoint import Checkpoint
 from model.dflash import DFlashRunner, require_match
 from model.errors import LoadError
+from model.graphs import MOST_SPANS
 from model.runner import DecoderRunner
 
 log = logging.getLogger("unmask.worker")
@@ -50,12 +51,10 @@ class DrafterStartup:
     def finish(self, runner: DecoderRunner, cache_tokens: int) -> Drafter:
         if not (source := self.source):
             return self.modelless
-        usable, shape = (
-            self.target.usable_ids(runner.model.architecture.vocab_size),
-            source.model.architecture,
-        )
+        usable = self.target.usable_ids(runner.model.architecture.vocab_size)
+        shape = source.model.architecture
         if shape.drafts and isinstance(mask := source.family.mask, int):
-            options = source.runner_options(usable - {mask}, {shape.drafts.block_size: 32})
+            options = source.runner_options(usable - {mask}, {shape.drafts.block_size: MOST_SPANS})
             return DFlashDrafter(DFlashRunner(source.model, runner, cache_tokens, **options), mask)
         shared = usable & source.usable_ids(shape.vocab_size)
         own = DecoderRunner(

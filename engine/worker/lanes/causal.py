@@ -44,7 +44,7 @@ class CausalLane:
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
-        self.passes += 1
+        self.passes, self.verdict = self.passes + 1, None
         if not self.history.is_piece(spans[0]):
             self._take(results[0])
         self.history.ran(spans[0])  # which leaves out the K/V of whatever was not taken

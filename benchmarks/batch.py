@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from engine import LLMEngine, Reply, Request, SamplingParams
 ENGINE: Json = {"model": "demo", "device": "cpu", "dtype": "float32"}
 # Sampled, so that the rows agree only if their derived seeds do.
 DECODING: Json = {"max_tokens": 32, "threshold": 0.9, "temperature": 0.7}
+ROUNDS = 3
 KILL_AT = (0.2, 0.5, 0.8)
 VARYING = ("timings", "nfe")  # self-speculation follows the clock, and changes no token
 
@@ -81,9 +83,14 @@ def main(count: int = 5000) -> None:
     with tempfile.TemporaryDirectory() as folder:
         source, whole, broken = (Path(folder, name) for name in ("in.txt", "whole", "broken"))
         source.write_text("\n".join(prompts))
-        seconds, peak = run_command(source, whole)
-        expected = _rows(whole)
-        engine_seconds = run_engine(prompts, expected)
+        ours, theirs = [], []
+        for _ in range(ROUNDS):  # in turns, since the machine's speed drifts
+            whole.unlink(missing_ok=True)
+            seconds, peak = run_command(source, whole)
+            expected = _rows(whole)
+            ours.append(seconds)
+            theirs.append(run_engine(prompts, expected))
+        seconds, engine_seconds = statistics.median(ours), statistics.median(theirs)
         for share in KILL_AT:
             run_command(source, broken, kill_at=int(share * count))
         run_command(source, broken)

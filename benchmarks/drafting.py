@@ -154,8 +154,10 @@ def cost(clients: int = 1) -> None:
             "remote": [remote],
         }
         with servers(TARGET, drafts) as asks:
-            prompts = [f"{lead}{p}" for lead in ("", "Hi. ", "Please: ") for p in OPEN_ENDED]
-            requests = bodies(OPEN_ENDED[::2], 64) if clients == 1 else bodies(prompts[:48], 48)
+            prompts = [
+                f"{lead}{p}" for lead in ("", "Hi. ", "Please: ", "Now: ") for p in OPEN_ENDED
+            ]
+            requests = bodies(OPEN_ENDED[::2], 64) if clients == 1 else bodies(prompts, 48)
             compare(f"open-ended, clients: {clients}", asks, in_runs(requests, clients), clients)
 
 

@@ -33,6 +33,8 @@ def replicas():
             "--model", "demo", *flags, env={"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         ) as server:
             yield server
+            server.process.terminate()
+            assert server.process.wait(60) == 0 and "Traceback" not in server.log
 
 
 @needs_ray

@@ -15,7 +15,9 @@ from engine.errors import EngineError
 def private_ray(loopback: bool) -> Iterator[None]:
     """For the first import of Ray, and the start of any cluster."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start a cluster of its own
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or it would drop the lines of like requests
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if loopback:  # Ray's one switch for binding to 127.0.0.1, whatever its name says
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     # Even with reporting and the dashboard off, that server asks the clouds' metadata addresses
@@ -31,7 +33,7 @@ def connect(address: str | None) -> None:
         local: dict[str, Any] = (
             {} if address else {"include_dashboard": False, "object_store_memory": 2**28}
         )
-        ray.init(address or "local", logging_level="warning", **local)
+        ray.init(address or "local", logging_level="error", **local)
 
 
 def share_of(nodes: list[dict[str, float]], replicas: int, wants_gpu: bool) -> dict[str, float]:

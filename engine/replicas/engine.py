@@ -43,12 +43,11 @@ class ReplicatedEngine(Engine):
     def start(self) -> None:
         self._status, self._cause = "loading", "starting Ray"
         self._thread.start()
-        atexit.register(self.stop)
 
     def stop(self) -> None:
         super().stop()
         self._stopping.set()
-        self._thread.join(20 if self._handle else 0)
+        self._thread.join(8 if self._handle else 0)
 
     def stats(self) -> dict[str, float]:
         with self._lock:
@@ -81,6 +80,7 @@ class ReplicatedEngine(Engine):
     def _run(self) -> None:
         try:
             cluster.connect(self._address)
+            atexit.register(self.stop)  # after Ray's own hook, so that it runs before it
             self._handle = self._deploy()
         except Exception as error:
             _, found, cause = self._deployment_messages().rpartition(LOAD_FAILED)
@@ -157,7 +157,8 @@ class ReplicatedEngine(Engine):
         from ray import serve
 
         if self._address and ray.is_initialized():
-            serve.delete(self._name)
+            with suppress(Exception):  # the cluster has gone first
+                serve.delete(self._name)
         ray.shutdown()
 
 

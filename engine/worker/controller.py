@@ -18,6 +18,7 @@ from engine.parameters.adaptive_config import BUILT_IN
 _TRIAL_SHARE = 0.01  # of the time, may be lost to trying a length that seems worse
 _MARGIN = 1.05  # what drafting must win by
 _MEMORY = 0.93  # of what was accepted, kept from one round to the next
+_SAVED_ROUNDS = 0.25  # for each further request in the batch
 _RIVAL = 0.8  # of the best length's rate, above which another is worth a trial
 _COST_SAMPLES = _RETHINK_EVERY = 8
 
@@ -140,6 +141,7 @@ class AdaptiveController:
         self._acceptance = _Acceptance()
         self._costs: dict[tuple[int, int], _Cost] = defaultdict(_Cost)  # by batch and length
         self._credit = 0.0  # seconds that trials may still lose
+        self._may_try = False
         self._rounds = 0
         self._best = 0, 0.0  # the last choice's best length, and its rate
 
@@ -150,7 +152,7 @@ class AdaptiveController:
         }
 
     def length(self, batch: int) -> int:
-        if self._best[0] == 0 and self._credit <= 0 and self._rounds % _RETHINK_EVERY:
+        if self._best[0] == 0 and not self._may_try and self._rounds % _RETHINK_EVERY:
             return 0  # on a tiny model, even the sums below are felt
         slot, best = self._slot(batch), 0
         allowed = sorted({0, *(steps for steps in slot.candidate_steps if steps <= slot.steps)})
@@ -160,7 +162,7 @@ class AdaptiveController:
             if rate > rates[best] * (_MARGIN if best == 0 else 1):
                 best = index
         self._best = allowed[best], rates[best]
-        if self._credit <= 0 or not rates[0]:
+        if not self._may_try or not rates[0]:
             return allowed[best] if rates[0] else 0
         # Costs drift, so the best length and its rivals take turns at being measured.
         rivals, seconds = [], math.inf
@@ -181,8 +183,11 @@ class AdaptiveController:
             self._credit += _TRIAL_SHARE * seconds
         elif best_rate:
             self._credit -= seconds - len(accepted) * self._acceptance.gains(length)[-1] / best_rate
+        # A trial can make a drafter read every request's whole text, so a large batch saves first.
+        savings = seconds * (batch - 1) * _SAVED_ROUNDS
         # Capped, so that a long quiet spell does not pay for a burst of trials.
-        self._credit = min(self._credit, seconds)
+        self._credit = min(self._credit, seconds + savings)
+        self._may_try = self._credit > savings
 
     def _slot(self, batch: int) -> Slot:
         return self.slots[self._lows[max(0, bisect.bisect(self._lows, batch) - 1)]]

@@ -36,16 +36,15 @@ class MockRunner:
 
     def __init__(self, delay: float, heartbeat: Callable[[], None]) -> None:
         self.delay, self.heartbeat = delay, heartbeat
+        self._ends = [Prediction(mock.END_ID, rank / 20) for rank in range(mock.CONTEXT)]
 
     def run(self, spans: Sequence[Span]) -> list[list[Prediction]]:
         if self.delay:
             time.sleep(self.delay)
         self.heartbeat()
         return [
-            [
-                Prediction(token, rank / 20, log_probability=-1.0)
-                for rank, token in enumerate(span.targets or [mock.END_ID] * len(span.wanted))
-            ]
+            [Prediction(token, 0, log_probability=-1.0) for token in span.targets]
+            or self._ends[: len(span.wanted)]
             for span in spans
         ]
 

@@ -7,14 +7,19 @@ import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 
 from jsonschema import Draft202012Validator
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, workload
+from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine
 from benchmarks.schemas import SCHEMAS
+from benchmarks.step import block_step, load_runner
+from engine.constraints.helper import compile_constraint
+from engine.messages import OPEN
+from engine.text.tokenizer import Tokenizer
 from model.demo import tasks
 
 
@@ -45,25 +50,20 @@ def validity(name: str, server: Server, rules: list[Json]) -> None:
     )
 
 
-def step_cost(server: Server) -> None:
-    """The mean step of one block after the prompt of the workload, one token a step."""
-    plain = workload() | {"ignore_eos": True}
-    plain |= {"max_tokens": 32, "steps": 32}
-    seconds: dict[str, list[float]] = {}
-
-    def send(name: str, body: Json) -> None:
-        reply = server.post(body)
-        seconds.setdefault(name, []).append(reply["timings"]["generate_s"] / reply["nfe"])
-
-    free = {"ignore_eos": None}
-    cases = {"none": plain} | {
-        name: plain | free | {"json_schema": SCHEMAS[name]}
-        for name in ("person", "pydantic", "any object")
-    }
-    interleaved({name: partial(send, name, body) for name, body in cases.items()}, 5)
-    medians = {name: statistics.median(values) for name, values in seconds.items()}
-    for name, value in medians.items():
-        print(f"a step, schema {name}: {1000 * value:.1f} ms, {value / medians['none'] - 1:+.1%}")
+def step_cost() -> None:
+    """A cached step of the workload with all 32 positions open, where a guide costs the most."""
+    runner, folder = load_runner(smol_llada()), smol_llada()
+    spellings = Tokenizer(folder).spellings(runner.model.architecture.vocab_size)
+    middle = block_step(runner)
+    for name in ("person", "pydantic", "any object"):
+        automaton = compile_constraint(SCHEMAS[name], spellings, [2])
+        plain = replace(middle, wanted=range(128, 160))
+        guided = replace(plain, guide=automaton.for_block(automaton.start, [OPEN] * 32, 128))
+        seconds = interleaved(
+            {"plain": partial(runner.run, [plain]), "guided": partial(runner.run, [guided])}, 31
+        )
+        cost = seconds["guided"] / seconds["plain"] - 1
+        print(f"schema {name}: {cost:+.1%} on a step of {1000 * seconds['plain']:.0f} ms")
 
 
 def ranking(server: Server) -> None:
@@ -91,4 +91,4 @@ if __name__ == "__main__":
         validity("demo", server, [{}, {"threshold": 0.9}, {"steps": 8}])
     with Server("--model", smol_llada(), *FLOAT32, "--self-speculation", "off") as server:
         validity("smol-llada", server, [{"steps": 2}, {"steps": 4}, {"steps": 8}])
-        step_cost(server)
+    step_cost()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import suppress
@@ -137,3 +138,5 @@ def _await(choice: _Choice, timeout: float | None = None) -> None:
     if choice.request:
         with suppress(TimeoutError, EngineError):
             choice.request.result(timeout)
+    elif timeout and not choice.refusal:  # it waits for room in the queue
+        time.sleep(timeout)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import Json, Server, interleaved, machine, workload
+from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, workload
 from model.demo import tasks
 
 
@@ -29,7 +29,7 @@ def main() -> None:
         )
         loads = {1: range(3), 16: range(16)}
 
-    flags = ("--model", model, "--device", "cpu", "--dtype", "float32", "--self-speculation")
+    flags = ("--model", model, *FLOAT32, "--self-speculation")
     with Server(*flags, "off") as off, Server(*flags, "auto") as auto:
         solo = [off.post(body)["token_ids"] for body in bodies]
         batches: dict[str, float] = {}

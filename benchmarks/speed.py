@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import llama_cpp
 from benchmarks.baseline import Baseline
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import Server, interleaved, machine, workload
+from benchmarks.harness import FLOAT32, Server, interleaved, machine, workload
 
 SETTINGS = {
     "float32": [],
@@ -40,9 +40,7 @@ def main() -> None:
     runs: dict[str, Callable[[], None]] = {"baseline": run_baseline}
     with ExitStack() as servers:
         for name, flags in SETTINGS.items():
-            server = servers.enter_context(
-                Server("--model", folder, "--device", "cpu", "--dtype", "float32", *flags)
-            )
+            server = servers.enter_context(Server("--model", folder, *FLOAT32, *flags))
             server.post(request | {"max_nfe": 4})
             runs[name] = partial(run_ours, name, server)
             print(f"{name}: {server.health()['kernels']} kernels", flush=True)

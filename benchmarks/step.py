@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import Server, interleaved, machine, peak_bytes, workload
+from benchmarks.harness import FLOAT32, Server, interleaved, machine, peak_bytes, workload
 from model.checkpoint import Checkpoint
 from model.graphs import cuda_graph_capture
 from model.loader import load_transformer
@@ -77,10 +77,7 @@ def scaling() -> None:
     flags = (
         "--model",
         folder,
-        "--device",
-        "cpu",
-        "--dtype",
-        "float32",
+        *FLOAT32,
         "--self-speculation",
         "off",
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 from engine.messages import Job
 from engine.parameters.fields import DEFAULT_BLOCK_LENGTH
@@ -136,7 +135,7 @@ class DFlashDrafter(_CachingDrafter):
             # The block that it was trained on, even for a shorter draft.
             stop = min(last + self.runner.block_size, len(wish.slots))
             block = [wish.tokens[-1], *[self.mask_id] * (stop - last - 1)]
-            wanted = list(islice(range(last + 1, stop), wish.length))
+            wanted = range(last + 1, stop)[: wish.length]
             spans.append(Span(block, last, wanted, wish.slots[:stop]))
         self.runner.read_features(unread)
         for wish in wishes:

@@ -28,7 +28,10 @@ class _Lookahead:
     size: int = 0
     branches: int = 0
     balance: int = 0  # tokens reused, less those dropped
-    is_off: bool = False
+
+    @property
+    def is_off(self) -> bool:
+        return self.branches >= TRIAL_BRANCHES and self.balance < 0
 
 
 class RemoteDrafter(Drafter):
@@ -103,7 +106,6 @@ class RemoteDrafter(Drafter):
         draft = Draft(reused, len(reused), 0 if reused else ahead.size)
         ahead.branches += 1
         ahead.balance += draft.lookahead_reused - draft.lookahead_dropped
-        ahead.is_off = ahead.branches >= TRIAL_BRANCHES and ahead.balance < 0
         return draft
 
     def _call(self, prefix: Sequence[int], size: int) -> Call:

@@ -15,6 +15,6 @@ __all__ = ["create_app"]
 def create_app(engine: LLMEngine | None = None) -> Flask:
     """The WSGI app, set up by the UNMASK_* variables. With no `engine`, it starts its own."""
     # Imported here so that `unmask bench` runs without Flask.
-    from api.web.app import app_from_environment
+    from api.http.app import app_from_environment
 
     return app_from_environment(engine)

@@ -17,7 +17,7 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
-from engine.parameters.fields import DECODING_FIELDS
+from engine.params.fields import DECODING_FIELDS
 
 Json = dict[str, Any]
 

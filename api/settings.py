@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from engine.errors import InvalidRequest
-from engine.parameters.kinds import (
+from engine.params.kinds import (
     BOOLEAN,
     Kind,
     choice,
@@ -21,7 +21,7 @@ from engine.parameters.kinds import (
     number,
     text,
 )
-from engine.parameters.options import Options
+from engine.params.options import Options
 
 Table = TypeVar("Table", bound=Options)
 

@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.baseline import Baseline
 from benchmarks.harness import Client, Json, Server, machine
 from engine.text.tokenizer import Tokenizer
+from model.baseline import Baseline
 from model.checkpoint import BUNDLED
 from model.demo import tasks
 

@@ -20,9 +20,9 @@ from tqdm import tqdm
 from benchmarks.harness import Json, machine
 from benchmarks.options import BenchOptions
 from engine import EngineUnavailable, LLMEngine, SamplingParams
+from engine.frontend.requests.generation import Generation
 from engine.messages import Job, ModelInfo
-from engine.parameters.options import EngineOptions
-from engine.requests.generation import Generation
+from engine.params.options import EngineOptions
 
 RULES: dict[str, Json] = {"threshold 0.9": {"threshold": 0.9}, "factor 1": {"factor": 1.0}}
 
@@ -122,7 +122,7 @@ def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
 def _time_baseline(info: ModelInfo, job: Job, runs: int) -> Json:
     import torch
 
-    from benchmarks.baseline import Baseline
+    from model.baseline import Baseline
 
     model = Baseline(Path(str(info.folder)), getattr(torch, info.dtype), info.device)
     model.generate(list(job.prompt), 2, 2, 2)

@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from benchmarks.baseline import Baseline
 from benchmarks.checkpoints import random_8b
 from benchmarks.harness import interleaved, workload
 from benchmarks.step import block_step, load_runner
 from engine import LLMEngine, SamplingParams
+from model.baseline import Baseline
 from model.checkpoint import Checkpoint
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from engine.parameters.kinds import BOOLEAN, column, integer, text
-from engine.parameters.options import Options
+from engine.params.kinds import BOOLEAN, column, integer, text
+from engine.params.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,8 @@ import torch
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import machine
 from benchmarks.step import load_runner
-from engine.parameters.fields import SamplingParams
-from engine.parameters.resolution import resolve
+from engine.params.fields import SamplingParams
+from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
 from model.spans import Grid, Span
@@ -30,7 +30,7 @@ def main() -> None:
     file = parser.parse_args().text
     text = file.read_text("utf-8-sig") if file else " ".join(topics[name] for name in CHAPTERS)
     params = resolve(SamplingParams(prompt=" ".join(text.split()), raw=True), {})
-    ids = Prompter(Tokenizer(smol_llada())).encode(params).ids[: WINDOW * MOST_WINDOWS]
+    ids = Prompter(Tokenizer(smol_llada())).encode(*params).ids[: WINDOW * MOST_WINDOWS]
     windows = [ids[first : first + WINDOW] for first in range(0, len(ids) - 1, WINDOW)]
     print(f"{machine()}\n{len(ids)} tokens")
     perplexities = {}

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.cluster import two_nodes
 from benchmarks.harness import FLOAT32, Server, interleaved, machine, workload
+from tests.support.cluster import two_nodes
 
 # Sampled, since this model's greedy reply is one token, repeated.
 BODIES = [

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import llama_cpp
-from benchmarks.baseline import Baseline
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import FLOAT32, Server, interleaved, machine, workload
+from model.baseline import Baseline
 
 SETTINGS = {
     "float32": [],

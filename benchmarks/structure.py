@@ -15,12 +15,12 @@ from jsonschema import Draft202012Validator
 
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine
-from benchmarks.schemas import SCHEMAS
 from benchmarks.step import block_step, load_runner
 from engine.constraints.helper import compile_constraint
 from engine.messages import OPEN
 from engine.text.tokenizer import Tokenizer
 from model.demo import tasks
+from tests.support.schemas import SCHEMAS
 
 
 def validity(name: str, server: Server, rules: list[Json]) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from engine.engine import LLMEngine
 from engine.errors import (
     EngineError,
     EngineUnavailable,
@@ -11,11 +10,12 @@ from engine.errors import (
     RemoteProposerError,
     RequestTimeout,
 )
-from engine.parameters.fields import SamplingParams, ScoreParams
-from engine.parameters.resolution import validate_params
+from engine.frontend.llm_engine import LLMEngine
+from engine.frontend.requests.replies import Append, Reply, Score, Scores, Snapshot
+from engine.frontend.requests.request import Request
+from engine.params.fields import SamplingParams, ScoreParams
+from engine.params.resolution import validate_params
 from engine.proposers.base import BlockProposal
-from engine.requests.replies import Append, Reply, Score, Scores, Snapshot
-from engine.requests.request import Request
 
 __all__ = [
     "Append",

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from engine.params.fields import Decoding
+
 if TYPE_CHECKING:  # the mock runs without NumPy
     from engine.constraints.automaton import Automaton
 
@@ -17,26 +19,17 @@ OPEN = -1  # on a canvas, a position that is still masked. No token can be mista
 
 @dataclass(frozen=True)
 class Job:
-    """A request, tokenized and resolved. Its decoding fields are named as in `SamplingParams`."""
+    """A job is a request for text, tokenized, with the sizes that admission worked out."""
 
     key: int  # never used twice, unlike a request's id
     prompt: tuple[int, ...]
-    length: int  # positions that the canvas may grow to, after the prompt
-    max_tokens: int  # positions that are wanted
-    block_length: int
-    steps_per_block: int
+    decoding: Decoding
+    max_tokens: int  # positions that are wanted after the prompt
+    length: int  # positions that are laid out for them, which is more in an open-ended request
+    room: int  # positions that the context and the cache leave
+    block_length: int = 1
+    steps_per_block: int = 1
     stop_ids: tuple[int, ...] = ()
-    threshold: float | None = None
-    factor: float | None = None
-    entropy_bound: float | None = None
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-    remasking: str = "low_confidence"
-    cache: str = "dual"
-    suffix_window: int | None = None
-    max_nfe: int | None = None
     report_steps: bool = False  # send progress after every step, not only after every block
     token_details: bool = False
     template: tuple[int, ...] = ()  # for infill, the canvas after the prompt, OPEN in its gaps
@@ -70,7 +63,7 @@ Command = Job | ScoreJob | Abort | Stop
 # ---- Worker to parent
 
 
-class Pulse(ctypes.Structure):
+class Heartbeat(ctypes.Structure):
     """In shared memory, because these change too often for messages."""
 
     _fields_ = (("beats", ctypes.c_uint64), ("is_drafting", ctypes.c_bool))
@@ -98,6 +91,7 @@ class ModelInfo:
     row_bytes: int = 0  # the activations for each token in a pass, worked out from the shape
     # As in the model's `Family`.
     family: str = "LLaDA"
+    method: str = "diffusion"
     attention: str = "full"
     stop_strings: tuple[str, ...] = ()
     template_options: Mapping[str, Any] = field(default_factory=dict)
@@ -127,7 +121,7 @@ class Started:
     keys: tuple[int, ...]
 
 
-class Mark(NamedTuple):
+class TokenDetail(NamedTuple):
     """How a token was committed."""
 
     confidence: float
@@ -150,10 +144,11 @@ class Progress:
     key: int
     offset: int  # of `tokens`, counted from the end of the prompt
     tokens: tuple[int, ...]  # the current block, or the newest tokens
+    settled: int  # leading positions of the reply that will never change again
     nfe: int
     finished: bool
     cached_tokens: int = 0  # of the prompt, whose K/V an earlier request had left
-    marks: tuple[Mark | None, ...] = ()  # one for each of `tokens`, with `token_details`
+    details: tuple[TokenDetail | None, ...] = ()  # one for each of `tokens`, with `token_details`
     rounds: tuple[Round, ...] = ()  # since its last report
 
 
@@ -182,7 +177,7 @@ Event = Progress | Scored | Failed
 
 
 @dataclass
-class Totals:
+class Counters:
     """Work done since the last report."""
 
     passes: int = 0
@@ -194,7 +189,7 @@ class Totals:
 
 
 @dataclass
-class Levels:
+class Gauges:
     """How things stand, and the highest that they have stood."""
 
     cache_used: int = 0
@@ -207,8 +202,8 @@ class Levels:
 @dataclass(frozen=True)
 class Tick:
     events: tuple[Event, ...]
-    totals: Totals
-    levels: Levels
+    totals: Counters
+    levels: Gauges
 
 
 Report = Loading | LoadFailed | Ready | Started | Tick

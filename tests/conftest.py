@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from engine.worker.entry import spin_briefly
-from tests.harness import RANDOM_LLADA, Server, load_runner
+from tests.support.fixtures import RANDOM_LLADA
+from tests.support.server import Server
 
 spin_briefly()  # tests run the model in this process too
 
@@ -31,6 +32,8 @@ def mock():
 
 @pytest.fixture(scope="session", params=["tuned", "eager"])
 def runner(request):
+    from tests.support.models import load_runner  # torch must be imported after `spin_briefly`
+
     return load_runner(RANDOM_LLADA, eager=request.param == "eager")
 
 

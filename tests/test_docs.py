@@ -7,13 +7,13 @@ import re
 import pytest
 
 import engine
-from api.commands.options import BatchOptions, GenerateOptions, ProposerOptions
+from api.cli.options import BatchOptions, GenerateOptions, ProposerOptions
 from api.settings import ServerOptions
 from benchmarks.options import BenchOptions
-from engine.parameters.adaptive_config import check_config
-from engine.parameters.options import EngineOptions
-from engine.worker.controller import AdaptiveController
-from tests.harness import ROOT
+from engine.params.adaptive_config import check_config
+from engine.params.options import EngineOptions
+from engine.worker.speculation.controller import AdaptiveController
+from tests.support.fixtures import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

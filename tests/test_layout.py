@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from tests.harness import ROOT
+from tests.support.fixtures import ROOT
 
 # For each folder, the parts of this project that it may import. The first match counts.
 ALLOWED = {
     "model": ("model",),
     "engine/worker": ("engine", "model"),
     "engine": ("engine",),
-    "api/cli.py": ("api", "engine", "benchmarks.options"),
+    "api/cli/__init__.py": ("api", "engine", "benchmarks.options"),
     "api": ("api", "engine"),
     "run.py": ("api",),
 }
@@ -40,7 +40,7 @@ def test_imports_run_one_way():
         allowed = next(names for folder, names in ALLOWED.items() if path.startswith(folder))
         for name in imports(file):
             if name.startswith("engine.worker") and not path.startswith("engine/worker"):
-                is_right = (path, name) == ("engine/process.py", "engine.worker.entry")
+                is_right = (path, name) == ("engine/frontend/process.py", "engine.worker.entry")
             else:
                 is_right = name.partition(".")[0] not in OURS or name.startswith(allowed)
             if not is_right:
@@ -52,11 +52,11 @@ def test_imports_run_one_way():
     "modules, absent",
     [
         (
-            "api.commands.serve, api.commands.proposer, api.commands.chat, engine.replicas.engine",
+            "api.cli.serve, api.cli.proposer, api.cli.chat, engine.frontend.replicas.engine",
             {"torch", "model", "ray"},
         ),
         (
-            "api.commands.serve, engine.worker.loop",
+            "api.cli.serve, engine.worker.loop",
             {"numpy", "grpc", "jsonschema", "rich"},
         ),  # all that --mock runs
         ("engine.worker.startup, benchmarks.bench", {"flask", "pydantic", "grpc", "jsonschema"}),

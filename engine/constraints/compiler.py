@@ -16,12 +16,15 @@ from typing import Any
 
 from engine.constraints.helper import MOST_SECONDS
 from engine.errors import InvalidRequest, QueueFull
+from engine.params.fields import SamplingParams
 
 _KEPT, _AT_ONCE, _MOST_WAITING = 64, 2, 32
 
 
-def constraint_field(params: Mapping[str, Any]) -> str | None:
-    return next((name for name in ("json_schema", "regex") if params.get(name) is not None), None)
+def constraint_field(params: SamplingParams) -> str | None:
+    if params.json_schema is not None:
+        return "json_schema"
+    return None if params.regex is None else "regex"
 
 
 class Compiler:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from engine.engine import LLMEngine
-from engine.parameters.fields import SamplingParams
+from engine.frontend.llm_engine import LLMEngine
+from engine.params.fields import SamplingParams
 from engine.proposers.base import BlockProposal, Proposer
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from engine.constraints.compiler import Compiler, constraint_field
 from engine.messages import OPEN
-from engine.parameters.fields import DEFAULT_MAX_TOKENS
+from engine.params.fields import DEFAULT_MAX_TOKENS, Decoding, SamplingParams, ScoreParams
 from engine.text.infill import lay_out
 from engine.text.prompter import Candidates, Prompt, as_messages
 
@@ -23,7 +22,7 @@ class MockPrompter:
     def __init__(self) -> None:
         self._compiler = Compiler(lambda: None, ())
 
-    def encode(self, params: Mapping[str, Any]) -> Prompt:
+    def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
         vocabulary = list(_SPECIALS)
 
         def learn(words: Sequence[str]) -> tuple[int, ...]:
@@ -34,36 +33,36 @@ class MockPrompter:
             return "".join(vocabulary[id_] for id_ in ids if specials or id_ >= len(_SPECIALS))
 
         ids, echoed = _read_prompt(params)
-        if params["parts"]:
-            template = lay_out(params["parts"], lambda text, *_: (learn(_words(text)), ""))
+        if params.parts:
+            template = lay_out(params.parts, lambda text, *_: (learn(_words(text)), ""))
             script = [END_ID if token == OPEN else token for token in template.ids]
             for gap in template.gaps:
                 (script[gap.at.start],) = learn(["mock"])
             return Prompt(ids, decode, decode, template, tuple(script))
         field = constraint_field(params)
         words = _words(
-            self._compiler.compile(field, params[field])
+            self._compiler.compile(field, getattr(params, field))
             if field
             else f"Mock response for: '{echoed}'"
         )
-        if field or not params["open_ended"]:  # the whole text, however short the canvas is
-            last = (params["max_tokens"] or DEFAULT_MAX_TOKENS) - 1
+        if field or not params.open_ended:  # the whole text, however short the canvas is
+            last = (decoding.max_tokens or DEFAULT_MAX_TOKENS) - 1
             words[last:] = ["".join(words[last:])] if words[last:] else []
         return Prompt(ids, decode, decode, script=learn(words))
 
-    def encode_candidates(self, params: Mapping[str, Any]) -> Candidates:
+    def encode_candidates(self, params: ScoreParams) -> Candidates:
         continuations = (
-            each if isinstance(each, tuple) else (_ANY_WORD,) * len(_words(each))
-            for each in params["continuations"]
+            (_ANY_WORD,) * len(_words(each)) if isinstance(each, str) else tuple(each)
+            for each in params.continuations or ()
         )
         return Candidates(_read_prompt(params)[0], tuple(continuations))
 
 
-def _read_prompt(params: Mapping[str, Any]) -> tuple[tuple[int, ...], str]:
+def _read_prompt(params: SamplingParams | ScoreParams) -> tuple[tuple[int, ...], str]:
     """Its tokens, and the text to echo."""
-    if isinstance(params["prompt"], tuple):
-        return params["prompt"], str(list(params["prompt"]))
-    messages = as_messages({**params, "prompt": params["prompt"] or ""})
+    if isinstance(params.prompt, tuple):
+        return params.prompt, str(list(params.prompt))
+    messages = as_messages(params)
     ids = (_ANY_WORD,) * sum(len(_words(m["content"])) + 1 for m in messages)
     return ids, next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from engine.constraints.compiler import Compiler, constraint_field
+from engine.params.fields import Decoding, SamplingParams, ScoreParams
 from engine.text.infill import Template, lay_out
 from engine.text.tokenizer import Tokenizer
 from engine.text.transcript import Decode
@@ -35,8 +36,8 @@ class Candidates:
     closing: tuple[int, ...] = ()
 
 
-def as_messages(params: Mapping[str, Any]) -> Sequence[Mapping[str, str]]:
-    return params["messages"] or [{"role": "user", "content": params["prompt"]}]
+def as_messages(params: SamplingParams | ScoreParams) -> Sequence[Mapping[str, str]]:
+    return params.messages or [{"role": "user", "content": str(params.prompt or "")}]
 
 
 class Prompter:
@@ -46,21 +47,21 @@ class Prompter:
             cache(lambda: tokenizer.spellings(vocab_size)), tokenizer.stop_ids
         )
 
-    def encode(self, params: Mapping[str, Any]) -> Prompt:
+    def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
         prompt = self._encode_prompt(params)
         if not (field := constraint_field(params)):
             return prompt
-        automaton = self._compiler.compile(field, params[field])
+        automaton = self._compiler.compile(field, getattr(params, field))
         return replace(prompt, decode=prompt.decode_more, automaton=automaton)  # byte for byte
 
-    def _encode_prompt(self, params: Mapping[str, Any]) -> Prompt:
+    def _encode_prompt(self, params: SamplingParams) -> Prompt:
         more, is_chat = self._tokenizer.decode_more, _is_chat(params)
-        if params["parts"]:
+        if params.parts:
             ids, closing = self._open_prompt(params)
             closing = self._tokenizer.end_of_turn if is_chat else closing
-            opens = is_chat or not params["prompt"]
+            opens = is_chat or not params.prompt
             template = lay_out(
-                params["parts"],
+                params.parts,
                 lambda text, before_gap, is_first: self._tokenizer.encode_part(
                     text, before_gap, is_first and opens
                 ),
@@ -71,32 +72,34 @@ class Prompter:
             return Prompt(
                 self._tokenizer.encode_chat(as_messages(params)), self._tokenizer.decode, more
             )
-        if isinstance(params["prompt"], tuple):
-            return Prompt(params["prompt"], more, more)
-        return Prompt(self._tokenizer.encode(params["prompt"]), more, more)
+        if isinstance(params.prompt, str):
+            return Prompt(self._tokenizer.encode(params.prompt), more, more)
+        return Prompt(tuple(params.prompt or ()), more, more)
 
-    def encode_candidates(self, params: Mapping[str, Any]) -> Candidates:
-        lent, opens = "", _is_chat(params) or not params["prompt"]
-        if params["raw"] and isinstance(text := params["prompt"], str):
+    def encode_candidates(self, params: ScoreParams) -> Candidates:
+        lent, opens = "", _is_chat(params) or not params.prompt
+        if params.raw and isinstance(text := params.prompt, str):
             lent = self._tokenizer.encode_part(text, before_gap=True)[1]
-            params = {**params, "prompt": text.removesuffix(lent)}
+            params = replace(params, prompt=text.removesuffix(lent))
         ids, closing = self._open_prompt(params)
         continuations = tuple(
-            each
-            if isinstance(each, tuple)
-            else self._tokenizer.encode_part(lent + each, opens=opens)[0]
-            for each in params["continuations"]
+            self._tokenizer.encode_part(lent + each, opens=opens)[0]
+            if isinstance(each, str)
+            else tuple(each)
+            for each in params.continuations or ()
         )
         return Candidates(ids, continuations, closing)
 
-    def _open_prompt(self, params: Mapping[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _open_prompt(
+        self, params: SamplingParams | ScoreParams
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A prompt that given text will follow, and the tokens that must come after that text."""
         if _is_chat(params):
             return self._tokenizer.encode_chat(as_messages(params)), ()
-        if isinstance(params["prompt"], tuple):
-            return params["prompt"], ()
-        return self._tokenizer.encode_opening(params["prompt"] or "")
+        if isinstance(params.prompt, tuple):
+            return params.prompt, ()
+        return self._tokenizer.encode_opening(str(params.prompt or ""))
 
 
-def _is_chat(params: Mapping[str, Any]) -> bool:
-    return bool(params["messages"]) or (isinstance(params["prompt"], str) and not params["raw"])
+def _is_chat(params: SamplingParams | ScoreParams) -> bool:
+    return bool(params.messages) or (isinstance(params.prompt, str) and not params.raw)

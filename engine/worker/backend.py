@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.messages import Job, ModelInfo, ScoreJob
-from engine.worker.drafters.base import Drafter
 from engine.worker.lanes.base import Lane, Runner
+from engine.worker.speculation.base import Drafter
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import threading
 from multiprocessing.queues import Queue, SimpleQueue
 from pathlib import Path
 
-from engine.messages import Command, ModelInfo, Pulse, Report
-from engine.parameters.options import EngineOptions
+from engine.messages import Command, Heartbeat, ModelInfo, Report
+from engine.params.options import EngineOptions
 
 # A terminal and systemd signal the whole group, but it is for the parent to say when we stop.
 GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
@@ -28,7 +28,7 @@ def main(
     commands: Queue[Command],
     reports: SimpleQueue[Report],
     logs: SimpleQueue[logging.LogRecord],
-    pulse: Pulse,
+    pulse: Heartbeat,
 ) -> None:
     for number in GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -10,22 +10,22 @@ from multiprocessing.queues import Queue
 from engine.messages import (
     Abort,
     Command,
+    Heartbeat,
     Job,
     LoadFailed,
     Loading,
     ModelInfo,
-    Pulse,
     Ready,
     Report,
     ScoreJob,
 )
-from engine.parameters.adaptive_config import BUILT_IN
-from engine.parameters.options import EngineOptions
+from engine.params.adaptive_config import BUILT_IN
+from engine.params.options import EngineOptions
 from engine.worker.backend import Backend
-from engine.worker.controller import AdaptiveController, Controller, FixedController
 from engine.worker.history import PrefixCache
 from engine.worker.mock import load_mock
 from engine.worker.scheduler import Scheduler
+from engine.worker.speculation.controller import AdaptiveController, Controller, FixedController
 from model.errors import LoadError
 
 log = logging.getLogger("unmask.worker")
@@ -36,7 +36,7 @@ def serve(
     previous: ModelInfo | None,
     commands: Queue[Command],
     send: Callable[[Report], None],
-    pulse: Pulse,
+    pulse: Heartbeat,
 ) -> None:
     controller = _controller(options)
     try:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from engine.messages import Job, ModelInfo, Progress, ScoreJob
-from engine.parameters.options import EngineOptions
+from engine.params.options import EngineOptions
 from engine.text import mock
 from engine.worker.backend import Backend
 from engine.worker.lanes.base import Lane

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
-from engine.messages import Event, Failed, Levels, Pulse, Started, Tick, Totals
-from engine.worker.controller import Controller
-from engine.worker.drafters.base import Drafter
-from engine.worker.drafters.rounds import hand_out_drafts
+from engine.messages import Counters, Event, Failed, Gauges, Heartbeat, Started, Tick
 from engine.worker.history import PrefixCache
 from engine.worker.lanes.base import Lane, Runner
+from engine.worker.speculation.base import Drafter
+from engine.worker.speculation.controller import Controller
+from engine.worker.speculation.rounds import hand_out_drafts
 from model.spans import Span
 
 log = logging.getLogger("unmask.worker")
@@ -39,10 +39,10 @@ class Scheduler:
         token_budget: int,
         controller: Controller,
         drafter: Drafter | None = None,
-        pulse: Pulse | None = None,
+        pulse: Heartbeat | None = None,
     ) -> None:
         self.runner, self.send, self.controller = runner, send, controller
-        self.drafter, self.pulse = drafter, pulse or Pulse()
+        self.drafter, self.pulse = drafter, pulse or Heartbeat()
         self.batch = self.draft_length = 0  # of the present tick
         self.drafting_seconds = 0.0
         self.max_batch, self.token_budget = max_batch, token_budget
@@ -50,7 +50,7 @@ class Scheduler:
         self.waiting: dict[int, Lane] = {}  # in order of arrival
         self.running: dict[int, tuple[Lane, range | None]] = {}  # the longest without a pass first
         self.unstarted: set[int] = set()
-        self.totals, self.levels = Totals(), Levels()
+        self.totals, self.levels = Counters(), Gauges()
 
     @property
     def idle(self) -> bool:
@@ -87,7 +87,7 @@ class Scheduler:
         if events or self.idle or self.totals.seconds > 0.5:
             levels = replace(self.levels, cache_used=self.pool.used, draft_length=self.draft_length)
             self.send(Tick(tuple(events), self.totals, levels))
-            self.totals = Totals()
+            self.totals = Counters()
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.max_batch:

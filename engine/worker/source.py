@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from engine.errors import EngineError
-from engine.parameters.options import EngineOptions
+from engine.params.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
 from model import graphs
 from model.checkpoint import Checkpoint

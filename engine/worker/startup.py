@@ -11,12 +11,12 @@ from typing import Any, cast
 import torch
 
 from engine.messages import Job, ModelInfo, ScoreJob
-from engine.parameters.options import EngineOptions
+from engine.params.options import EngineOptions
 from engine.worker.backend import Backend
-from engine.worker.drafters.startup import DrafterStartup
 from engine.worker.lanes import make_lane
 from engine.worker.lanes.base import Lane
 from engine.worker.source import Source
+from engine.worker.speculation.startup import DrafterStartup
 from model import hardware
 from model.checkpoint import Checkpoint
 from model.errors import LoadError
@@ -157,6 +157,7 @@ class Startup:
             draft=self.options.draft,
             draft_folder=str(drafter.checkpoint.folder) if drafter else None,
             family=family.name,
+            method=family.method,
             attention=family.attention,
             stop_strings=family.stop_strings,
             template_options=family.template_options,

@@ -14,7 +14,7 @@ def describe_sdar(config: Config) -> Family:
     return Family(
         "SDAR",
         decoder(config, qk_norm=True),
-        attention="block",
+        method="block_diffusion",
         tempered=True,
         mask=config.mask("<|MASK|>"),
         stop_tokens=(*config.stop_ids(), "<|im_end|>"),
@@ -35,7 +35,7 @@ def describe_dllm(config: Config) -> Family:
     return Family(
         "bd3lm" if by_blocks else "mdlm",
         decoder(config),
-        attention="block" if by_blocks else "full",
+        method="block_diffusion" if by_blocks else "diffusion",
         pads_left=by_blocks,
         mask=config.mask("<|mask|>"),
         stop_tokens=(*config.stop_ids(), "<|im_end|>"),

@@ -15,7 +15,7 @@ def describe(config: Config) -> Family:
     return Family(
         config.class_name.removesuffix("ForCausalLM"),
         decoder(config),
-        attention="causal",
+        method="causal",
         shifted=True,
         stop_tokens=config.stop_ids(),
         defaults=defaults,

@@ -9,13 +9,15 @@ from typing import Any, Literal
 from model.architecture import Architecture
 from model.spans import Grid
 
+# A decoding method decides the lane that serves a request, and the fields that it may have.
+Method = Literal["diffusion", "block_diffusion", "causal"]
+
 
 @dataclass(frozen=True)
 class Family:
     name: str
     architecture: Architecture | None  # None for a masked LM, which transformers' own class runs
-    # Which positions see which: all, those of its own and earlier blocks, or earlier ones.
-    attention: Literal["full", "block", "causal"] = "full"
+    method: Method = "diffusion"
     shifted: bool = False  # row i - 1 predicts position i
     # Blocks count from the prompt's end, as if it were padded on the left, and not from its start.
     pads_left: bool = False
@@ -31,6 +33,11 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     parallel_defaults: Mapping[str, Any] = field(default_factory=dict)
     notice: str = ""  # what users should know that we leave out
+
+    @property
+    def attention(self) -> str:
+        """Whether a position sees all others, its own and earlier blocks, or earlier positions."""
+        return {"diffusion": "full", "block_diffusion": "block", "causal": "causal"}[self.method]
 
     def grid(self, prompt_tokens: int, block_length: int) -> Grid:
         """The blocks of a block-causal model."""

@@ -75,7 +75,7 @@ def describe_llada2(config: Config) -> Family:
         decoder(
             config, names=_LLADA2_NAMES, qk_norm=config.get("use_qk_norm", True), experts=experts
         ),
-        attention="block",
+        method="block_diffusion",
         tempered=True,
         mask=config.mask("<|mask|>"),
         stop_tokens=(*config.stop_ids(), *_STOPS),

@@ -20,17 +20,17 @@ class BlockDiffusionLane(DiffusionLane):
         prompt = len(job.prompt)
         grid = family.grid(prompt, job.block_length)
         # The last block is decoded whole, even past max_tokens.
-        end = min(grid.ceiling(prompt + job.max_tokens), prompt + job.length)
+        end = min(grid.ceiling(prompt + job.max_tokens), prompt + job.room)
         self.history = History(list(job.prompt), grid, end)
         super().__init__(job, mask_id, family)
 
     @property
     def cache_tokens(self) -> int:
-        return 0 if self.job.cache == "none" else self.history.cache_tokens
+        return 0 if self.job.decoding.cache == "none" else self.history.cache_tokens
 
     @property
     def at_boundary(self) -> bool:
-        return self.job.cache == "none" or self.history.is_outgrown
+        return self.job.decoding.cache == "none" or self.history.is_outgrown
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.messages import Job, Mark, Progress, Round
+from engine.messages import Job, Progress, Round, TokenDetail
 from engine.worker.history import History
 from engine.worker.lanes.base import Verdict, require_finite
 from model.spans import Grid, Prediction, Sampling, Span
@@ -16,13 +16,15 @@ _REPORT_EVERY = 32  # tokens, when nobody is watching each one
 class CausalLane:
     def __init__(self, job: Job) -> None:
         self.job, self.key = job, job.key
-        self.sampling = Sampling(job.temperature, job.top_p, job.top_k, job.seed)
+        self.sampling = Sampling(
+            job.decoding.temperature, job.decoding.top_p, job.decoding.top_k, job.decoding.seed
+        )
         self.history = History(list(job.prompt), Grid(1), len(job.prompt) + job.max_tokens)
         self.history.settled = len(job.prompt) - 1  # the last is run for its logits
-        self.left = min(job.max_tokens, job.max_nfe or job.max_tokens)
+        self.left = min(job.max_tokens, job.decoding.max_nfe or job.max_tokens)
         self.state = job.automaton.start if job.automaton else 0
         self.passes = self.reported = 0
-        self.marks: list[Mark] = []  # this and `rounds` since the last report
+        self.marks: list[TokenDetail] = []  # this and `rounds` since the last report
         self.rounds: list[Round] = []
         self.finished = False
         self.verdict: Verdict | None = None
@@ -62,7 +64,7 @@ class CausalLane:
         require_finite([prediction])
         self.history.tokens.append(prediction.token)
         self.history.settled += 1
-        self.marks.append(Mark(prediction.confidence, self.passes))
+        self.marks.append(TokenDetail(prediction.confidence, self.passes))
         self.left -= 1
         if self.job.automaton:
             self.state = self.job.automaton.walk(self.state, [prediction.token])
@@ -73,4 +75,14 @@ class CausalLane:
         marks, rounds = tuple(self.marks) if self.job.token_details else (), tuple(self.rounds)
         self.reported, self.marks, self.rounds = offset + len(tokens), [], []
         reused = self.history.reused or 0
-        return Progress(self.key, offset, tokens, self.passes, self.finished, reused, marks, rounds)
+        return Progress(
+            self.key,
+            offset,
+            tokens,
+            self.reported,
+            self.passes,
+            self.finished,
+            reused,
+            marks,
+            rounds,
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from engine.messages import OPEN, Job, Mark, Progress
+from engine.messages import OPEN, Job, Progress, TokenDetail
 from engine.worker.history import History
 from engine.worker.lanes import rules
 from engine.worker.lanes.base import Verdict, require_finite
@@ -17,7 +17,7 @@ class DiffusionLane:
     block: range  # the positions being decoded
     open: list[int]  # those of them that are still masked
     leftovers: dict[int, Prediction]  # the last step's predictions for those
-    marks: dict[int, Mark]  # for the others
+    marks: dict[int, TokenDetail]  # for the others
     block_step: int
 
     history: History | None = None  # every position sees the open ones, so no K/V are final
@@ -25,12 +25,17 @@ class DiffusionLane:
     def __init__(self, job: Job, mask_id: int, family: Family) -> None:
         self.job, self.key, self.mask_id = job, job.key, mask_id
         self.sampling = Sampling(
-            job.temperature, job.top_p, job.top_k, job.seed, family.tempered, rules.spread_for(job)
+            job.decoding.temperature,
+            job.decoding.top_p,
+            job.decoding.top_k,
+            job.decoding.seed,
+            family.tempered,
+            rules.spread_for(job),
         )
         self.shift = int(family.shifted)
         # The row that predicts a block's first position lies before the block, where a cached
         # step cannot reach it.
-        self.first_alone = family.shifted and job.cache != "none"
+        self.first_alone = family.shifted and job.decoding.cache != "none"
         self.canvas = list(job.prompt)
         self.end = len(job.prompt) + job.max_tokens
         self.state = job.automaton.start if job.automaton else 0  # at the block's start
@@ -41,11 +46,11 @@ class DiffusionLane:
 
     @property
     def cache_tokens(self) -> int:
-        return 0 if self.job.cache == "none" else len(self.canvas)
+        return 0 if self.job.decoding.cache == "none" else len(self.canvas)
 
     @property
     def at_boundary(self) -> bool:
-        return self.block_step == 0 or self.job.cache == "none"
+        return self.block_step == 0 or self.job.decoding.cache == "none"
 
     def spans(self, slots: range | None, draft_length: int) -> list[Span]:
         """The present state, then guesses at the next ones from the predictions in hand."""
@@ -83,7 +88,7 @@ class DiffusionLane:
             start, stop = 0, len(self.canvas)
         else:
             start = self.block.start
-            stop = self.block.stop if self.job.cache == "dual" else len(self.canvas)
+            stop = self.block.stop if self.job.decoding.cache == "dual" else len(self.canvas)
         return Span(
             self.canvas[start:stop],
             start,
@@ -109,7 +114,7 @@ class DiffusionLane:
         chosen = rules.commits(self.job, predictions, self.block_step, self.step, self.first_alone)
         for position, token in chosen.items():
             self.canvas[position] = token
-            self.marks[position] = Mark(predictions[position].confidence, self.step + 1)
+            self.marks[position] = TokenDetail(predictions[position].confidence, self.step + 1)
         self.open = [position for position in self.open if position not in chosen]
         self.leftovers = {position: predictions[position] for position in self.open}
         self.step += 1
@@ -120,7 +125,7 @@ class DiffusionLane:
         self.finished = (
             any(token in self.job.stop_ids for token in self.canvas[self.block.start : settled])
             or settled >= self.end
-            or self.step == self.job.max_nfe
+            or self.step == self.job.decoding.max_nfe
         )
         events = (
             [self._progress()] if self.finished or self.job.report_steps or not self.open else []
@@ -143,8 +148,8 @@ class DiffusionLane:
         job = self.job
         end = len(job.prompt) + job.length
         block = range(start, min(start + job.block_length, end))
-        if job.suffix_window is not None:
-            end = min(end, block.stop + job.suffix_window)
+        if job.decoding.suffix_window is not None:
+            end = min(end, block.stop + job.decoding.suffix_window)
         self.canvas += [self.mask_id] * (end - len(self.canvas))
         return block
 
@@ -154,4 +159,7 @@ class DiffusionLane:
         offset = self.block.start - len(self.job.prompt)
         reused = (self.history and self.history.reused) or 0
         marks = tuple(map(self.marks.get, self.block)) if self.job.token_details else ()
-        return Progress(self.key, offset, tokens, self.passes, self.finished, reused, marks)
+        settled = (self.open[0] if self.open else self.block.stop) - len(self.job.prompt)
+        return Progress(
+            self.key, offset, tokens, settled, self.passes, self.finished, reused, marks
+        )

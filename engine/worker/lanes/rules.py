@@ -13,9 +13,9 @@ from model.spans import Prediction
 
 def spread_for(job: Job) -> str | None:
     """What to rank by before confidence, if anything."""
-    if job.entropy_bound is not None:
+    if job.decoding.entropy_bound is not None:
         return "entropy"
-    return job.remasking if job.remasking in ("entropy", "margin") else None
+    return job.decoding.remasking if job.decoding.remasking in ("entropy", "margin") else None
 
 
 def commits(
@@ -36,9 +36,11 @@ def commits(
             job, block_length=job.block_length - 1, steps_per_block=job.steps_per_block - 1
         )
         block_step -= 1
-    if job.remasking == "random":
+    if job.decoding.remasking == "random":
         predictions = {
-            position: prediction._replace(doubt=1 / uniform(b"order", job.seed, position, step) - 1)
+            position: prediction._replace(
+                doubt=1 / uniform(b"order", job.decoding.seed, position, step) - 1
+            )
             for position, prediction in predictions.items()
         }
     ranked = sorted(predictions.items(), key=lambda item: (item[1].spread, item[1].doubt))
@@ -47,13 +49,15 @@ def commits(
 
 
 def _count(job: Job, ranked: list[Prediction], block_step: int) -> int:
-    if job.threshold is not None:
-        return sum(prediction.confidence >= job.threshold for prediction in ranked)
-    if job.factor is not None:
-        return sum(p.confidence >= 1 - job.factor / (n + 1) for n, p in enumerate(ranked, 1))
-    if job.entropy_bound is not None:
+    if job.decoding.threshold is not None:
+        return sum(prediction.confidence >= job.decoding.threshold for prediction in ranked)
+    if job.decoding.factor is not None:
+        return sum(
+            p.confidence >= 1 - job.decoding.factor / (n + 1) for n, p in enumerate(ranked, 1)
+        )
+    if job.decoding.entropy_bound is not None:
         # In this order the largest is the last, so sum - max is the sum of those before it.
         before = accumulate((prediction.spread for prediction in ranked[:-1]), initial=0.0)
-        return sum(total <= job.entropy_bound for total in before)
+        return sum(total <= job.decoding.entropy_bound for total in before)
     quota, remainder = divmod(job.block_length, job.steps_per_block)
     return quota + (block_step < remainder)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from engine.messages import Job, Round
-from engine.worker.drafters.base import Draft, Wish
 from engine.worker.lanes.base import Verdict
 from engine.worker.lanes.causal import CausalLane
+from engine.worker.speculation.base import Draft, DraftRequest
 from model.spans import Guide, Prediction, Span
 
 _NO_DRAFT = Verdict(0, 0)
@@ -31,12 +31,12 @@ class SpeculativeLane(CausalLane):
     def _is_decoding(self) -> bool:
         return self.history.cached >= max(self.history.settled, len(self.job.prompt))
 
-    def wish(self, slots: range, length: int) -> Wish | None:
+    def wish(self, slots: range, length: int) -> DraftRequest | None:
         """None while its prompt is not in the pool, or its last draft is not verified."""
         if self.draft or not self._is_decoding:
             return None
         length = min(length, self.left - 1, len(slots) - len(self.history.tokens))
-        return Wish(self.key, self.history.tokens, slots, length, self.sampling)
+        return DraftRequest(self.key, self.history.tokens, slots, length, self.sampling)
 
     def receive(self, draft: Draft, seconds: float) -> None:
         tokens = list(takewhile(self.known_ids.__contains__, draft.tokens))

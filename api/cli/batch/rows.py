@@ -1,0 +1,86 @@
+"""A row of the input, and the requests that it stands for."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from api.http.routes import openai_requests
+from engine import InvalidRequest, Reply, SamplingParams
+from engine.params.fields import check_fields
+from engine.params.kinds import OBJECT, refuse
+
+Json = dict[str, Any]
+
+LABELS = ("custom_id", "id")  # the user's name for a row, which goes to the output
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int  # where it begins
+    fields: Json = field(default_factory=dict)
+    error: InvalidRequest | None = None  # why it could not be read
+
+    @property
+    def label(self) -> str | int | None:
+        label = next((self.fields[name] for name in LABELS if name in self.fields), None)
+        return label if isinstance(label, str | int) else None
+
+    @property
+    def digest(self) -> str:
+        """Part of the output's format: a resumed run must compute the same."""
+        return hashlib.sha256(json.dumps(self.fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Task:
+    """Raises `InvalidRequest` for a bad row."""
+
+    def __init__(self, row: Row, number: int, base_seed: int) -> None:
+        if row.error:
+            raise row.error
+        fields = {name: value for name, value in row.fields.items() if name not in LABELS}
+        self._call = None
+        if "body" in fields:
+            body = OBJECT.check("body", fields["body"])
+            self._call = openai_requests.parse(
+                _seeded(body, number, base_seed), chat=_is_chat(fields.get("url"), body)
+            )
+            choices, name = self._call.choices, self._call.request_id
+        else:
+            choices = [SamplingParams(**check_fields(_seeded(fields, number, base_seed)))]
+            name = choices[0].request_id
+        self._id = name or f"row-{number}"
+        # Two rows may have one id, which two requests under way may not.
+        self.choices = [replace(params, stream=False, request_id=None) for params in choices]
+
+    def result(self, replies: list[Reply]) -> Json:
+        answers = [
+            vars(reply) | {"id": self._id, "text": self._text(index, reply)}
+            for index, reply in enumerate(replies)
+        ]
+        return answers[0] | ({"choices": answers} if answers[1:] else {})
+
+    def _text(self, index: int, reply: Reply) -> str:
+        if not self._call:
+            return reply.text
+        echoed = str(self.choices[index].prompt) if self._call.echo else ""
+        return echoed + self._call.answer(reply)
+
+
+def _seeded(fields: Json, number: int, base_seed: int) -> Json:
+    """A seed that is the same in every run, and differs between rows with one prompt."""
+    if fields.get("seed") is not None:
+        return fields
+    digest = hashlib.sha256(f"{base_seed}:{number}".encode()).digest()
+    return fields | {"seed": int.from_bytes(digest[:4], "big")}
+
+
+def _is_chat(url: Any, body: Json) -> bool:
+    if url is None:
+        return "messages" in body
+    path = str(url).rstrip("/")
+    if not path.endswith("/completions"):
+        refuse("url", "/v1/chat/completions or /v1/completions", url)
+    return path.endswith("/chat/completions")

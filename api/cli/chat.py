@@ -1,0 +1,95 @@
+"""`unmask chat`: a conversation in which each answer is seen as it is filled in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from api.cli.canvas import Canvas
+from api.cli.client import Client, Json, connect, opening
+from api.cli.console import note, printable, stderr, wait_for_model
+from api.cli.options import ClientOptions, given
+from engine import EngineError
+from engine.params.options import EngineOptions, Options
+
+_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."
+
+
+def main(options: ClientOptions, decoding: Options, engine_options: EngineOptions) -> None:
+    fields = given(decoding) | {"open_ended": True, "token_details": True}
+    screen, messages, is_typed = Console(), opening(options), sys.stdin.isatty()
+    with connect(options, engine_options) as client:
+        if is_typed:
+            _aside(f"{client.health()['model']}. {_HELP}")
+        for line in _typed_lines() if is_typed else filter(None, map(str.strip, sys.stdin)):
+            if line in ("/exit", "/quit"):
+                return
+            if line == "/help":
+                _aside(_HELP)
+            elif line == "/clear":
+                messages = opening(options)
+                _aside("The conversation is forgotten.")
+            else:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    answer = _answer(client, fields | {"messages": asked}, screen)
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+                except (KeyboardInterrupt, EngineError) as error:
+                    if not is_typed:  # the lines that follow were written for an answer
+                        raise
+                    _explain(error)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # which gives `input` editing and history
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
+    while True:
+        try:
+            if line := input("> ").strip():
+                yield line
+        except KeyboardInterrupt:
+            _aside("\nCtrl-D leaves.")
+        except EOFError:
+            print()
+            return
+
+
+def _answer(client: Client, fields: Json, screen: Console) -> str:
+    wait_for_model(client.health)
+    canvas = Canvas()
+    try:
+        with Live(canvas, console=screen, transient=True, refresh_per_second=20):
+            with closing(client.events(fields)) as events:
+                for event in events:
+                    canvas.tokens = event.get("tokens") or ()
+    except (KeyboardInterrupt, EngineError):
+        if canvas.tokens and screen.is_terminal:
+            screen.print(canvas.text())
+        raise
+    screen.print(Text(printable(event["text"])), soft_wrap=True)
+    ending = {"length": ", cut short", "abort": ", aborted"}.get(event["finish_reason"], "")
+    _aside(
+        f"{event['usage']['completion_tokens']} tokens in {event['nfe']} passes, "
+        f"{event['timings']['generate_s']:.2f} s{ending}"
+    )
+    return event["text"]
+
+
+def _explain(error: BaseException) -> None:
+    if not isinstance(error, EngineError):
+        _aside("Stopped. This turn is left out of the conversation.")
+    elif error.code == "context_length_exceeded":
+        note(f"{error}. /clear starts a new conversation")
+    else:
+        note(str(error))
+
+
+def _aside(message: str) -> None:
+    stderr.print(Text(printable(message), "dim"))

@@ -1,0 +1,62 @@
+"""What the commands share: safe text, notes on standard error, and the wait for a model."""
+
+from __future__ import annotations
+
+import logging
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from engine import EngineUnavailable, LLMEngine
+from engine.params.options import EngineOptions
+
+stderr = Console(stderr=True)
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, with which a text could drive the terminal."""
+    return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+def note(message: str) -> None:
+    print(f"unmask: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def wait_for_model(health: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]:
+    report = health()
+    if report["status"] in ("loading", "restarting"):
+        with stderr.status("") as status:
+            while report["status"] in ("loading", "restarting"):
+                status.update(Text(printable(f"{report['status']}: {report.get('error')}")))
+                time.sleep(0.05)
+                report = health()
+    if report["status"] != "ok":
+        state = "failed to load" if report["status"] == "failed" else f"is {report['status']}"
+        raise EngineUnavailable(f"the model {state}: {report.get('error')}")
+    return report
+
+
+@contextmanager
+def own_engine(options: EngineOptions) -> Iterator[LLMEngine]:
+    # A failed load is raised below, and need not be logged too.
+    logging.getLogger("unmask.engine").addFilter(
+        lambda record: not record.getMessage().startswith("cannot load")
+    )
+    # As after Ctrl-C, the worker is stopped and its queues are freed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    engine = LLMEngine(**vars(options))
+    try:
+        engine.start()
+        wait_for_model(engine.health)
+        yield engine
+    finally:
+        engine.stop()

@@ -1,0 +1,64 @@
+"""`unmask generate`: one answer on standard output, and all else on standard error."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import closing
+
+from api.cli.client import Json, connect, opening
+from api.cli.console import note, printable
+from api.cli.options import GenerateOptions, given
+from engine import EngineError, InvalidRequest
+from engine.params.options import EngineOptions, Options
+
+
+def main(options: GenerateOptions, decoding: Options, engine_options: EngineOptions) -> None:
+    fields = given(decoding) | _question(options)
+    fields |= {"open_ended": True, "stream_mode": "block_append"}
+    last = ""
+    with connect(options, engine_options) as client, closing(client.events(fields)) as events:
+        for event in events:
+            if event["event"] == "append" and event["text"] and not options.json:
+                _write(last := event["text"])
+    if options.json:
+        _write(json.dumps({name: value for name, value in event.items() if name != "event"}))
+    if not last.endswith("\n"):
+        _write("\n")
+    if event["finish_reason"] == "abort":
+        raise EngineError("the request was aborted on the server")
+    if event["finish_reason"] == "length":
+        note(f"the answer was cut at {event['usage']['completion_tokens']} tokens")
+
+
+def _question(options: GenerateOptions) -> Json:
+    if not options.prompt and sys.stdin.isatty():
+        raise InvalidRequest('give a prompt, as in: unmask generate "Count from 3 to 9."')
+    words = options.prompt or ("-",)
+    prompt = " ".join(_standard_input(options.raw) if word == "-" else word for word in words)
+    if not prompt.strip():
+        raise InvalidRequest("the prompt is empty")
+    if not options.raw:
+        return {"messages": [*opening(options), {"role": "user", "content": prompt}]}
+    if options.system:
+        raise InvalidRequest("give --raw or --system, not both: a raw prompt has no messages")
+    return {"prompt": prompt, "raw": True}
+
+
+def _standard_input(raw: bool) -> str:
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"standard input is not UTF-8, at byte {error.start}") from None
+    return text if raw else text.rstrip("\r\n")
+
+
+def _write(text: str) -> None:
+    """A pipe gets the model's text exactly, in UTF-8 whatever the locale."""
+    try:
+        sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise EngineError(f"cannot write the answer: {error.strerror}") from None

@@ -1,0 +1,130 @@
+"""The commands' own flags, apart so that the command line stays light."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from api.settings import API_KEY, ServerOptions
+from engine.params.fields import DECODING_FIELDS, FIELDS
+from engine.params.kinds import (
+    BOOLEAN,
+    TEXT,
+    Kind,
+    choice,
+    column,
+    integer,
+    list_of,
+    matching,
+    refuse,
+    text,
+)
+from engine.params.options import EngineOptions, Options
+
+
+def _flags_for(name: str, fields: Iterable[str]) -> type[Options]:
+    """Request fields as flags. They have no defaults here, because each model has its own."""
+    columns = [
+        (
+            field,
+            Any,
+            column(FIELDS[field]["kind"], FIELDS[field]["about"], verbatim=field == "stop"),
+        )
+        for field in fields
+    ]
+    return dataclasses.make_dataclass(name, columns, bases=(Options,), frozen=True, kw_only=True)
+
+
+DecodingOptions = _flags_for("DecodingOptions", DECODING_FIELDS)
+RequestOptions = _flags_for(
+    "RequestOptions",
+    [name for name in FIELDS if name in (*DECODING_FIELDS, "json_schema", "regex")],
+)
+
+
+def given(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if value is not None}
+
+
+def _check_encoding(name: str, value: Any) -> str:
+    try:
+        "".encode(TEXT.check(name, value))
+    except LookupError:
+        refuse(name, "the name of an encoding, such as cp1252", value)
+    return value
+
+
+_PATH = Kind({}, lambda name, value: value)  # any bytes may name a file
+_URL = matching(r"https?://[!-.0-~]+(/[!-~]*)?", "an address like http://localhost:8000")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientOptions(Options):
+    url: str | None = column(_URL, "a running server (default: start an engine)")
+    api_key: str | None = column(API_KEY, "that server's key")
+    system: str | None = column(text(1), "a system message")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(ClientOptions):
+    prompt: tuple[str, ...] = column(
+        list_of(TEXT, most=2**20),
+        "what to ask; - or nothing stands for standard input",
+        (),
+        positional=True,
+        argparse={"nargs": "*", "metavar": "PROMPT"},
+    )
+    raw: bool = column(BOOLEAN, "continue the prompt, with no chat template", False)
+    json: bool = column(BOOLEAN, "print the whole reply, as JSON", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(Options):
+    input: str = column(
+        _PATH, "the prompts; - is standard input", positional=True, argparse={"metavar": "IN"}
+    )
+    output: str | None = column(
+        _PATH, "the JSON Lines file to write or resume", short="-o", argparse={"metavar": "OUT"}
+    )
+    format: str = column(choice("auto", "jsonl", "csv", "text"), "how to read IN", "auto")
+    encoding: str | None = column(
+        Kind({}, _check_encoding), "that of IN (default: UTF-8, UTF-16 or UTF-32)"
+    )
+    prompt_column: str = column(text(1), "the CSV column that holds the prompts", "prompt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchEngineOptions(EngineOptions):
+    # Nobody waits for one row, and in a full batch each takes many times as long as alone.
+    timeout: float = column(
+        EngineOptions.__dataclass_fields__["timeout"].metadata["kind"],
+        "seconds that a row may take",
+        1e6,
+    )
+
+
+def _as_in(table: Any, name: str) -> Any:
+    field = table.__dataclass_fields__[name]
+    return column(default=field.default, **field.metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProposerOptions(Options):
+    model: tuple[str, ...] = column(
+        list_of(text(1, 4096), most=64),
+        "ID=SOURCE, where SOURCE is a model or ngram (repeatable)",
+        (),
+    )
+    default_model: str | None = column(
+        text(1), "the ID for calls that name none (default: the first)"
+    )
+    host: str = _as_in(ServerOptions, "host")
+    port: int = column(integer(0, 65535), "the port; 0 picks a free one", 50051)
+    max_block_size: int = column(integer(1, 4096), "the largest block that a call may ask for", 256)
+    log_level: str = _as_in(ServerOptions, "log_level")
+    device: str = _as_in(EngineOptions, "device")
+    dtype: str = _as_in(EngineOptions, "dtype")
+    quantize: str = _as_in(EngineOptions, "quantize")
+    cache_tokens: int | None = _as_in(EngineOptions, "cache_tokens")

@@ -1,0 +1,1 @@
+"""The gRPC server, which offers proposers to other processes."""

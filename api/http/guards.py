@@ -1,0 +1,104 @@
+"""Who may call: the API key, and the checks that keep web pages from driving a local server."""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from flask import Response, request
+from werkzeug.exceptions import Forbidden, Unauthorized
+
+from api.http.state import state_of
+from api.settings import ServerOptions
+
+SOCKET_TIMEOUT_SECONDS = 60  # a client that neither sends nor reads gives its thread back
+_LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+_OPEN_ROUTES = ("native.health", "playground.page", "playground.file")
+
+
+def check_request() -> Response | None:
+    options = state_of().options
+    if connection := request.environ.get("gunicorn.socket"):
+        connection.settimeout(SOCKET_TIMEOUT_SECONDS)
+    _check_host(options)
+    _check_origin(options)
+    if request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers:
+        return _preflight()  # which never carries the key
+    if options.api_key and request.endpoint not in _OPEN_ROUTES:
+        _check_key(options.api_key)
+    return None
+
+
+def add_headers(response: Response) -> Response:
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.vary.add("Origin")
+    if (origin := request.headers.get("Origin")) and _is_listed(origin, state_of().options):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
+    return response
+
+
+def is_loopback(host: str) -> bool:
+    address = _ip_address(host)
+    return address is not None and address.is_loopback
+
+
+def _check_host(options: ServerOptions) -> None:
+    """A page can point its own name at 127.0.0.1, but the browser still sends that name."""
+    allowed = {_host_name(name) for name in options.allowed_host}
+    if "*" in allowed or not (allowed or is_loopback(request.environ["SERVER_NAME"])):
+        return
+    name = _host_name(request.headers.get("Host", "localhost"))
+    is_local = name in _LOCAL_NAMES or name.endswith(".localhost") or _ip_address(name)
+    if not is_local and name not in allowed and name != options.host.lower():
+        raise Forbidden(
+            f"the Host {name[:255]!r} is not known here. If it is this server's name, "
+            "add it with --allowed-host"
+        )
+
+
+def _check_origin(options: ServerOptions) -> None:
+    # Withholding CORS headers is not enough: a page can POST text/plain without asking first.
+    origin = request.headers.get("Origin")
+    if origin is None or _is_listed(origin, options):
+        return
+    if origin.lower().partition("://")[2] != request.headers.get("Host", "?").lower():
+        raise Forbidden(
+            f"pages from {origin[:255]!r} may not call this server. Allow them with --cors-origin"
+        )
+
+
+def _is_listed(origin: str, options: ServerOptions) -> bool:
+    return any(each.rstrip("/").lower() in ("*", origin.lower()) for each in options.cors_origin)
+
+
+def _preflight() -> Response:
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+        "Access-Control-Allow-Private-Network": "true",
+        "Access-Control-Max-Age": "600",
+    }
+    return Response(status=204, headers=headers)
+
+
+def _check_key(key: str) -> None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), key.encode()):
+        raise Unauthorized("the API key is missing or wrong. Send `Authorization: Bearer <key>`")
+
+
+def _host_name(host: str) -> str:
+    """Without its scheme, port or brackets."""
+    try:
+        return (urlsplit(host if "://" in host else f"//{host}").hostname or host).rstrip(".")
+    except ValueError:
+        return host
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -1,0 +1,100 @@
+"""Prometheus metrics."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from engine import EngineError, Request
+from engine.frontend.base import Engine
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+# By their keys in `LLMEngine.stats`.
+_GAUGES = {
+    "waiting": ("requests_waiting", "Requests that have had no pass yet."),
+    "running": ("requests_running", "Requests that have started and not ended."),
+    "cache_used": ("cache_used_tokens", "Slots of the K/V pool that are reserved."),
+    "cache_tokens": ("cache_capacity_tokens", "The size of the K/V pool."),
+    "draft_length": ("speculation_draft_length", "Tokens or steps that a request now drafts."),
+    "acceptance": ("speculation_acceptance", "The share of recent drafts that passed."),
+    "peak_verifications": ("speculation_peak_verifications", "The most drafts in one pass."),
+    "peak_branches": ("speculation_peak_branches", "The most blocks drafted ahead at once."),
+}
+_COUNTERS = {
+    "drafted": ("speculation_drafted", "Tokens or steps that were drafted."),
+    "accepted": ("speculation_accepted", "Those of them that passed."),
+    "lane_passes": ("scheduler_turns", "Times that a request took part in a pass."),
+    "passes": ("forward_passes", "Forward passes of the model."),
+    "rows": ("forward_tokens", "Tokens that went through the model."),
+    "seconds": ("forward_seconds", "Time spent in forward passes."),
+    "restarts": ("worker_restarts", "Workers that died or froze."),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        registry = self._registry = CollectorRegistry()
+        registry.register(self)
+        self._requests = Counter(
+            "unmask_requests",
+            "Admitted requests, by how they ended.",
+            ["outcome"],
+            registry=registry,
+        )
+        self._tokens = Counter(
+            "unmask_tokens", "Tokens of prompts and completions.", ["kind"], registry=registry
+        )
+        self._responses = Counter(
+            "unmask_http_responses", "HTTP responses, by status.", ["status"], registry=registry
+        )
+        self._queue, self._first_text, self._latency = (
+            Histogram(f"unmask_{name}_seconds", about, buckets=_SECONDS, registry=registry)
+            for name, about in (
+                ("queue", "From admission to the first pass."),
+                ("time_to_first_text", "From admission until the server has the first token."),
+                ("request_latency", "From admission until the response is complete."),
+            )
+        )
+
+    def observe(self, request: Request) -> None:
+        outcome = request.outcome
+        if isinstance(outcome, EngineError):
+            self._requests.labels(outcome.code).inc()
+        elif outcome:
+            self._requests.labels(outcome.finish_reason).inc()
+            for kind in ("prompt", "completion"):
+                self._tokens.labels(kind).inc(outcome.usage[f"{kind}_tokens"])
+        for histogram, moment in (
+            (self._queue, request.started_at),
+            (self._first_text, request.first_text_at),
+            (self._latency, time.monotonic()),
+        ):
+            if moment is not None:
+                histogram.observe(moment - request.submitted_at)
+
+    def count_response(self, status: int) -> None:
+        self._responses.labels(status).inc()
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats, ready = self._engine.stats(), self._engine.health()["model_loaded"]
+        yield GaugeMetricFamily("unmask_ready", "1 while the model is serving.", ready)
+        for key, (name, about) in _GAUGES.items():
+            yield GaugeMetricFamily(f"unmask_{name}", about, stats[key])
+        for key, (name, about) in _COUNTERS.items():
+            yield CounterMetricFamily(f"unmask_{name}", about, stats[key])
+        yield SummaryMetricFamily(
+            "unmask_batch_size", "Requests in a pass.", int(stats["passes"]), stats["lane_passes"]
+        )

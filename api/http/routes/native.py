@@ -1,0 +1,87 @@
+"""unmask's own routes."""
+
+from __future__ import annotations
+
+from flask import Blueprint, Response, jsonify
+from prometheus_client import CONTENT_TYPE_LATEST
+from werkzeug.exceptions import NotFound
+
+from api.http.bodies import read_object
+from api.http.exchange import Exchange
+from api.http.routes import openapi
+from api.http.state import state_of
+from engine import InvalidRequest, SamplingParams, ScoreParams
+from engine.params.fields import SCORE_FIELDS, check_fields
+
+routes = Blueprint("native", __name__)
+
+
+@routes.post("/generate")
+def generate() -> Response:
+    return _answer(SamplingParams(**check_fields(read_object())))
+
+
+@routes.post("/infill")
+def infill() -> Response:
+    params = SamplingParams(**check_fields(read_object()))
+    if params.parts is None:
+        raise InvalidRequest('parts is required, such as ["It is ", {"tokens": 1}, "."]', "parts")
+    return _answer(params)
+
+
+@routes.post("/score")
+def score() -> Response:
+    exchange = Exchange([(None, ScoreParams(**check_fields(read_object(), SCORE_FIELDS)))])
+    response = jsonify(exchange.results()[0])
+    response.headers["X-Request-Id"] = exchange.requests[0].id
+    return response
+
+
+def _answer(params: SamplingParams) -> Response:
+    exchange = Exchange([(None, params)])
+    request_id = exchange.requests[0].id
+    if params.stream:
+        response = exchange.stream(
+            lambda _, event: [{"event": event.event, **vars(event)}],
+            lambda error: {"event": "error", "id": request_id, **error},
+        )
+    else:
+        response = jsonify(vars(exchange.results()[0]))
+    response.headers["X-Request-Id"] = request_id
+    return response
+
+
+@routes.get("/requests/<request_id>")
+def request_status(request_id: str) -> Response:
+    status = state_of().engine.request_status(request_id)
+    if status is None:
+        raise NotFound("no request with this id is under way, or has ended lately")
+    return jsonify(status)
+
+
+@routes.delete("/requests/<request_id>")
+def abort_request(request_id: str) -> Response:
+    state_of().engine.cancel_request(request_id)
+    return request_status(request_id)
+
+
+@routes.get("/health")
+def health() -> tuple[Response, int]:
+    report = state_of().engine.health()
+    return jsonify(report), 200 if report["model_loaded"] else 503
+
+
+@routes.get("/metrics")
+def metrics() -> Response:
+    return Response(state_of().metrics.render(), content_type=CONTENT_TYPE_LATEST)
+
+
+@routes.get("/openapi.json")
+def schema() -> Response:
+    return jsonify(openapi.document())
+
+
+@routes.after_app_request
+def count(response: Response) -> Response:
+    state_of().metrics.count_response(response.status_code)
+    return response

@@ -1,0 +1,210 @@
+"""The OpenAPI document. Every request field in it comes from the engine's table of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+from api.http.routes.openai_requests import MAX_CHOICES, OWN_FIELDS, SHARED_FIELDS
+from engine.messages import Round
+from engine.params.fields import DECODING_FIELDS, FIELDS, REQUEST_ID, SCORE_FIELDS
+
+Schema = dict[str, Any]
+
+_STRING, _INTEGER, _NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
+_BOOLEAN = {"type": "boolean"}
+
+
+def _object(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _array(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def _nullable(schema: Schema) -> Schema:
+    return {"anyOf": [schema, {"type": "null"}]}
+
+
+def _fields(names: Iterable[str], table: Mapping[str, Any] = FIELDS) -> dict[str, Schema]:
+    return {
+        name: _nullable(table[name]["kind"].schema) | {"description": table[name]["about"]}
+        for name in names
+    }
+
+
+def _completion(**content: Schema) -> Schema:
+    choice = _object(
+        index=_INTEGER, finish_reason={"enum": ["stop", "length", "tool_calls"]}, **content
+    )
+    return _object(
+        id=_STRING,
+        object=_STRING,
+        created=_INTEGER,
+        model=_STRING,
+        choices=_array(choice),
+        usage=_USAGE,
+    )
+
+
+def _openai_body(name: str, schema: Schema, example: Any) -> Schema:
+    own = {name: _nullable(kind.schema) for name, kind in OWN_FIELDS.items()}
+    return {
+        "type": "object",
+        "properties": {name: schema} | _fields(SHARED_FIELDS) | own,
+        "required": [name],
+        "examples": [{name: example}],
+    }
+
+
+_USAGE = _object(prompt_tokens=_INTEGER, completion_tokens=_INTEGER, total_tokens=_INTEGER)
+_ERROR = _object(
+    error=_object(message=_STRING, type=_STRING, param=_nullable(_STRING), code=_STRING)
+)
+_MODEL = _object(id=_STRING, object=_STRING, created=_INTEGER, owned_by=_STRING)
+_STATUS = _object(
+    id=_STRING,
+    status={
+        "enum": [
+            "waiting",
+            "running",
+            "completed",
+            "cancelled",
+            "failed",
+            "prefill",
+            "drafting",
+            "verifying",
+        ]
+    },
+    nfe=_INTEGER,
+)
+_HEALTH = _object(
+    status={"enum": ["ok", "loading", "restarting", "failed", "stopped"]},
+    model_loaded={"type": "boolean"},
+    **dict.fromkeys(
+        ("model", "family", "device", "dtype", "kernels", "draft", "attention"), _nullable(_STRING)
+    ),
+    **dict.fromkeys(("context_length", "cache_tokens", "worker_pid"), _nullable(_INTEGER)),
+    chat_template=_nullable(_BOOLEAN),
+    defaults=_nullable({"type": "object"}),
+)
+_REPLY = _object(
+    **dict.fromkeys(("id", "model", "text", "full_text"), _STRING),
+    **dict.fromkeys(("token_ids", "full_token_ids"), _array(_INTEGER)),
+    nfe=_INTEGER,
+    cached_tokens=_INTEGER,
+    finish_reason={"enum": ["stop", "length", "abort"]},
+    usage=_USAGE,
+    timings=_object(queue_s=_NUMBER, generate_s=_NUMBER, tokens_per_second=_NUMBER),
+    params=_object(**_fields(DECODING_FIELDS)),
+    fills=_nullable(_array(_STRING)),
+    tokens=_nullable(
+        _array(
+            _object(
+                text=_nullable(_STRING), confidence=_nullable(_NUMBER), step=_nullable(_INTEGER)
+            )
+        )
+    ),
+    speculation=_nullable(
+        _object(
+            **dict.fromkeys(("rounds", *Round._fields), _NUMBER), accepted_lengths=_array(_INTEGER)
+        )
+    ),
+)
+_SCORE = _object(
+    log_likelihood=_NUMBER, standard_error=_nullable(_NUMBER), is_greedy=_BOOLEAN, tokens=_INTEGER
+)
+_SCORES = _object(id=_STRING, model=_STRING, scores=_array(_SCORE), nfe=_INTEGER, usage=_USAGE)
+
+
+def _json(schema: Schema) -> Schema:
+    return {"application/json": {"schema": schema}}
+
+
+def _operation(summary: str, content: Schema, *errors: int, **more: Any) -> Schema:
+    responses = {"200": {"description": "OK", "content": content}}
+    for status in sorted((*errors, 401, 403)):
+        error = _json({"$ref": "#/components/schemas/Error"})
+        responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": error}
+    return {"summary": summary, "responses": responses, **more}
+
+
+def _generation(summary: str, body: Schema, reply: Schema) -> Schema:
+    content: Schema = _json(reply) | {"text/event-stream": {}}
+    request = {"required": True, "content": _json(body)}
+    return {"post": _operation(summary, content, 400, 413, 429, 500, 503, 504, requestBody=request)}
+
+
+def _path_parameter(name: str, schema: Schema) -> list[Schema]:
+    return [{"name": name, "in": "path", "required": True, "schema": schema}]
+
+
+@functools.cache
+def document() -> Schema:
+    question = "Count from 3 to 20."
+    prompt, messages = FIELDS["prompt"]["kind"].schema, FIELDS["messages"]["kind"].schema
+    generate: Schema = {
+        "type": "object",
+        "properties": _fields(FIELDS),
+        "additionalProperties": False,
+        "anyOf": [_object(prompt=prompt), _object(messages=messages)],
+        "examples": [{"prompt": question}],
+    }
+    infill = generate | {
+        "anyOf": [_object(parts=FIELDS["parts"]["kind"].schema)],
+        "examples": [{"parts": ["The capital of ", {"tokens": 1}, " is Paris."]}],
+    }
+    generate["anyOf"] = [*generate["anyOf"], *infill["anyOf"]]
+    score = {
+        "type": "object",
+        "properties": _fields(SCORE_FIELDS, SCORE_FIELDS),
+        "required": ["continuations"],
+        "additionalProperties": False,
+        "examples": [{"prompt": "Sort: zero apple", "continuations": ["apple zero", "zero apple"]}],
+    }
+    prompts = {"anyOf": [prompt, _array(prompt) | {"minItems": 1, "maxItems": MAX_CHOICES}]}
+    completions = _generation(
+        "Continue a text", _openai_body("prompt", prompts, question), _completion(text=_STRING)
+    )
+    health = _operation("Whether the model is serving", _json(_HEALTH), security=[])
+    health["responses"]["503"] = {"description": "Why it is not", "content": _json(_HEALTH)}
+    paths = {
+        "/generate": _generation("Generate, with every decoding setting", generate, _REPLY),
+        "/infill": _generation("Fill the gaps in a text", infill, _REPLY),
+        "/score": _generation("The log-likelihood of continuations", score, _SCORES),
+        "/v1/chat/completions": _generation(
+            "Answer a chat",
+            _openai_body("messages", messages, [{"role": "user", "content": question}]),
+            _completion(message=_object(role=_STRING, content=_nullable(_STRING))),
+        ),
+        "/v1/completions": completions,
+        "/completions": completions,
+        "/v1/models": {
+            "get": _operation("The served model", _json(_object(data=_array(_MODEL))), 503)
+        },
+        "/v1/models/{name}": {
+            "parameters": _path_parameter("name", _STRING),
+            "get": _operation("The served model, by any name", _json(_MODEL), 404, 503),
+        },
+        "/requests/{request_id}": {
+            "parameters": _path_parameter("request_id", REQUEST_ID.schema),
+            "get": _operation("A request's status", _json(_STATUS), 404),
+            "delete": _operation("Abort a request", _json(_STATUS), 404),
+        },
+        "/health": {"get": health},
+        "/metrics": {"get": _operation("Prometheus metrics", {"text/plain": {}})},
+        "/openapi.json": {"get": _operation("This document", _json({"type": "object"}))},
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "unmask", "version": "1"},
+        "paths": paths,
+        "security": [{}, {"apiKey": []}],
+        "components": {
+            "schemas": {"Error": _ERROR},
+            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+        },
+    }

@@ -1,0 +1,24 @@
+"""What the routes of one app share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flask import Flask, current_app
+
+from api.http.disconnects import DisconnectWatcher
+from api.http.metrics import Metrics
+from api.settings import ServerOptions
+from engine.frontend.base import Engine
+
+
+@dataclass(frozen=True)
+class State:
+    engine: Engine
+    options: ServerOptions
+    metrics: Metrics
+    disconnects: DisconnectWatcher
+
+
+def state_of(app: Flask = current_app) -> State:
+    return app.extensions["unmask"]

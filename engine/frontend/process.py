@@ -1,0 +1,131 @@
+"""One worker process, with its own queues and the threads that read them."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from engine.messages import Command, Heartbeat, ModelInfo, Report, Stop
+from engine.params.options import EngineOptions
+from engine.worker import entry
+
+log = logging.getLogger("unmask.engine")
+
+_spawning = threading.Lock()
+
+
+class WorkerProcess:
+    """On Linux the process dies with the thread that made it, so that thread must outlive it."""
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        previous: ModelInfo | None,
+        on_report: Callable[[Report], None],
+        on_exit: Callable[[], None],
+    ) -> None:
+        context: Any = multiprocessing.get_context("spawn")  # its queues' ends are private
+        # A thread writes this one, so a frozen worker never blocks a caller.
+        self._commands = context.Queue()
+        self._commands._ignore_epipe = True
+        reports = context.SimpleQueue()
+        logs = context.SimpleQueue()
+        self.pulse: Heartbeat = context.RawValue(Heartbeat)
+        self._process = context.Process(
+            target=entry.main,
+            args=(options, previous, self._commands, reports, logs, self.pulse),
+            name="unmask-worker",
+        )
+        with _spawning, _without_main_module(), _signals_blocked():
+            self._process.start()
+        self.pid = self._process.pid
+        # With no copy of the worker's ends here, its death is an end of file, even mid-message.
+        for end in (self._commands._reader, reports._writer, logs._writer):
+            end.close()
+        self._readers = [
+            _start_reader("unmask-reports", reports, on_report, on_exit),
+            _start_reader("unmask-logs", logs, _handle_log_record, lambda: None),
+        ]
+
+    @property
+    def is_alive(self) -> bool:
+        return self._readers[0].is_alive() and self._process.is_alive()
+
+    def send(self, command: Command) -> None:
+        self._commands.put(command)
+
+    def close(self, grace: float) -> str:
+        """Ask it to stop, kill it after `grace` seconds, and say how it died."""
+        with suppress(RuntimeError):  # the queue's thread cannot start while Python exits
+            self.send(Stop())
+        self._process.join(grace)
+        self._process.kill()
+        self._process.join()
+        for reader in self._readers:
+            reader.join(5)  # bounded, since a host's log handler may block
+        self._commands.close()
+        self._commands.join_thread()  # which cannot block: the pipe has no reader left
+        code = self._process.exitcode or 0
+        self._process.close()
+        if code == -signal.SIGKILL:
+            return "was killed (SIGKILL, which the system also sends when memory runs out)"
+        return f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+
+def _start_reader(
+    name: str, queue: Any, handle: Callable[[Any], None], on_end: Callable[[], None]
+) -> threading.Thread:
+    def read() -> None:
+        while True:
+            try:
+                message = queue.get()
+            except (EOFError, OSError):
+                break
+            try:
+                handle(message)
+            except Exception:
+                log.exception("a message from the worker could not be handled")
+        queue.close()
+        on_end()
+
+    thread = threading.Thread(target=read, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _handle_log_record(record: logging.LogRecord) -> None:
+    logger = logging.getLogger(record.name)
+    if logger.isEnabledFor(record.levelno):
+        logger.handle(record)
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """Spawning runs `__main__` again in the child if it can find its file. We need none of it."""
+    main = sys.modules["__main__"]
+    stand_in = types.ModuleType(
+        "__main__"
+    )  # with the same names, for threads that pickle meanwhile
+    vars(stand_in).update(vars(main), __spec__=None, __file__=None)
+    sys.modules["__main__"] = stand_in
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """The child inherits the mask, so an early Ctrl-C waits until it can be ignored."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, entry.GROUP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,171 @@
+"""The engine's four calls, over a Ray Serve handle."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+from contextlib import suppress
+from typing import Any
+
+from engine.frontend.base import Engine
+from engine.frontend.llm_engine import UNDESCRIBED
+from engine.frontend.replicas import cluster
+from engine.frontend.replicas.replica import LOAD_FAILED, Replica
+from engine.frontend.replicas.request import RemoteRequest
+from engine.frontend.requests.request import Request
+from engine.messages import Counters, Gauges
+from engine.params.fields import SamplingParams, ScoreParams
+from engine.params.options import EngineOptions
+
+log = logging.getLogger("unmask.engine")
+
+_POLL_SECONDS, _REPORT_SECONDS = 1.0, 5.0
+_COUNTED = (*vars(Counters()), "restarts")
+_SUMMED = ("running", "waiting", "cache_used", "cache_tokens")
+
+
+class ReplicatedEngine(Engine):
+    def __init__(
+        self, options: EngineOptions, replicas: int, address: str | None, name: str
+    ) -> None:
+        super().__init__(options, replicas * options.request_limit)
+        self._replicas, self._address, self._name = replicas, address, name
+        self._stopping = threading.Event()
+        # On Linux a local cluster dies with the thread that started it.
+        self._thread = threading.Thread(target=self._run, name="unmask-ray", daemon=True)
+        self._handle: Any = None
+        self._description: dict[str, Any] = UNDESCRIBED
+        self._reports: list[dict[str, Any]] = []
+        self._counts: dict[tuple[int, str], dict[str, float]] = {}  # of dead replicas too
+
+    def start(self) -> None:
+        self._status, self._cause = "loading", "starting Ray"
+        self._thread.start()
+
+    def stop(self) -> None:
+        super().stop()
+        self._stopping.set()
+        self._thread.join(8 if self._handle else 0)
+
+    def stats(self) -> dict[str, float]:
+        with self._lock:
+            live, every = [report["stats"] for report in self._reports], self._counts.values()
+            stats = {key: max((each[key] for each in live), default=0) for key in vars(Gauges())}
+            stats |= {key: sum(each[key] for each in live) for key in _SUMMED}
+            stats |= {key: sum(each[key] for each in every) for key in _COUNTED}
+            stats["restarts"] += max(0, len(every) - self._replicas)
+            return stats
+
+    def _submit(self, request_id: str, params: SamplingParams | ScoreParams) -> Request[Any]:
+        request = RemoteRequest(request_id, self._forget, self._handle, params)
+        with self._lock:
+            self._register(request)
+        request.send()
+        return request
+
+    def _forget(self, request: Request[Any]) -> None:
+        with self._lock:
+            self._retire(request)
+
+    def _describe(self) -> dict[str, Any]:
+        replicas = [
+            {"host": report["host"], "pid": report["pid"], "turns": report["stats"]["lane_passes"]}
+            | {key: report["health"][key] for key in ("status", "worker_pid")}
+            for report in self._reports
+        ]
+        return self._description | {"worker_pid": None, "replicas": replicas}
+
+    def _run(self) -> None:
+        try:
+            cluster.connect(self._address)
+            atexit.register(self.stop)  # after Ray's own hook, so that it runs before it
+            self._handle = self._deploy()
+        except Exception as error:
+            _, found, cause = self._deployment_messages().rpartition(LOAD_FAILED)
+            cause = cause.partition("\n")[0] if found else f"Ray: {str(error).strip()[-500:]}"
+            log.error("cannot start the replicas: %s", cause)
+            with self._lock:
+                self._set_status("failed", cause)
+        while not self._stopping.is_set():
+            if self._handle:
+                self._poll()
+            self.expire_requests()
+            self._stopping.wait(_POLL_SECONDS)
+        self._leave()
+
+    def _deploy(self) -> Any:
+        import ray
+        from ray import serve
+
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        wants_gpu = self.options.device != "cpu" and not self.options.mock
+        quiet = {"log_level": "WARNING", "enable_access_log": False}
+        deployment = serve.deployment(
+            Replica,
+            num_replicas=self._replicas,
+            ray_actor_options=cluster.share_of(nodes, self._replicas, wants_gpu),
+            # Serve's default of 5 would cap a batch. The engine's own limit comes first.
+            max_ongoing_requests=self.options.request_limit + 16,
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=2,
+            max_constructor_retry_count=1,
+            logging_config=quiet,
+        )
+        with self._lock:
+            self._set_status("loading", f"loading the model on {self._replicas} replicas")
+        serve.start(proxy_location="Disabled", logging_config=quiet)  # Flask is the one way in
+        application = deployment.bind(_absolute(self.options), log.getEffectiveLevel())
+        return serve.run(application, name=self._name, route_prefix=None)
+
+    def _deployment_messages(self) -> str:
+        """Serve keeps a replica's error here, and not in the one that it raises."""
+        with suppress(Exception):  # it got no further than connecting
+            import ray
+            from ray import serve
+
+            if ray.is_initialized():
+                deployments = serve.status().applications[self._name].deployments
+                return "\n".join(each.message for each in deployments.values())
+        return ""
+
+    def _poll(self) -> None:
+        try:
+            answers = self._handle.broadcast("report").results(
+                timeout_s=_REPORT_SECONDS, return_exceptions=True
+            )
+        except Exception:  # there is no replica to ask
+            answers = []
+        with self._lock:
+            self._reports = [answer for answer in answers if isinstance(answer, dict)]
+            for report in self._reports:
+                self._counts[report["pid"], report["host"]] = report["stats"]
+            healths = [report["health"] for report in self._reports]
+            if serving := next((health for health in healths if health["model_loaded"]), None):
+                self._description = {key: serving[key] for key in ("model", *UNDESCRIBED)}
+                self._set_status("ok")
+            else:
+                self._set_status(
+                    "restarting", healths[0]["error"] if healths else "no replica answers"
+                )
+
+    def _leave(self) -> None:
+        import ray
+        from ray import serve
+
+        if self._address and ray.is_initialized():
+            with suppress(Exception):  # the cluster has gone first
+                serve.delete(self._name)
+        ray.shutdown()
+
+
+def _absolute(options: EngineOptions) -> EngineOptions:
+    """A replica has another working directory."""
+    paths = {name: getattr(options, name) for name in ("model", "draft")}
+    folders = {
+        name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)
+    }
+    return EngineOptions(**vars(options) | folders)

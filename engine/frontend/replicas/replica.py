@@ -1,0 +1,84 @@
+"""What runs in a replica: an ordinary engine, whose calls Ray Serve carries."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from engine.errors import EngineError
+from engine.frontend.llm_engine import LLMEngine
+from engine.frontend.requests.replies import Update
+from engine.frontend.requests.request import Request, merged_events
+from engine.params.fields import SamplingParams, ScoreParams
+from engine.params.options import EngineOptions
+
+LOAD_FAILED = "the model failed to load: "  # how that error begins
+_STATUS_SECONDS = 0.2
+
+
+class Status(NamedTuple):
+    status: str
+    nfe: int
+
+
+class Replica:
+    def __init__(self, options: EngineOptions, log_level: int) -> None:
+        logging.basicConfig(format="%(levelname)s %(message)s")
+        logging.getLogger("unmask").setLevel(log_level)
+        self._threads = ThreadPoolExecutor(2 * options.request_limit)
+        self._requests: dict[str, Request[Any]] = {}  # by ticket
+        self._engine = LLMEngine(**vars(options))
+        try:
+            self._engine.__enter__()  # Serve sends nothing here until this returns
+        except EngineError as error:
+            raise RuntimeError(error) from None
+
+    async def submit(
+        self, ticket: str, request_id: str, params: SamplingParams | ScoreParams
+    ) -> AsyncIterator[Any]:
+        """A `Status` once it is admitted and when that changes, its events, or else an error."""
+        loop, request = asyncio.get_running_loop(), None
+        try:
+            request = await loop.run_in_executor(
+                self._threads, self._admit, ticket, request_id, params
+            )
+            events, told = merged_events([request], _STATUS_SECONDS), Status("waiting", 0)
+            yield told
+            while True:
+                item = await loop.run_in_executor(self._threads, next, events)
+                if item:
+                    yield item[1]
+                    if not isinstance(item[1], Update):
+                        return
+                elif not request.outcome and (now := Status(request.status, request.nfe)) != told:
+                    yield (told := now)
+        except EngineError as error:
+            yield error  # as a value, which Ray neither wraps nor logs
+        finally:
+            self._requests.pop(ticket, None)
+            if request:
+                request.cancel()
+
+    async def cancel(self, ticket: str) -> None:
+        if request := self._requests.get(ticket):
+            request.cancel()
+
+    async def report(self) -> dict[str, Any]:
+        return {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "health": self._engine.health(),
+            "stats": self._engine.stats(),
+        }
+
+    def __del__(self) -> None:  # Serve calls it before it stops a replica
+        self._engine.stop()
+
+    def _admit(self, ticket: str, request_id: str, params: Any) -> Request[Any]:
+        request = self._requests[ticket] = self._engine.submit_request(request_id, params)
+        return request

@@ -1,0 +1,120 @@
+"""A request that runs on a replica, and whose events arrive over a streaming handle."""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from engine.errors import EngineError, EngineUnavailable, QueueFull
+from engine.frontend.replicas.replica import Status
+from engine.frontend.requests.replies import Snapshot, Update
+from engine.frontend.requests.request import Request
+from engine.params.fields import SamplingParams, ScoreParams
+
+_ATTEMPTS, _PAUSE_SECONDS = 8, 0.1  # for a request that no replica has started
+_CANCEL_SECONDS = 5.0
+
+
+class RemoteRequest(Request[Any]):
+    def __init__(
+        self,
+        id_: str,
+        on_end: Callable[[Any], None],
+        handle: Any,
+        params: SamplingParams | ScoreParams,
+    ) -> None:
+        super().__init__(id_, on_end)
+        self._handle, self._params = handle, params
+        self._ticket = uuid.uuid4().hex  # never used twice, unlike its id
+        self._updates: list[Update] = []
+        self._remote_status, self._is_admitted, self._is_cancelled = "running", False, False
+        self._stream: Any = None
+
+    def send(self) -> None:
+        """Returns once a replica has admitted it, and raises if it was refused."""
+        threading.Thread(target=self._follow, name="unmask-relay", daemon=True).start()
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_admitted or self.outcome)
+        if not self._is_admitted:
+            self.result()
+
+    def cancel(self) -> None:
+        """Its replica has the text so far, and so must make the reply."""
+        if self.outcome:
+            return
+        self._is_cancelled = True
+        self._tell_replicas()
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.outcome, _CANCEL_SECONDS):
+                self.end(
+                    EngineUnavailable("its replica did not answer an abort", code="worker_lost")
+                )
+
+    def end(self, outcome: Any) -> None:
+        super().end(outcome)
+        if isinstance(outcome, EngineError) and self._stream:
+            self._stream.cancel()
+
+    def _tell_replicas(self) -> None:
+        """All of them, because a handle cannot address one. Nobody waits for a frozen one."""
+
+        def tell() -> None:
+            with suppress(Exception):  # then its stream fails too
+                self._handle.broadcast("cancel", self._ticket).results(timeout_s=_CANCEL_SECONDS)
+
+        threading.Thread(target=tell, name="unmask-abort", daemon=True).start()
+
+    def _follow(self) -> None:
+        for attempt in range(_ATTEMPTS):
+            try:
+                outcome = self._relay()
+                may_go_elsewhere = isinstance(outcome, EngineUnavailable | QueueFull)
+                may_go_elsewhere &= not self._is_admitted
+            except Exception as error:  # Ray has many ways to say that a replica is gone
+                cause = f"its replica was lost ({type(error).__name__}); send the request again"
+                outcome, may_go_elsewhere = EngineUnavailable(cause, code="worker_lost"), True
+            if self.outcome or self.started_at or not may_go_elsewhere:
+                break
+            time.sleep(_PAUSE_SECONDS * attempt)
+        self._stream = None
+        self.end(outcome)
+
+    def _relay(self) -> Any:
+        self._stream = self._handle.options(stream=True).submit.remote(
+            self._ticket, self.id, self._params
+        )
+        for item in self._stream:
+            if not isinstance(item, Status | Update):
+                if timings := getattr(item, "timings", None):
+                    self.started_at = time.monotonic() - timings["generate_s"]
+                    self.first_text_at = self.first_text_at or time.monotonic()
+                self.nfe = getattr(item, "nfe", self.nfe)
+                return item
+            self._take(item)
+        raise EOFError
+
+    def _take(self, item: Status | Update) -> None:
+        if self._is_cancelled and isinstance(item, Status):  # it had not arrived then
+            self._tell_replicas()
+        with self._changed:
+            self._is_admitted, self.nfe = True, item.nfe
+            if isinstance(item, Update):
+                self.first_text_at = self.first_text_at or time.monotonic()
+                self._updates = [item] if isinstance(item, Snapshot) else [*self._updates, item]
+            elif item.status != "waiting":
+                self._remote_status = item.status
+            if item != Status("waiting", 0):
+                self.started_at = self.started_at or time.monotonic()
+            self._wake()
+
+    def _activity(self) -> str:
+        return self._remote_status
+
+    def _read(self) -> Sequence[Any]:
+        with self._changed:
+            updates, self._updates = self._updates, []
+            return [*updates, *super()._read()]

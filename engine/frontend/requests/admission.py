@@ -1,0 +1,131 @@
+"""From a resolved request to a job: the checks that need the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from engine.errors import InvalidRequest
+from engine.messages import OPEN, Job, ModelInfo, ScoreJob
+from engine.params.fields import (
+    DEFAULT_BLOCK_LENGTH,
+    DEFAULT_MAX_TOKENS,
+    Decoding,
+    SamplingParams,
+    ScoreParams,
+)
+from engine.text.prompter import Candidates, Prompt
+
+_MOST_GUIDED_ROWS = 256  # the search needs all of a block's logits at once
+
+
+def make_job(
+    key: int, params: SamplingParams, decoding: Decoding, prompt: Prompt, info: ModelInfo
+) -> Job:
+    field = _prompt_field(params)
+    _check_ids(field, prompt.ids, info)
+    template = prompt.template.ids if prompt.template else ()
+    block_length = decoding.block_length or 1
+    limit, limit_name = _limit(decoding.cache, info)
+    room = limit - len(prompt.ids)
+    if template:
+        length, wanted = len(template), template.count(OPEN)
+        block_length = min(block_length, wanted)
+        _check_fit("parts", len(prompt.ids) + length, limit, limit_name)
+    else:
+        wanted = decoding.max_tokens or DEFAULT_MAX_TOKENS
+        length = room if params.open_ended else wanted
+        _check_canvas(
+            field, len(prompt.ids), None if params.open_ended else wanted, limit, limit_name
+        )
+    max_tokens = min(decoding.max_tokens or length, length)
+    if prompt.automaton:
+        _check_room(prompt.automaton.shortest, max_tokens, block_length)
+    return Job(
+        key=key,
+        prompt=prompt.ids,
+        decoding=decoding,
+        max_tokens=max_tokens,
+        length=length,
+        room=room,
+        block_length=block_length,
+        # `steps` is for all that is wanted. On a fixed canvas this division is exact.
+        steps_per_block=max(1, (decoding.steps or wanted) * block_length // wanted),
+        stop_ids=() if decoding.ignore_eos or template else info.stop_ids,
+        report_steps=bool(params.stream or decoding.stop or info.stop_strings),
+        token_details=bool(params.token_details),
+        template=template,
+        automaton=prompt.automaton,
+        script=prompt.script,
+    )
+
+
+def make_score_job(key: int, params: ScoreParams, texts: Candidates, info: ModelInfo) -> ScoreJob:
+    _check_ids(_prompt_field(params), texts.prompt, info)
+    for index, ids in enumerate(texts.continuations):
+        _check_ids(f"continuations[{index}]", ids, info)
+    longest = len(texts.prompt) + max(map(len, texts.continuations)) + len(texts.closing)
+    _check_fit("continuations", longest, *_limit("none", info))
+    block_length = info.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
+    return ScoreJob(
+        key,
+        **vars(texts),
+        samples=params.samples or 1,
+        seed=params.seed or 0,
+        block_length=block_length,
+    )
+
+
+def _prompt_field(params: SamplingParams | ScoreParams) -> str:
+    return "messages" if params.messages else "prompt"
+
+
+def _check_ids(name: str, ids: Sequence[int], info: ModelInfo) -> None:
+    field = name.partition("[")[0]
+    if not ids:
+        raise InvalidRequest(f"{name} must not be empty: it has no tokens", field)
+    if max(ids) >= info.vocab_size:
+        raise InvalidRequest(
+            f"{name} has the token id {max(ids)}, but ids end at {info.vocab_size - 1}", field
+        )
+
+
+def _check_room(shortest: int, max_tokens: int, block_length: int) -> None:
+    if shortest > max_tokens:
+        raise InvalidRequest(
+            f"max_tokens ({max_tokens}) cannot hold the shortest valid answer ({shortest})",
+            "max_tokens",
+        )
+    if block_length > _MOST_GUIDED_ROWS:
+        raise InvalidRequest(
+            f"with json_schema or regex, block_length must be at most {_MOST_GUIDED_ROWS}",
+            "block_length",
+        )
+
+
+def _check_fit(field: str, tokens: int, limit: int, limit_name: str) -> None:
+    if tokens > limit:
+        problem = f"{field} and the prompt take {tokens} tokens, past {limit_name} ({limit})"
+        raise InvalidRequest(problem, field, "context_length_exceeded")
+
+
+def _limit(cache: str | None, info: ModelInfo) -> tuple[int, str]:
+    if cache != "none" and info.cache_tokens < info.context:
+        return info.cache_tokens, "the server's --cache-tokens"
+    return info.context, "the model's context"
+
+
+def _check_canvas(
+    field: str, prompt_tokens: int, max_tokens: int | None, limit: int, limit_name: str
+) -> None:
+    """Refuse a canvas that does not fit. An open-ended one has no `max_tokens`."""
+    room = limit - prompt_tokens
+    if room >= (max_tokens or 1):
+        return
+    if max_tokens is None:
+        problem = f"{field} ({prompt_tokens} tokens) leaves no room in {limit_name} ({limit})"
+    else:
+        problem = (
+            f"{field} ({prompt_tokens} tokens) plus max_tokens ({max_tokens}) is "
+            f"{prompt_tokens + max_tokens}, which is past {limit_name} ({limit})"
+        )
+    raise InvalidRequest(problem, "max_tokens" if room > 0 else field, "context_length_exceeded")

@@ -1,0 +1,199 @@
+"""The one table of request parameters. Validation, defaults and OpenAPI all read it."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import InvalidRequest
+from engine.params import kinds
+from engine.params.kinds import (
+    BOOLEAN,
+    TEXT,
+    Kind,
+    choice,
+    integer,
+    list_of,
+    matching,
+    number,
+    show,
+)
+from engine.params.prompts import CONTINUATIONS, MESSAGES, PARTS, PROMPT
+
+COUNT = integer(1, 2**31 - 1)
+REQUEST_ID = matching(
+    r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]{0,127}", "up to 128 letters, digits or _.:@+=-"
+)
+
+MOST_SCHEMA_BYTES = 2**17
+DEFAULT_MAX_TOKENS, DEFAULT_BLOCK_LENGTH = 128, 32
+_DIFFUSION = ("diffusion", "block_diffusion")  # decoding methods, as a family names them
+_ANY = (*_DIFFUSION, "causal")
+
+
+def _check_schema(name: str, value: Any) -> dict[str, Any]:
+    schema = kinds.OBJECT.check(name, value)
+    try:
+        text = json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
+        plain = json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        kinds.refuse(name, "plain JSON", value)
+    if len(text) > MOST_SCHEMA_BYTES:
+        kinds.refuse(name, f"at most {MOST_SCHEMA_BYTES} bytes of JSON", len(text))
+    return plain
+
+
+JSON_SCHEMA = Kind(kinds.OBJECT.schema, _check_schema, kinds.OBJECT.parse)
+
+
+def _request(kind: Kind, about: str, fallback: Any = None) -> Any:
+    """Declare a field that says what to answer, or how to deliver it."""
+    return kinds.column(kind, about, fallback=fallback, methods=_ANY)
+
+
+def _decoding(kind: Kind, about: str, fallback: Any = None, only: tuple[str, ...] = _ANY) -> Any:
+    """Declare a field that says how to decode, for the decoding methods in `only`."""
+    return kinds.column(kind, about, fallback, fallback=fallback, methods=only)
+
+
+def _optional(row: Mapping[str, Any]) -> Any:
+    return dataclasses.field(default=None, metadata=row)
+
+
+def _table(declared: Any) -> dict[str, Mapping[str, Any]]:
+    return {field.name: field.metadata for field in dataclasses.fields(declared)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """How a request is decoded, once its defaults are resolved.
+
+    The job carries this whole, a server can give each field a default, and a reply echoes it.
+    A field that the model's decoding method has no use for is None.
+    """
+
+    max_tokens: int | None = _decoding(COUNT, "Tokens to generate.")
+    block_length: int | None = _decoding(
+        COUNT, "Positions decoded together.", DEFAULT_BLOCK_LENGTH, _DIFFUSION
+    )
+    steps: int | None = _decoding(
+        COUNT, "Steps for max_tokens tokens; by default one each.", only=_DIFFUSION
+    )
+    threshold: float | None = _decoding(
+        number(0, 1, above=True), "Commit every position at least this sure.", only=_DIFFUSION
+    )
+    factor: float | None = _decoding(
+        number(0, 1e6, above=True),
+        "Commit n positions if all are 1 - factor / (n + 1) sure.",
+        only=_DIFFUSION,
+    )
+    entropy_bound: float | None = _decoding(
+        number(0, 1e6),
+        "Commit while the entropies, less the largest, sum to at most this.",
+        only=_DIFFUSION,
+    )
+    temperature: float = _decoding(number(0, 100), "0 is greedy.", 0.0)
+    top_p: float = _decoding(number(0, 1), "Sample within this much of the mass.", 1.0)
+    top_k: int = _decoding(integer(0, 2**31 - 1), "Sample among this many; 0 is all.", 0)
+    seed: int = _decoding(integer(0, 2**63 - 1), "Fixes the noise; random by default.", 0)
+    remasking: str | None = _decoding(
+        choice("low_confidence", "random", "entropy", "margin"),
+        "Which positions wait.",
+        "low_confidence",
+        _DIFFUSION,
+    )
+    cache: str | None = _decoding(
+        choice("dual", "prefix", "none"), "What a block's later steps reuse.", "dual", _DIFFUSION
+    )
+    suffix_window: int | None = _decoding(
+        integer(0, 2**31 - 1),
+        "Masks kept on the canvas after the current block.",
+        only=("diffusion",),
+    )
+    max_nfe: int | None = _decoding(COUNT, "End after this many decoding steps.")
+    ignore_eos: bool = _decoding(BOOLEAN, "Fill and return the whole canvas.", False)
+    stop: tuple[str, ...] = _decoding(
+        list_of(kinds.text(1, 256), most=64), "Strings before which the text ends.", ()
+    )
+
+
+DECODING_FIELDS = _table(Decoding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The fields of `/generate`. None stands for the default, which is resolved at admission."""
+
+    prompt: str | Sequence[int] | None = _request(PROMPT, "One user turn, or token ids.")
+    messages: Sequence[Mapping[str, Any]] | None = _request(MESSAGES, "A chat, instead of prompt.")
+    parts: Sequence[str | Mapping[str, int]] | None = _request(PARTS, "Text with gaps to fill.")
+    json_schema: Mapping[str, Any] | None = _request(JSON_SCHEMA, "The reply is valid under this.")
+    regex: str | None = _request(kinds.text(1, 2**14), "The whole reply matches this.")
+    raw: bool | None = _request(BOOLEAN, "Tokenize prompt without the chat template.", False)
+    model: str | None = _request(TEXT, "Accepted, whatever it says.")
+    request_id: str | None = _request(REQUEST_ID, "A name by which to look up or abort it.")
+    stream: bool | None = _request(BOOLEAN, "Give events while decoding.", False)
+    stream_mode: str | None = _request(
+        choice("denoise", "block_append"), "Snapshots of the canvas, or settled text.", "denoise"
+    )
+    token_details: bool | None = _request(
+        BOOLEAN, "Give each token's text, confidence and step.", False
+    )
+    open_ended: bool | None = _request(
+        BOOLEAN, "Decode until the model stops; max_tokens is any number, and only cuts.", False
+    )
+
+    max_tokens: int | None = _optional(DECODING_FIELDS["max_tokens"])
+    block_length: int | None = _optional(DECODING_FIELDS["block_length"])
+    steps: int | None = _optional(DECODING_FIELDS["steps"])
+    threshold: float | None = _optional(DECODING_FIELDS["threshold"])
+    factor: float | None = _optional(DECODING_FIELDS["factor"])
+    entropy_bound: float | None = _optional(DECODING_FIELDS["entropy_bound"])
+    temperature: float | None = _optional(DECODING_FIELDS["temperature"])
+    top_p: float | None = _optional(DECODING_FIELDS["top_p"])
+    top_k: int | None = _optional(DECODING_FIELDS["top_k"])
+    seed: int | None = _optional(DECODING_FIELDS["seed"])
+    remasking: str | None = _optional(DECODING_FIELDS["remasking"])
+    cache: str | None = _optional(DECODING_FIELDS["cache"])
+    suffix_window: int | None = _optional(DECODING_FIELDS["suffix_window"])
+    max_nfe: int | None = _optional(DECODING_FIELDS["max_nfe"])
+    ignore_eos: bool | None = _optional(DECODING_FIELDS["ignore_eos"])
+    stop: str | Sequence[str] | None = _optional(DECODING_FIELDS["stop"])
+
+
+FIELDS = _table(SamplingParams)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreParams:
+    """The fields of `/score`."""
+
+    prompt: str | Sequence[int] | None = _optional(FIELDS["prompt"])
+    messages: Sequence[Mapping[str, Any]] | None = _optional(FIELDS["messages"])
+    raw: bool | None = _optional(FIELDS["raw"])
+    model: str | None = _optional(FIELDS["model"])
+    request_id: str | None = _optional(FIELDS["request_id"])
+    seed: int | None = _optional(FIELDS["seed"])
+    continuations: Sequence[str | Sequence[int]] | None = _request(CONTINUATIONS, "Texts to score.")
+    samples: int | None = _request(integer(1, 4096), "Random maskings of each.", 128)
+
+
+SCORE_FIELDS = _table(ScoreParams)
+
+
+def check_fields(values: Mapping[str, Any], known: Mapping[str, Any] = FIELDS) -> dict[str, Any]:
+    """The fields that are set, each checked by itself."""
+    for name in values:
+        if name not in known:
+            nearest = difflib.get_close_matches(name[:100].strip().lower(), known, 1, cutoff=0.5)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(known)}"
+            raise InvalidRequest(f"unknown field {show(name)}; {hint}", name[:100], "unknown_field")
+    return {
+        name: known[name]["kind"].check(name, value)
+        for name, value in values.items()
+        if value is not None
+    }

@@ -1,0 +1,147 @@
+"""The one table of engine options: the keywords of `LLMEngine`, and the flags that start one."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import InvalidRequest
+from engine.params.adaptive_config import DRAFT_LENGTH, check_config
+from engine.params.fields import DECODING_FIELDS, SamplingParams, check_fields
+from engine.params.kinds import (
+    BOOLEAN,
+    OBJECT,
+    Kind,
+    choice,
+    column,
+    integer,
+    matching,
+    number,
+    refuse,
+    text,
+)
+from engine.params.resolution import resolve
+from engine.proposers.base import DEFAULT_STEPS
+
+MAX_BATCH = 64  # with no --max-batch, the cache's memory is what limits a batch below this
+_SECONDS = number(0, 1e6, above=True)
+_DEPTH = matching("auto|off|[1-9]|1[0-6]", "auto, off or a depth from 1 to 16")
+_NAME = text(1, 4096)
+
+
+def _check_default_params(name: str, value: Any) -> dict[str, Any]:
+    try:
+        defaults = check_fields(OBJECT.check("it", value), DECODING_FIELDS)
+        resolve(SamplingParams(prompt=[0], open_ended=True), defaults)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{name}: {error}", name) from None
+    return defaults
+
+
+def _check_source(name: str, value: Any) -> str:
+    return _NAME.check(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _check_draft(name: str, value: Any) -> str:
+    source = _check_source(name, value)
+    address = re.fullmatch(r"grpc://(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})(/.*)?", source)
+    if "://" in source and not (address and 0 < int(address[2]) < 2**16):
+        refuse(name, "ngram, a model or grpc://HOST:PORT[/MODEL_ID]", source)
+    return source
+
+
+def _check_draft_length(name: str, value: Any) -> str:
+    if value == "auto":
+        return value
+    return str(DRAFT_LENGTH.check(name, DRAFT_LENGTH.parse(str(value))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A table whose values are checked when it is made. None stands for the default."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kind = getattr(self, field.name), field.metadata["kind"]
+            value = field.default if value is None else kind.check(field.name, value)
+            object.__setattr__(self, field.name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    model: str | None = column(
+        Kind(_NAME.schema, _check_source),
+        "a hub id, a folder or 'demo' (default: LLaDA-8B-Instruct on a GPU, else demo)",
+    )
+    revision: str | None = column(_NAME, "the branch, tag or commit of a hub model")
+    mock: bool = column(BOOLEAN, "echo the prompt, with no model and no torch", False)
+    mock_delay: float = column(number(0, 3600), "seconds that each step of --mock takes", 0.0)
+    device: str = column(
+        matching(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", "auto, cpu, cuda, cuda:N or mps"),
+        "auto, cpu, cuda, cuda:N or mps",
+        "auto",
+    )
+    dtype: str = column(
+        choice("auto", "float32", "bfloat16", "float16"), "the type of the arithmetic", "auto"
+    )
+    quantize: str = column(
+        choice("none", "int8", "int4"), "int8 is faster; int4 takes the least memory", "none"
+    )
+    self_speculation: str = column(
+        Kind(_DEPTH.schema, lambda name, value: _DEPTH.check(name, str(value))),
+        "steps to try in one pass, which never changes the tokens: auto, off or 1 to 16",
+        "auto",
+    )
+    draft: str | None = column(
+        Kind(_NAME.schema, _check_draft),
+        "what drafts for a left-to-right model: ngram, a model or grpc://HOST:PORT[/MODEL_ID]",
+    )
+    draft_length: str = column(
+        Kind({}, _check_draft_length), "tokens in a draft: auto, or up to 64", "auto"
+    )
+    draft_steps: int | None = column(
+        integer(1, 64), f"diffusion steps for a draft (default: {DEFAULT_STEPS})"
+    )
+    adaptive_config: Any = column(
+        Kind({}, check_config), "a JSON file that sets the lengths of auto"
+    )
+    no_lookahead: bool = column(BOOLEAN, "never ask a remote proposer for a block ahead", False)
+    attention: str = column(
+        choice("auto", "full", "block"),
+        "for a dllm-hub model whose name lacks mdlm or bd3lm",
+        "auto",
+    )
+    eager: bool = column(BOOLEAN, "no compiled kernels and no CUDA graphs", False)
+    timeout: float = column(_SECONDS, "seconds that a request may take", 600.0)
+    max_batch: int | None = column(
+        integer(1, 1024), f"requests that run at once (default: by memory, at most {MAX_BATCH})"
+    )
+    max_queue: int = column(integer(0, 4096), "further requests that may wait", 256)
+    cache_tokens: int | None = column(
+        integer(1, 2**31 - 1), "the size of the K/V pool (default: half of the free memory)"
+    )
+    stall_timeout: float = column(_SECONDS, "seconds without progress before a restart", 60.0)
+    default_params: dict[str, Any] | None = column(
+        Kind(OBJECT.schema, _check_default_params, OBJECT.parse),
+        "JSON of request defaults, for clients that cannot send our fields",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.draft and (self.draft_length != "auto" or self.draft_steps):
+            raise InvalidRequest("--draft-length and --draft-steps need --draft", "draft")
+        if self.adaptive_config and self.draft_length != "auto":
+            raise InvalidRequest(
+                "give --adaptive-config or --draft-length, not both", "draft_length"
+            )
+
+    @property
+    def batch_limit(self) -> int:
+        return self.max_batch or MAX_BATCH
+
+    @property
+    def request_limit(self) -> int:
+        return self.batch_limit + self.max_queue

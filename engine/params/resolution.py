@@ -1,0 +1,174 @@
+"""Gives every field of a request its value, and checks the fields against each other."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from engine.errors import InvalidRequest
+from engine.messages import ModelInfo
+from engine.params.fields import (
+    DECODING_FIELDS,
+    DEFAULT_MAX_TOKENS,
+    FIELDS,
+    SCORE_FIELDS,
+    Decoding,
+    SamplingParams,
+    ScoreParams,
+    check_fields,
+)
+
+OPEN_ENDED_WINDOW = 256
+OPEN_ENDED_THRESHOLD = 0.9
+# How many positions a step commits. A request follows one rule; `steps` yields to the others.
+_PARALLEL_RULES = ("threshold", "factor", "entropy_bound")
+_RULES = ("steps", *_PARALLEL_RULES)
+_STEP_ORDERS = ("entropy", "margin")  # which give no confidence for a parallel rule to test
+# What a request cannot have beside these. A server's default for one is passed over.
+_EXCLUDED = {
+    "parts": ("max_tokens", "suffix_window", "ignore_eos", "open_ended"),
+    "json_schema": ("parts", "regex", "stop", "max_nfe", "ignore_eos"),
+    "regex": ("parts", "stop", "max_nfe", "ignore_eos"),
+}
+
+
+def resolve(
+    params: SamplingParams, defaults: Mapping[str, Any], model: ModelInfo | None = None
+) -> tuple[SamplingParams, Decoding]:
+    """Give what the request asks for, checked, and how it is to be decoded.
+
+    The request's value wins, then the server's `defaults`, the family's, and the table's.
+    """
+    given = check_fields(vars(params))
+    unused = unused_fields(model)
+    if model and (name := next((name for name in given if name in unused), None)):
+        raise InvalidRequest(f"{name} does not apply to {model.family} models; leave it out", name)
+    passed_over = {*unused, *_excluded(given, model)}
+    chosen = _overlay({name: defaults[name] for name in defaults.keys() - passed_over}, given)
+
+    family = dict(model.defaults) if model else {}
+    if given.get("open_ended"):
+        family = {"suffix_window": OPEN_ENDED_WINDOW, "threshold": OPEN_ENDED_THRESHOLD} | family
+    if model and any(rule in _overlay(family, chosen) for rule in _PARALLEL_RULES):
+        family |= model.parallel_defaults
+    values = {name: field["fallback"] for name, field in FIELDS.items()} | _overlay(family, chosen)
+    values |= dict.fromkeys(unused)
+
+    _check_prompt(values, required=not values["parts"])
+    if model and not model.cache_tokens and values["cache"] != "none":
+        raise InvalidRequest(f"cache must be none: {model.family} models have no cache", "cache")
+    _resolve_rule(values)
+    if not values["open_ended"] and not values["parts"]:
+        _resolve_canvas(values)
+    values["seed"] = _seed(chosen)
+    decoding = Decoding(**{name: values.pop(name) for name in DECODING_FIELDS})
+    return SamplingParams(**values), decoding
+
+
+def resolve_score(params: ScoreParams) -> ScoreParams:
+    given = check_fields(vars(params), SCORE_FIELDS)
+    values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | given
+    _check_prompt(values, required=not values["raw"])
+    if not values["continuations"]:
+        raise InvalidRequest("continuations is required", "continuations")
+    values["seed"] = _seed(given)
+    return ScoreParams(**values)
+
+
+def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, Any]:
+    """What a request that names none gets, for each decoding field that the model has a use for."""
+    try:
+        _, decoding = resolve(SamplingParams(prompt=[0]), defaults, model)
+    except InvalidRequest:  # the server's defaults suit open-ended requests only
+        _, decoding = resolve(SamplingParams(prompt=[0]), {}, model)
+    values = vars(decoding) | {"seed": defaults.get("seed"), "stop": list(decoding.stop)}
+    return {name: values[name] for name in DECODING_FIELDS if name not in unused_fields(model)}
+
+
+def validate_params(params: SamplingParams) -> str | None:
+    """What is wrong with `params`, as far as LLaDA's defaults can tell, or None."""
+    try:
+        resolve(params, {})
+    except InvalidRequest as error:
+        return str(error)
+    return None
+
+
+def unused_fields(model: ModelInfo | None) -> list[str]:
+    method = model.method if model else "diffusion"
+    return [name for name, field in FIELDS.items() if method not in field["methods"]]
+
+
+def _excluded(given: Mapping[str, Any], model: ModelInfo | None) -> list[str]:
+    if "parts" in given and model and model.method != "diffusion":
+        raise InvalidRequest(
+            f"{model.family} models cannot see text to the right of a gap, so they cannot fill "
+            "one. Use a model with full attention, such as LLaDA, Dream or ModernBERT",
+            "parts",
+            "unsupported_value",
+        )
+    pairs = [(name, other) for name in _EXCLUDED if name in given for other in _EXCLUDED[name]]
+    for name, other in pairs:
+        if given.get(other):
+            raise InvalidRequest(f"{other} cannot be used with {name}; leave it out", other)
+    return [other for _, other in pairs]
+
+
+def _seed(chosen: Mapping[str, Any]) -> int:
+    # A random one is small enough for JavaScript to send back.
+    return chosen["seed"] if "seed" in chosen else secrets.randbits(32)
+
+
+def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """To name a rule is to replace the one below, not to add to it."""
+    if any(rule in above for rule in _RULES) or above.get("remasking") in _STEP_ORDERS:
+        below = {name: value for name, value in below.items() if name not in _RULES}
+    if any(rule in above for rule in _PARALLEL_RULES) and below.get("remasking") in _STEP_ORDERS:
+        below = {name: value for name, value in below.items() if name != "remasking"}
+    return {**below, **above}
+
+
+def _check_prompt(values: dict[str, Any], required: bool) -> None:
+    if values["prompt"] and values["messages"]:
+        raise InvalidRequest("give prompt or messages, not both", "prompt")
+    if required and not values["prompt"] and not values["messages"]:
+        raise InvalidRequest("prompt or messages is required", "prompt")
+    if values["raw"] and values["messages"]:
+        raise InvalidRequest("raw applies to prompt, not to messages", "raw")
+    if isinstance(values["prompt"], str) and not values["raw"] and values["prompt"].isspace():
+        raise InvalidRequest("prompt must not be empty: it holds only white space", "prompt")
+
+
+def _resolve_rule(values: dict[str, Any]) -> None:
+    rules = [rule for rule in _PARALLEL_RULES if values[rule] is not None]
+    if not rules:
+        return
+    if len(rules) > 1:
+        raise InvalidRequest(f"give {rules[0]} or {rules[1]}, not both", rules[1])
+    orders = ("low_confidence", "entropy" if rules == ["entropy_bound"] else "random")
+    if values["remasking"] not in orders:
+        raise InvalidRequest(
+            f"with {rules[0]}, remasking must be {' or '.join(orders)}", "remasking"
+        )
+    values["steps"] = None
+
+
+def _resolve_canvas(values: dict[str, Any]) -> None:
+    max_tokens = values["max_tokens"] = values["max_tokens"] or DEFAULT_MAX_TOKENS
+    if (block_length := values["block_length"]) is None:  # a causal model
+        return
+    blocks, spare = divmod(max_tokens, block_length)
+    if spare:
+        raise InvalidRequest(
+            f"max_tokens ({max_tokens}) must be divisible by block_length ({block_length})",
+            "max_tokens",
+        )
+    if all(values[rule] is None for rule in _PARALLEL_RULES):
+        steps = values["steps"] = values["steps"] or max_tokens
+        if steps % blocks:
+            raise InvalidRequest(
+                f"steps ({steps}) must be divisible by num_blocks ({blocks}) "
+                "[max_tokens/block_length]",
+                "steps",
+            )

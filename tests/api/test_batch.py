@@ -1,0 +1,259 @@
+"""`unmask batch`: what it reads, what it writes, and what it survives."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+from contextlib import closing, contextmanager, suppress
+
+import psutil
+import pytest
+
+from api.cli.batch import running
+from api.cli.batch.reading import open_input
+from api.cli.batch.rows import Row
+from api.cli.options import BatchOptions
+from engine import InvalidRequest, LLMEngine
+from tests.support.server import LONG, RUN, environment, wait_for
+
+SLOW = ("--mock-delay", "0.01", "--max-batch", "8")
+
+
+class Batch:
+    def __init__(self, folder):
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+
+    def write(self, *rows):
+        lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
+        self.input.write_text("".join(f"{line}\n" for line in lines))
+
+    def numbered(self, count):
+        self.write(*({"prompt": f"prompt {n}"} for n in range(count)))
+
+    def command(self, *flags):
+        return [*RUN, "batch", self.input, "-o", self.output, "--mock", *flags]
+
+    def run(self, *flags, **options):
+        return subprocess.run(
+            self.command(*flags), env=environment(), capture_output=True, text=True, **options
+        )
+
+    @contextmanager
+    def under_way(self):
+        """Gives the process once it has written a row more."""
+        before = self.lines()
+        with subprocess.Popen(
+            self.command(*SLOW), env=environment(), stderr=subprocess.PIPE, start_new_session=True
+        ) as process:
+            try:
+                wait_for(lambda: self.lines() > before)
+                yield process
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def lines(self):
+        return self.output.read_bytes().count(b"\n") if self.output.exists() else 0
+
+    def rows(self):
+        rows = map(json.loads, self.output.read_text().splitlines())
+        return [{k: v for k, v in row.items() if k not in ("timings", "nfe")} for row in rows]
+
+    def assert_complete(self, count):
+        assert [(row["row"], row["text"]) for row in self.rows()] == [
+            (n + 1, f"Mock response for: 'prompt {n}'") for n in range(count)
+        ]
+
+
+@pytest.fixture
+def batch(tmp_path):
+    return Batch(tmp_path)
+
+
+def read(tmp_path, name, content, **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with open_input(BatchOptions(input=str(tmp_path / name), **options)) as source:
+        return list(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'prompt,top_p\n"Hé, you",0.5\nBye,\n'),
+        ("a.CSV", "\ufeffsep=;\r\nPrompt ;Top P;notes;\r\nHé, you;0,5;x;\r\n;;;\r\nBye;;;"),
+        ("a.csv", 'My prompts\n\n,top_p, prompt\n0,.5, "Hé, you"\n1,,Bye\n'),
+        ("a.txt", "prompt\ttop_p\r\nHé, you\t5E-01\r\nBye\r\n".encode("utf-16")),
+        ("a.txt", '{"prompt": "Hé, you", "top_p": 0.5}\r\n \r\n\ufeff{"prompt": "Bye"}'),
+    ],
+    ids=["plain", "european", "titled", "unicode-text", "joined-jsonl"],
+)
+def test_files_are_read_as_people_save_them(tmp_path, name, content):
+    fields = [row.fields for row in read(tmp_path, name, content)]
+    assert fields == [{"prompt": "Hé, you", "top_p": 0.5}, {"prompt": "Bye"}]
+
+
+def test_commas_stay_in_a_lone_column_and_in_prose(tmp_path):
+    prose = "Sort: mail, messages, calls"
+    for name, content, options in [
+        ("a.csv", f"Question\n{prose}\n", {"prompt_column": "question"}),
+        ("a.txt", f"{prose}\n\n", {}),
+    ]:
+        (row,) = read(tmp_path, name, content, **options)
+        assert row.fields == {"prompt": prose}
+
+
+def test_a_bad_csv_row_spoils_only_its_own_line(tmp_path):
+    content = b'prompt,seed\n"open,1\nfine,2\n"two\nlines",3\na, b,4\ncaf\xe9,5\nlast,6\n'
+    rows = read(tmp_path, "a.csv", content)
+    assert [(row.line, row.error.code if row.error else row.fields["prompt"]) for row in rows] == [
+        (2, "invalid_csv"),
+        (3, "fine"),
+        (4, "two\nlines"),
+        (6, "invalid_csv"),
+        (7, "invalid_encoding"),
+        (8, "last"),
+    ]
+    assert read(tmp_path, "a.csv", content, encoding="cp1252")[4].fields["prompt"] == "café"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("a.csv", "question,answer\na,b\n", "--prompt-column"),
+        ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
+        ("a.json", '[{"prompt": "a"}]', "jq -c"),
+        ("a.xlsx", b"PK\x03\x04...", "Save it as CSV"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, name, content, advice):
+    with pytest.raises(InvalidRequest, match=advice):
+        read(tmp_path, name, content)
+
+
+def test_each_row_gets_its_reply_or_its_error(batch):
+    chat = {"messages": [{"role": "user", "content": "hi"}], "n": 2, "max_tokens": 3}
+    batch.write(
+        {"prompt": "one", "id": 7, "seed": 5, "request_id": "same"},
+        "",
+        '{"prompt": ',
+        {"promt": "typo"},
+        {"prompt": "x", "max_tokens": 8192},
+        {"custom_id": "c", "method": "POST", "url": "/v1/chat/completions", "body": chat},
+        {"custom_id": "e", "url": "/v1/embeddings", "body": {"input": "x"}},
+        {"prompt": "two", "request_id": "same"},
+    )
+    first, rows = batch.run("--temperature", "0.5"), batch.rows()
+    assert first.returncode == 3 and "line 4: unknown field" in first.stderr
+    assert [(row["line"], row.get("text") or row["error"]["code"]) for row in rows] == [
+        (1, "Mock response for: 'one'"),
+        (3, "invalid_json"),
+        (4, "unknown_field"),
+        (5, "context_length_exceeded"),
+        (6, "Mock response for:"),
+        (7, "invalid_value"),
+        (8, "Mock response for: 'two'"),
+    ]
+    assert [row.get("custom_id") for row in rows] == [7, None, None, None, "c", "e", None]
+    assert (rows[0]["params"]["seed"], rows[0]["params"]["temperature"]) == (5, 0.5)
+    assert len({choice["params"]["seed"] for choice in rows[4]["choices"]}) == 2
+    assert batch.run("--temperature", "0.5").returncode == 3 and batch.rows() == rows
+
+
+def test_an_output_of_format_1_resumes(batch):
+    batch.write({"prompt": "Count from 3 to 9.", "max_tokens": 32, "temperature": 0.5}, LONG)
+    batch.output.write_text(
+        '{"row": 1, "line": 1, "digest": "df77a63c03399255", "text": "kept", "batch": {"version": '
+        '1, "settings": {"model": "mock", "revision": null, "attention": "full", "dtype": "none", '
+        '"quantize": "none", "defaults": {"max_nfe": 1}}}}\n'
+    )
+    assert batch.run("--max-nfe", "1").returncode == 0
+    kept, new = batch.rows()
+    assert (kept["text"], new["params"]["seed"]) == ("kept", 2468915676)
+
+
+def test_a_broken_run_ends_with_the_rows_of_an_unbroken_one(batch):
+    batch.numbered(300)
+    assert batch.run().returncode == 0
+    batch.assert_complete(300)
+    unbroken = batch.rows()
+    assert len({row["params"]["seed"] for row in unbroken}) == 300
+
+    batch.output.write_bytes(batch.output.read_bytes()[:40])  # torn in its first line
+    with batch.under_way():
+        pass
+    with batch.under_way() as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(30) == 130
+        assert b"resumes" in (said := process.stderr.read()) and b"Traceback" not in said
+    room = batch.output.stat().st_size + 5000
+    full = batch.run(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
+    assert full.returncode == 1 and "cannot write" in full.stderr and batch.lines() < 300
+    assert batch.run().returncode == 0
+    assert batch.rows() == unbroken
+
+
+def test_a_second_run_is_refused_and_a_dead_worker_costs_no_row(batch):
+    batch.numbered(150)
+    with batch.under_way() as process:
+        children = psutil.Process(process.pid).children()
+        (worker,) = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+        worker.suspend()
+        second = batch.run()
+        worker.kill()
+        assert second.returncode == 2 and "another batch is writing" in second.stderr
+        assert process.wait(60) == 0 and b"was killed" in process.stderr.read()
+    batch.assert_complete(150)
+
+
+def test_what_is_not_this_batchs_output_is_left_as_it_is(batch):
+    def refused(why, *flags):
+        before, result = batch.output.read_bytes(), batch.run(*flags)
+        assert result.returncode in (1, 2) and why in result.stderr
+        assert batch.output.read_bytes() == before
+
+    batch.numbered(3)
+    batch.run()
+    good = batch.output.read_text() + '{"row": 4, "li'
+    batch.output.write_text(good)
+    refused('defaults {}, not {"top_k": 4}', "--top-k", "4")
+    batch.output.write_text(good.replace('"version": 1', '"version": 2'))
+    refused("Upgrade")
+    batch.output.write_text(good.replace('"row": 2', '"row": 1'))
+    refused("line 2 of")
+    batch.output.write_text(good)
+    batch.write({"prompt": "prompt 0"}, {"prompt": "another"}, {"prompt": "prompt 2"})
+    refused("another input's output: its row 2")
+    batch.output.write_text("my notes")
+    refused("no batch's output")
+    batch.output.unlink()
+    batch.output.symlink_to(batch.input)
+    refused("the input itself")
+
+
+def test_rows_behind_a_slow_one_run_on_but_only_so_far(monkeypatch):
+    monkeypatch.setattr(running, "WINDOW", 20)
+    rows = iter([Row(1, LONG | {"max_tokens": 256}), *[Row(2, {"prompt": "x"})] * 99])
+    with LLMEngine(is_mock=True, mock_delay=0.002, max_batch=4) as engine:
+        with closing(running.Runner(engine).results(rows, 1)) as results:
+            assert next(results)[0].line == 1
+            assert not engine.has_requests()
+    assert len(list(rows)) == 80
+
+
+def test_a_row_that_kills_the_worker_fails_alone(monkeypatch):
+    monkeypatch.setattr(running, "_TRIES", 1)
+    rows = [Row(1, LONG | {"max_tokens": 128}), Row(2, LONG | {"prompt": "poison"})]
+    with LLMEngine(is_mock=True, mock_delay=0.005) as engine:
+        submit = engine.submit_request
+
+        def submit_and_die(request_id, params):
+            request = submit(request_id, params)
+            if params.prompt == "poison":
+                wait_for(lambda: request.status == "running" and not engine.stats()["waiting"])
+                os.kill(engine.health()["worker_pid"], signal.SIGKILL)
+            return request
+
+        monkeypatch.setattr(engine, "submit_request", submit_and_die)
+        (_, innocent), (_, guilty) = running.Runner(engine).results(rows, 1)
+    assert innocent["finish_reason"] == "length" and guilty["error"]["code"] == "worker_lost"

@@ -1,0 +1,348 @@
+"""The playground, driven in a real Chromium against real servers."""
+
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from engine.params.fields import DECODING_FIELDS, FIELDS
+from tests.support.server import Server, wait_for
+
+try:
+    from playwright.sync_api import expect, sync_playwright
+except ImportError:
+    sync_playwright = None
+
+COUNT, COUNTED = "Count from 3 to 12.", "3, 4, 5, 6, 7, 8, 9, 10, 11, 12"
+HTML = """<img src=x onerror="document.title='ran'"><script>alert(1)</script> <b>it's</b> &amp;"""
+KEY = {"Authorization": "Bearer secret"}
+WORDS = " ".join(["word"] * 120)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if sync_playwright is None:
+        pytest.skip("the playground's browser tests need playwright: pip install playwright")
+    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
+    if path is None:
+        pytest.skip("the playground's browser tests need chromium on PATH, or its path in CHROMIUM")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+def slow():
+    with Server("--mock", "--mock-delay", 0.25, env={"UNMASK_API_KEY": "secret"}) as server:
+        yield server
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page. Any console error fails the test, but for the HTTP statuses it `expects`."""
+    contexts, faults = [], []
+
+    def open_page(server, expects=(), prepare=None, path="/", **options):
+        def note(message):
+            status = re.search(r"responded with a status of (\d+)", message.text)
+            if message.type == "error" and not (status and int(status[1]) in expects):
+                faults.append(message.text)  # a violation of the policy is one of these
+
+        options = {"reduced_motion": "reduce"} | options  # which shows a reply without pacing it
+        contexts.append(browser.new_context(**options))
+        contexts[-1].grant_permissions(["clipboard-read", "clipboard-write"])
+        page = contexts[-1].new_page()
+        page.on("console", note)
+        page.on("pageerror", faults.append)
+        if prepare:
+            prepare(page)
+        page.goto(server.url + path)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert faults == []
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def send(page, text):
+    page.get_by_role("textbox", name="Message").fill(text)
+    button(page, "Send").click()
+
+
+def last_reply(page):
+    card = page.get_by_role("article").last
+    expect(card).to_have_attribute("aria-busy", "false")
+    return card
+
+
+def unlock(page, key="secret"):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def copied_command(page):
+    button(page, "Copy as curl").last.click()
+    expect(button(page, "Copied")).to_be_visible()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_the_page_and_its_files_need_no_key_and_carry_a_strict_policy(slow):
+    page = slow.call("GET", "/")
+    files = re.findall(r'(?:src|href)="(static/[^"]+)"', page.text)
+    assert "static/main.js" in files
+    for response in [page, *(slow.call("GET", f"/{name}") for name in files)]:
+        assert response.status_code == 200
+        policy = response.headers["Content-Security-Policy"]
+        assert "default-src 'none'" in policy and "unsafe" not in policy
+    for name in ("absent.js", "..%2Fapp.py"):
+        assert slow.call("GET", f"/static/{name}", headers=KEY).status_code == 404
+
+
+def test_a_chat_shows_the_servers_tokens_and_figures(visit, demo):
+    page = visit(demo)
+    page.get_by_role("radio", name="Threshold").check()
+    send(page, COUNT)
+    card = last_reply(page)
+    reply = demo.generate(prompt=COUNT, threshold=0.9, token_details=True)
+    assert card.locator(".canvas").text_content() == reply["text"] == COUNTED
+    tokens = reply["usage"]["completion_tokens"]
+    expect(card.locator(".figures")).to_have_text(
+        re.compile(rf"\d tokens/s{tokens} tokens\d+ pass")
+    )
+
+
+def test_the_slider_replays_each_step_with_its_tints(visit, demo):
+    prompt = "Tell me a story about a fox."
+    tokens = demo.generate(prompt=prompt, threshold=0.9, token_details=True)["tokens"]
+    words = [token for token in tokens if token["text"].strip()]
+    page = visit(demo)
+    page.get_by_role("radio", name="Threshold").check()
+    button(page, prompt).click()
+    card = last_reply(page)
+
+    colours = card.locator(".token").evaluate_all(
+        "nodes => nodes.map(node => getComputedStyle(node).backgroundColor)"
+    )
+    confidences = [token["confidence"] for token in words]
+    hues = [float(colour.rstrip(")").split()[-1]) for colour in colours]
+    assert hues == pytest.approx([50 + 135 * each for each in confidences], abs=1)
+    assert max(hues) - min(hues) > 50
+
+    last = max(token["step"] for token in tokens)
+    assert last > 2
+    card.get_by_role("slider").press("Home")
+    for step in range(last + 1):
+        expect(card.locator(".position")).to_have_text(f"Step {step} of {last}")
+        shown = [token["text"].strip() for token in words if token["step"] <= step]
+        assert card.locator(".token").all_text_contents() == shown
+        assert card.locator(".mask").count() == len(words) - len(shown)
+        page.keyboard.press("ArrowRight")
+
+
+def test_a_fast_reply_is_paced_and_can_be_played_again(visit, demo):
+    page = visit(demo, prepare=lambda page: page.clock.install(), reduced_motion="no-preference")
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3600)
+    send(page, COUNT)
+    card = last_reply(page)
+    for _ in range(2):
+        assert card.locator(".token").count() == 0 < card.locator(".mask").count()
+        page.clock.run_for(1000)
+        assert card.locator(".token").count() > 0 < card.locator(".mask").count()
+        page.clock.run_for(10_000)
+        assert card.locator(".canvas").text_content() == COUNTED
+        button(page, "Replay").click()
+
+
+@pytest.mark.parametrize("how", ["button", "escape"])
+def test_stop_aborts_the_request_and_keeps_the_canvas(visit, slow, how):
+    page = visit(slow, expects=[401])
+    unlock(page)
+    with page.expect_response("**/generate") as response:
+        send(page, WORDS)
+    expect(page.locator(".canvas .token").first).to_be_visible()
+    button(page, "Stop").click() if how == "button" else page.keyboard.press("Escape")
+    card = last_reply(page)
+    expect(card).to_contain_text("Stopped.")
+    expect(card.locator(".figures")).to_contain_text("/s")
+    assert card.locator(".token").count() > 0
+    expect(button(page, "Send")).to_be_enabled()
+    path = f"/requests/{response.value.headers['x-request-id']}"
+    wait_for(lambda: slow.call("GET", path, headers=KEY).json()["status"] == "cancelled")
+
+
+def test_infill_writes_only_the_gap(visit, demo):
+    page = visit(demo)
+    page.get_by_role("tab", name="Infill").click()
+    page.get_by_role("textbox", name="Prompt").fill("Count from 3 to 9.")
+    text = page.get_by_role("textbox", name="Text")
+    text.fill("3, 4, ")
+    button(page, "Fill").click()
+    assert "TokenDetail a gap" in text.evaluate("node => node.validationMessage")
+    button(page, "Insert gap").click()
+    page.keyboard.type(", 7, 8, 9")
+    button(page, "Fill").click()
+    card = last_reply(page)
+    assert page.get_by_role("article").count() == 1
+    assert card.locator(".canvas").text_content() == "3, 4, 5, 6, 7, 8, 9"
+    assert card.locator(".token").all_text_contents() == ["5", ",", "6"]
+
+
+def test_a_format_binds_the_reply_and_a_broken_one_is_refused(visit, demo):
+    page = visit(demo, expects=[400])
+    page.get_by_role("radio", name="Regex").check()
+    page.get_by_role("textbox", name="Regex").fill("yes|no")
+    send(page, COUNT)
+    assert last_reply(page).locator(".canvas").text_content() in ("yes", "no")
+
+    page.get_by_role("radio", name="JSON Schema").check()
+    send(page, "Write JSON: Ada is 36 years old and lives in Oslo.")
+    assert json.loads(last_reply(page).locator(".canvas").text_content())["name"] == "Ada"
+    page.get_by_role("textbox", name="JSON Schema").fill("{")
+    expect(page.get_by_role("status")).to_contain_text("This is not JSON")
+    send(page, COUNT)
+    expect(page.get_by_role("alert")).to_contain_text("json_schema")
+
+
+def test_an_error_shows_the_servers_message_and_can_be_retried(visit, mock):
+    page = visit(mock, expects=[400])
+    send(page, "a " * 4000)
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("Error 400.*model's context"))
+    page.get_by_role("slider", name="Max tokens").press("Home")
+    button(page, "Try again").click()
+    expect(last_reply(page)).to_contain_text("Mock response")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (f"data: {json.dumps({'event': 'error', 'message': HTML})}\n\n", HTML),
+        (": keep-alive\n\n", "connection was lost"),
+    ],
+    ids=["error event", "cut short"],
+)
+def test_a_stream_that_fails_says_so(visit, mock, body, message):
+    page = visit(mock)
+    page.route("**/generate", lambda route: route.fulfill(body=body))
+    send(page, "hello")
+    expect(page.get_by_role("alert")).to_contain_text(message)
+    expect(button(page, "Send")).to_be_enabled()
+
+
+def test_html_stays_text_and_survives_copy_as_curl(visit, mock):
+    page = visit(mock)
+    send(page, HTML)
+    echo = f"Mock response for: '{HTML}'"
+    assert last_reply(page).locator(".canvas").text_content() == echo
+    assert page.locator(".question").text_content() == HTML
+    assert page.locator(".question *, .canvas :not(span)").count() == 0
+    assert page.title() == "unmask playground"
+
+    # The shell splits the command, and this stand-in for curl prints what it would get.
+    script = "curl() { printf '%s\\0' \"$@\"; }\n" + copied_command(page)
+    url, flag, body, _ = subprocess.check_output(["sh", "-c", script], text=True).split("\0")
+    assert (url, flag) == (f"{mock.url}/generate", "-d")
+    assert mock.generate(**json.loads(body))["text"] == echo
+
+
+def test_a_needed_key_is_asked_for_and_kept_out_of_curl(visit, slow):
+    page = visit(slow, expects=[401])
+    expect(page.get_by_role("alert")).to_have_text("This server needs an API key")
+    expect(button(page, "Send")).to_be_disabled()
+    unlock(page, "wrong")
+    expect(page.get_by_role("alert")).to_have_text("That API key was refused")
+    unlock(page)
+    expect(button(page, "Send")).to_be_enabled()
+    page.reload()
+    send(page, "hi")
+    expect(last_reply(page)).to_contain_text("Mock response for: 'hi'")
+    command = copied_command(page)
+    assert "$UNMASK_API_KEY" in command and "secret" not in command
+
+
+def test_loading_shows_until_the_model_is_there(visit, mock):
+    loading = {"status": "loading", "model": "big", "error": "downloading, 40%"}
+
+    def hold(page):
+        page.route("**/health", lambda route: route.fulfill(status=503, json=loading))
+
+    page = visit(mock, expects=[503], prepare=hold)
+    expect(page.get_by_role("status")).to_have_text("Loading the modeldownloading, 40%")
+    expect(button(page, "Send")).to_be_disabled()
+    page.unroute("**/health")
+    expect(button(page, "Send")).to_be_enabled()
+    expect(page.get_by_role("status")).to_be_hidden()
+
+
+def test_it_works_under_a_prefix_by_keyboard_on_a_phone(visit, mock):
+    def forward(route):
+        assert "/under/" in route.request.url
+        route.fulfill(response=route.fetch(url=route.request.url.replace("/under/", "/")))
+
+    phone = {"viewport": {"width": 340, "height": 640}, "color_scheme": "dark"}
+    page = visit(mock, prepare=lambda page: page.route("**/*", forward), path="/under/", **phone)
+    expect(page.get_by_role("textbox", name="Message")).to_be_focused()
+    for text in ("first", "x" * 60):
+        page.keyboard.type(text)
+        with page.expect_request("**/generate") as request:
+            page.keyboard.press("Enter")
+        expect(last_reply(page)).to_contain_text(text)
+    said = [message["content"] for message in request.value.post_data_json["messages"]]
+    assert said == ["first", "Mock response for: 'first'", "x" * 60]
+    for box in page.locator("html, #chat .scroller").all():
+        assert box.evaluate("node => node.scrollWidth <= node.clientWidth")
+
+    button(page, "Settings").press("Enter")
+    expect(page.get_by_role("slider", name="Temperature")).to_be_visible()
+    page.keyboard.press("Escape")
+    page.get_by_role("tab", name="Chat").press("ArrowRight")
+    expect(page.get_by_role("tabpanel", name="Infill")).to_be_visible()
+
+
+def test_any_setting_of_the_controls_is_a_valid_request(visit, mock):
+    page, rng = visit(mock), random.Random(0)
+    expect(button(page, "Send")).to_be_enabled()
+    scramble = """draws => {
+        for (const [which, where] of draws) {
+            const inputs = document.querySelectorAll("aside input:not([name=format]), select");
+            const input = inputs[Math.floor(which * inputs.length)];
+            if (input.type === "radio") input.checked = true;
+            else if (input.options) input.selectedIndex = Math.floor(where * input.length);
+            else input.value = Math.round(where * (input.max || 99));
+            for (const kind of ["input", "change"]) input.dispatchEvent(new Event(kind));
+        }
+        document.querySelector("#chat .chip").click();
+    }"""
+    sent = set()
+    for _ in range(25):
+        with page.expect_response("**/generate") as response:
+            page.evaluate(scramble, [[rng.random(), rng.random()] for _ in range(8)])
+        assert response.value.status == 200, response.value.text()
+        sent |= set(response.value.request.post_data_json)
+        last_reply(page)
+    assert sent >= {"steps", "threshold", "factor", "entropy_bound", "top_p", "seed"}
+
+
+def test_a_causal_model_gets_no_diffusion_settings_and_no_infill(visit, mock):
+    applies = [name for name in DECODING_FIELDS if "causal" in FIELDS[name]["methods"]]
+    health = mock.health()
+    health |= {"attention": "causal", "defaults": {n: health["defaults"][n] for n in applies}}
+    page = visit(
+        mock, prepare=lambda page: page.route("**/health", lambda r: r.fulfill(json=health))
+    )
+    with page.expect_request("**/generate") as request:
+        send(page, "hello")
+    assert set(request.value.post_data_json) & set(DECODING_FIELDS) == {"max_tokens", "temperature"}
+    page.get_by_role("tab", name="Infill").click()
+    expect(page.get_by_role("tabpanel")).to_contain_text("cannot infill")
+    expect(button(page, "Fill")).to_be_hidden()

@@ -1,0 +1,116 @@
+"""Sharing passes: the same tokens, fair turns, and failures that stay with their cause."""
+
+import random
+
+import pytest
+
+from model.slots import SlotAllocator
+from tests.support.worker import Loop, Scripted, decode, job, random_request
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"cache_tokens": 400}, {"max_batch": 3}, {"token_budget": 100}], ids=str
+)
+def test_tokens_are_the_same_alone_and_in_a_batch(runner, limits):
+    rng = random.Random(0)
+    jobs = [job(**random_request(rng), key=key) for key in range(14)]
+    loop = Loop(runner, **limits)
+    for each in jobs:  # they join at different ticks
+        loop.add(each)
+        for _ in range(rng.randint(0, 2)):
+            loop.scheduler.step()
+    assert loop.run().canvases == {each.key: decode(runner, each) for each in jobs}
+
+
+def test_eight_clients_each_get_their_solo_reply(noise, threads):
+    def tokens(body):
+        return noise.generate(**body, ignore_eos=True)["token_ids"]
+
+    rng = random.Random(1)
+    passes, lane_passes = (noise.metric(f"unmask_batch_size_{n}") for n in ("count", "sum"))
+    for _ in range(4):
+        bodies = [random_request(rng) for _ in range(8)]
+        assert list(threads.map(tokens, bodies)) == list(map(tokens, bodies))
+    shared = noise.metric("unmask_batch_size_sum") - lane_passes
+    assert shared > noise.metric("unmask_batch_size_count") - passes
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_batch": 2}, {"cache_tokens": 300}, {"token_budget": 4}], ids=str
+)
+def test_a_short_request_is_not_stuck_behind_long_ones(limits):
+    loop = Loop(Scripted(lambda at: (9, at)), [job([7], 128, key=n) for n in range(4)], **limits)
+    loop.scheduler.step()
+    loop.add(job([7], 4, key=99))
+    assert loop.run().finished[0] == 99
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_batch": 2}, {"cache_tokens": 100}, {"token_budget": 12}], ids=str
+)
+def test_a_large_request_ends_while_small_ones_keep_coming(limits):
+    loop = Loop(Scripted(lambda at: (9, at)), **limits)
+    for tick in range(400):
+        if tick == 10:
+            loop.add(job([7] * 90, 8, key=-1))
+        if len(loop.scheduler.waiting) + len(loop.scheduler.running) < 8:
+            loop.add(job([7], 4, key=tick))
+        loop.scheduler.step()
+    assert -1 in loop.finished and len(loop.finished) > 20
+
+
+class Fragile(Scripted):
+    def __init__(self, error, fails):
+        super().__init__(lambda at: (9, at))
+        self.error, self.fails, self.failures = error, fails, 0
+
+    def run(self, spans):
+        if self.fails(spans):
+            self.failures += 1
+            raise self.error
+        return super().run(spans)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"), [(MemoryError(), "out of memory"), (KeyError("x"), "KeyError")]
+)
+def test_a_failure_stays_with_the_request_that_caused_it(error, cause):
+    model = Fragile(error, lambda spans: any(len(span.tokens) > 50 for span in spans))
+    loop = Loop(model, [job([7], key=0), job([7] * 60, key=1), job([7], key=2)]).run()
+    assert sorted(loop.finished) == [0, 2] and list(loop.failures) == [1]
+    assert cause in loop.failures[1]
+
+
+def test_a_batch_too_large_for_memory_shrinks_and_fails_nobody():
+    model = Fragile(MemoryError(), lambda spans: sum(len(span.tokens) for span in spans) > 30)
+    loop = Loop(model, [job([7], 16, key=n) for n in range(8)]).run()
+    assert len(loop.finished) == 8 and not loop.failures and 0 < model.failures <= 3
+
+
+def test_torch_running_out_of_memory_is_a_memory_error(runner, monkeypatch):
+    monkeypatch.setattr(runner, "_hidden", lambda spans: runner.pool.new_empty(2**50))
+    assert "out of memory" in Loop(runner, [job([7])]).run().failures[0]
+
+
+def test_an_aborted_request_gets_no_further_pass():
+    model = Scripted(lambda at: (9, at))
+    loop = Loop(model, [job([7], key=0), job([8], key=1)], max_batch=1)
+    loop.scheduler.step()
+    loop.scheduler.remove(0)  # running
+    loop.scheduler.remove(1)  # waiting
+    loop.run()
+    assert len(model.seen) == 1
+
+
+def test_slots_are_never_shared_and_all_come_back():
+    rng, pool, held = random.Random(0), SlotAllocator(100), []
+    for _ in range(2000):
+        if held and rng.random() < 0.5:
+            pool.release(held.pop(rng.randrange(len(held))))
+        elif slots := pool.reserve(rng.randint(1, 40)):
+            held.append(slots)
+        taken = [slot for slots in held for slot in slots]
+        assert len(taken) == len(set(taken)) == pool.used and all(slot < 100 for slot in taken)
+    for slots in held:
+        pool.release(slots)
+    assert pool.reserve(100) == range(100)

@@ -1,0 +1,138 @@
+"""The worker's scheduler without a process, and jobs for it."""
+
+from engine.messages import Failed, Job, Scored, Tick
+from engine.params.fields import DECODING_FIELDS, Decoding
+from engine.params.options import EngineOptions
+from engine.worker.history import PrefixCache
+from engine.worker.lanes import make_lane
+from engine.worker.scheduler import Scheduler
+from engine.worker.speculation.controller import FixedController
+from model.families.family import Family
+from model.spans import Prediction
+from tests.support.fixtures import ALL_IDS, MASK
+
+
+def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, length=None, **more):
+    steps_per_block = (steps or max_tokens) * block_length // max_tokens
+    decoding = Decoding(**{name: more.pop(name) for name in more.keys() & DECODING_FIELDS})
+    sizes = max_tokens, length or max_tokens, length or max_tokens, block_length, steps_per_block
+    return Job(key, tuple(prompt), decoding, *sizes, **more)
+
+
+class Loop:
+    """The worker's scheduler in this process, keeping what it reports."""
+
+    def __init__(
+        self,
+        runner,
+        jobs=(),
+        cache_tokens=4096,
+        max_batch=16,
+        token_budget=4096,
+        controller=None,
+        drafter=None,
+    ):
+        self.canvases, self.nfe, self.cached, self.failures, self.finished = {}, {}, {}, {}, []
+        self.rounds, self.scores = {}, {}
+        self.scheduler = Scheduler(
+            runner,
+            self._receive,
+            pool=PrefixCache(cache_tokens, getattr(runner, "copy_slots", None)),
+            max_batch=max_batch,
+            token_budget=token_budget,
+            controller=controller or FixedController(0),
+            drafter=drafter,
+        )
+        for each in jobs:
+            self.add(each)
+
+    def add(self, job):
+        family = getattr(self.scheduler.runner, "family", Family("scripted", None))
+        mask = None if family.attention == "causal" else MASK
+        self.scheduler.add(make_lane(job, mask, family, self.scheduler.drafter and ALL_IDS))
+
+    def run(self):
+        for _ in range(20_000):
+            if self.scheduler.idle:
+                assert self.scheduler.pool.used == 0
+                return self
+            self.scheduler.step()
+        raise AssertionError("decoding never ended")
+
+    def _receive(self, report):
+        for event in report.events if isinstance(report, Tick) else ():
+            if isinstance(event, Failed):
+                self.failures[event.key] = event.cause
+                continue
+            if isinstance(event, Scored):
+                self.scores.setdefault(event.key, []).append(event.estimate)
+                continue
+            self.rounds.setdefault(event.key, []).extend(event.rounds)
+            self.canvases.setdefault(event.key, [])[event.offset :] = event.tokens
+            self.nfe[event.key], self.cached[event.key] = event.nfe, event.cached_tokens
+            if event.finished:
+                self.finished.append(event.key)
+
+
+def decode(runner, job, **options):
+    loop = Loop(runner, [job], **options).run()
+    assert not loop.failures
+    return loop.canvases[job.key]
+
+
+class Scripted:
+    """A model whose prediction depends on the position alone."""
+
+    def __init__(self, predict):
+        self.predict, self.seen = predict, []
+
+    def run(self, spans):
+        self.seen += spans
+        return [[Prediction(*self.predict(at)) for at in span.wanted] for span in spans]
+
+    def check_device(self):
+        pass
+
+
+def random_request(rng):
+    block, blocks = rng.choice([2, 8, 16, 32]), rng.randint(1, 3)
+    return {
+        "prompt": [rng.randrange(799) for _ in range(rng.choice([1, 9, 40, 200]))],
+        "max_tokens": block * blocks,
+        "block_length": block,
+        "steps": blocks * rng.randint(1, block),
+        "cache": rng.choice(["none", "prefix", "dual", "dual"]),
+        "threshold": rng.choice([None, None, 0.6]),
+        "temperature": rng.choice([0, 0.8]),
+        "top_p": rng.choice([1, 0.9]),
+        "remasking": rng.choice(["low_confidence", "low_confidence", "random"]),
+        "suffix_window": rng.choice([None, 4]),
+        "seed": rng.randrange(2**40),
+    }
+
+
+def random_jobs(rng, count=5):
+    opening = [rng.randrange(6, 799) for _ in range(9)]
+    return [
+        job(
+            opening[: rng.choice([0, 9])]
+            + [rng.choice([MASK, 8, 9, 10]) for _ in range(rng.randint(1, 20))],
+            rng.randint(1, 40),
+            1,
+            key=key,
+            seed=key,
+            stop_ids=(449,),
+            max_nfe=rng.choice([None, None, 9]),
+            **rng.choice(
+                [{}, {"temperature": 0.7}, {"temperature": 1.2, "top_k": 5, "top_p": 0.9}]
+            ),
+        )
+        for key in range(count)
+    ]
+
+
+def backend_for(model, draft):
+    from engine.worker.startup import Startup
+
+    options = EngineOptions(model=model, draft=draft, device="cpu", cache_tokens=4096)
+    return Startup(options, None, lambda _: None, lambda: None).load({7: 1})

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.harness import Client, Json, Server, machine
 from engine.text.tokenizer import Tokenizer
 from model.baseline import Baseline
-from model.checkpoint import BUNDLED
+from model.checkpoint.files import BUNDLED
 from model.demo import tasks
 
 Answer = Callable[[str], tuple[str, int]]  # prompt -> (text, passes)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from model.checkpoint import BUNDLED, Checkpoint
+from model.checkpoint.files import BUNDLED, Checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EIGHT_B = {

@@ -10,10 +10,12 @@ import torch
 
 from benchmarks.checkpoints import random_8b
 from benchmarks.harness import interleaved, workload
-from benchmarks.step import block_step, load_runner
+from benchmarks.step import block_step
 from engine import LLMEngine, SamplingParams
 from model.baseline import Baseline
-from model.checkpoint import Checkpoint
+from model.checkpoint.files import Checkpoint
+from model.runtime.graphs import capture_on_cuda
+from tests.support.models import load_runner
 
 
 def steps(quantize: str) -> None:
@@ -21,20 +23,22 @@ def steps(quantize: str) -> None:
     block = torch.ones(2**29, device="cuda")  # 2 GiB, far more than any cache
     per_byte = interleaved({"read": lambda: block.sum().item()}, 21)["read"] / block.nbytes
     block = block.new_empty(0)
-    read = per_byte * 2 * (shape.layer_parameters + shape.vocab_size * shape.width)
+    read = per_byte * 2 * (shape.sizes["matrix"] + shape.vocab_size * shape.width)
     print(f"reading the bfloat16 weights once: {1000 * read:.2f} ms")
 
-    runner = load_runner(random_8b(), "cuda", "bfloat16", quantize, graphs=True)
+    runner = load_runner(
+        random_8b(), "cuda", "bfloat16", capture=capture_on_cuda, quantize=quantize
+    )
     step = block_step(runner)
     runs = {f"{n} block steps": partial(runner.run, [step] * n) for n in (1, 4, 16)}
     for name, seconds in interleaved(runs, 21).items():
         print(f"{name}: {1000 * seconds:.2f} ms, {seconds / read:.2f}x that")
     print(
-        f"{len(runner.states[0].steps)} graphs, "
+        f"{len(runner.graphs.by_shape)} graphs, "
         f"peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
     )
 
-    runner.states.clear()
+    runner.graphs.by_shape.clear()
     eager = interleaved({"eager": partial(runner.run, [step])}, 21)["eager"]
     print(f"1 block step with no graph: {1000 * eager:.2f} ms")
 

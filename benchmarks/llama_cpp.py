@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 from safetensors.torch import load_file
 
-from model.checkpoint import Checkpoint
+from model.checkpoint.files import Checkpoint
 
 _NAMES = {
     "embedding": "token_embd",

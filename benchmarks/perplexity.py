@@ -13,12 +13,12 @@ import torch
 
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import machine
-from benchmarks.step import load_runner
 from engine.params.fields import SamplingParams
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
 from model.spans import Grid, Span
+from tests.support.models import load_runner
 
 CHAPTERS = ("execmodel", "objects", "exceptions", "import", "comparisons", "calls", "types")
 WINDOW, MOST_WINDOWS = 512, 32

@@ -12,57 +12,38 @@ import torch
 
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import FLOAT32, Server, interleaved, machine, peak_bytes, workload
-from model.checkpoint import Checkpoint
-from model.graphs import cuda_graph_capture
-from model.loader import load_transformer
-from model.plan import make_plan
-from model.runner import DecoderRunner
+from model.batch import Description
+from model.checkpoint.files import Checkpoint
+from model.runtime.runner import DecoderRunner
 from model.spans import Span
-
-
-def load_runner(
-    folder: Path,
-    device: str = "cpu",
-    dtype: str = "float32",
-    quantize: str = "none",
-    graphs: bool = False,
-) -> DecoderRunner:
-    checkpoint = Checkpoint(folder)
-    plan = make_plan(
-        folder.name,
-        checkpoint.architecture,
-        checkpoint.is_bfloat16,
-        torch.device(device),
-        dtype,
-        quantize,
-    )
-    return DecoderRunner(
-        load_transformer(checkpoint, plan), 4096, capture=cuda_graph_capture() if graphs else None
-    )
+from tests.support.models import load_runner, pages
 
 
 def block_step(runner: DecoderRunner) -> Span:
     """The middle step of a block of the standard workload, with its cache filled."""
     tokens = list(range(100, 356))
-    runner.run([Span(tokens, 0, [128], range(256), keep=True)])
-    return Span(tokens[128:160], 128, range(128, 144), range(256))
+    runner.run([Span(tokens, 0, [128], pages(256), keep=True)])
+    return Span(tokens[128:160], 128, range(128, 144), pages(256))
 
 
 @torch.inference_mode()
 def profile(quantize: str) -> None:
     runner = load_runner(smol_llada(), quantize=quantize)
     step = block_step(runner)
-    kind = type(runner.model.head)
+    kind = type(runner.network.head)
     with patch.object(kind, "__call__", autospec=True, side_effect=kind.__call__) as spy:
         runner.run([step])
         calls = [call.args[:2] for call in spy.call_args_list]
-    shape = runner.model.architecture
+    shape = runner.network.architecture
     qkv = torch.randn(32, shape.heads + 2 * shape.kv_heads, shape.head_size)
-    attend = runner.model.kernels.attention([step], runner.pool)
+    description = Description([step], runner.cache.capacity)
+    batch, backend = description.batch(description.values), runner.network.backend
     runs: dict[str, Callable[[], object]] = {
         "step": lambda: runner.run([step]),
-        "products": lambda: [linear.multiply(x) for linear, x in calls],
-        "attention": lambda: [attend(layer, qkv) for layer in range(shape.layers)],
+        "products": lambda: [linear(x) for linear, x in calls],
+        "attention": lambda: [
+            backend.attention(qkv, batch, layer) for layer in runner.cache.layers
+        ],
     }
     seconds = interleaved(runs, 41)
     parts = ", ".join(f"{name} {1000 * value:.1f} ms" for name, value in seconds.items())
@@ -95,7 +76,7 @@ def scaling() -> None:
     def multiply_adds(keys: int) -> int:
         rows = 4 * (keys + 31 * 32)
         head = 4 * sum(range(33)) * shape.vocab_size * shape.width
-        return rows * (shape.layer_parameters + 2 * shape.layers * keys * shape.width) + head
+        return rows * (shape.sizes["matrix"] + 2 * shape.layers * keys * shape.width) + head
 
     with Server(*flags) as server:
         pid = server.worker().pid

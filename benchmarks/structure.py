@@ -15,11 +15,12 @@ from jsonschema import Draft202012Validator
 
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine
-from benchmarks.step import block_step, load_runner
+from benchmarks.step import block_step
 from engine.constraints.helper import compile_constraint
 from engine.messages import OPEN
 from engine.text.tokenizer import Tokenizer
 from model.demo import tasks
+from tests.support.models import load_runner
 from tests.support.schemas import SCHEMAS
 
 
@@ -53,7 +54,7 @@ def validity(name: str, server: Server, rules: list[Json]) -> None:
 def step_cost() -> None:
     """A cached step of the workload with all 32 positions open, where a guide costs the most."""
     runner, folder = load_runner(smol_llada()), smol_llada()
-    spellings = Tokenizer(folder).spellings(runner.model.architecture.vocab_size)
+    spellings = Tokenizer(folder).spellings(runner.network.architecture.vocab_size)
     middle = block_step(runner)
     for name in ("person", "pydantic", "any object"):
         automaton = compile_constraint(SCHEMAS[name], spellings, [2])

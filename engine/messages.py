@@ -1,4 +1,4 @@
-"""Everything that crosses the queues between the parent and the worker."""
+"""These messages are all that crosses the queues between the parent and the worker."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ Command = Job | ScoreJob | Abort | Stop
 
 
 class Heartbeat(ctypes.Structure):
-    """In shared memory, because these change too often for messages."""
+    """The heartbeat is in shared memory, because it changes too often for messages."""
 
     _fields_ = (("beats", ctypes.c_uint64), ("is_drafting", ctypes.c_bool))
 
@@ -86,8 +86,8 @@ class ModelInfo:
     kernels: str = "none"
     draft: str | None = None  # what drafts for it
     draft_folder: str | None = None
-    vocabulary: str | None = None  # a fingerprint of its tokens
     weight_bytes: int = 0
+    cache_bytes: int = 0
     row_bytes: int = 0  # the activations for each token in a pass, worked out from the shape
     # As in the model's `Family`.
     family: str = "LLaDA"
@@ -116,20 +116,20 @@ class Ready:
 
 @dataclass(frozen=True)
 class Started:
-    """Sent before their first pass, so that a job that kills the worker is not run again."""
+    """This is sent before their first pass, so that a job that kills the worker is not run again."""
 
     keys: tuple[int, ...]
 
 
 class TokenDetail(NamedTuple):
-    """How a token was committed."""
+    """This says how a token was committed."""
 
     confidence: float
     step: int  # from 1
 
 
 class Round(NamedTuple):
-    """One draft and its verification. A reply's `speculation` has the sum of each field."""
+    """A round is one draft and its verification. A reply's `speculation` sums each field."""
 
     drafted: int
     accepted: int
@@ -160,7 +160,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Scored:
-    """One for each continuation, in order."""
+    """There is one of these for each continuation, in order."""
 
     key: int
     estimate: Estimate
@@ -178,7 +178,7 @@ Event = Progress | Scored | Failed
 
 @dataclass
 class Counters:
-    """Work done since the last report."""
+    """These count the work done since the last report."""
 
     passes: int = 0
     lane_passes: int = 0  # the sum of the passes' batch sizes
@@ -190,7 +190,7 @@ class Counters:
 
 @dataclass
 class Gauges:
-    """How things stand, and the highest that they have stood."""
+    """These say how things stand, and the highest that they have stood."""
 
     cache_used: int = 0
     draft_length: int = 0

@@ -1,4 +1,4 @@
-"""What one forward pass is asked for, and what it gives back. Free of torch."""
+"""A span asks for part of a forward pass, and predictions answer it. This is free of torch."""
 
 from __future__ import annotations
 
@@ -9,23 +9,30 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 if TYPE_CHECKING:
     import numpy as np
 
+# A page of the K/V cache holds one token. The first two belong to no request: padding reads the
+# blank one, which holds zeros, and K/V that are not kept may be written to the sink.
+BLANK_PAGE, SINK_PAGE, FIRST_PAGE = range(3)
+
 
 class Sampling(NamedTuple):
-    """How a row's logits become a prediction."""
+    """These settings say how a row's logits become a prediction."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
-    tempered: bool = False  # measure it after temperature and filters, not before
-    spread: str | None = None  # entropy or margin, if one is needed
+    tempered: bool = False  # confidence is measured after temperature and filters, not before
+    uncertainty: str | None = None  # entropy or margin, if one is needed
 
 
 GREEDY = Sampling()
 
 
 class Grid(NamedTuple):
-    """Blocks of positions, the first `offset` short. A position sees its block and earlier ones."""
+    """A grid cuts positions into blocks, of which the first is `offset` short.
+
+    A position sees its own block and all earlier ones, so a size of 1 is causal attention.
+    """
 
     size: int
     offset: int = 0
@@ -38,29 +45,29 @@ class Grid(NamedTuple):
 
 
 class Guide(Protocol):
-    """Says which tokens a span's wanted rows may have, by classes of tokens."""
+    """A guide says which tokens a span's wanted rows may have, by classes of tokens."""
 
     @property
     def classes(self) -> np.ndarray:
-        """The class of each token."""
+        """This array gives the class of each token."""
 
     def allowed(self, best_scores: Callable[[int], np.ndarray]) -> np.ndarray:
-        """[rows, classes]. `best_scores(classes)` gives each row's best score in each class."""
+        """Give [rows, classes]. `best_scores(classes)` has each row's best score in each class."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one sequence, to be run through the model.
+    """A span is consecutive tokens of one sequence, to be run through the model.
 
-    `slots[p]` is the place in the K/V pool for position p of the sequence. A span sees its own
-    fresh K/V, and the pool's for every other position that `slots` covers. With `keep`, its K/V
-    are in the pool afterwards. Without, its own slots hold nothing that may be read.
+    `pages[p]` holds the K/V of position p. A span attends to its own fresh K/V, and to the pages
+    for every other position that the table covers. It writes its own pages only with `keep`, so
+    several spans of a pass may share a table.
     """
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]
     wanted: Sequence[int]  # the positions whose logits are needed
-    slots: range | None = None
+    pages: Sequence[int] | None = None  # with none, the span is a whole sequence
     keep: bool = False
     grid: Grid | None = None  # with none, every position sees all
     sampling: Sampling = GREEDY
@@ -74,18 +81,16 @@ class Span:
 
     @property
     def keys(self) -> int:
-        """How many positions are in sight. A span with no slots is a whole sequence."""
-        return len(self.tokens if self.slots is None else self.slots)
+        return len(self.tokens if self.pages is None else self.pages)
 
 
 class Prediction(NamedTuple):
     token: int
-    # The other tokens' summed weight over this token's. Unlike a probability next to one, it
-    # keeps its precision in float32.
-    doubt: float
-    spread: float = 0.0  # if asked for: the entropy in nats, or the top two's margin negated
-    log_probability: float = 0.0  # of its position's target, if there is one
+    # (1 - p) / p, which unlike a probability next to one keeps its precision in float32.
+    odds_against: float
+    uncertainty: float = 0.0  # if asked for: the entropy in nats, or the top two's margin negated
+    logprob: float = 0.0  # of its position's target, if there is one
 
     @property
     def confidence(self) -> float:
-        return 1 / (1 + self.doubt)
+        return 1 / (1 + self.odds_against)

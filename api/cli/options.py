@@ -127,4 +127,5 @@ class ProposerOptions(Options):
     device: str = _as_in(EngineOptions, "device")
     dtype: str = _as_in(EngineOptions, "dtype")
     quantize: str = _as_in(EngineOptions, "quantize")
+    kernels: str = _as_in(EngineOptions, "kernels")
     cache_tokens: int | None = _as_in(EngineOptions, "cache_tokens")

@@ -1,4 +1,4 @@
-"""`unmask proposer`: drafts for other servers. Each model runs in a supervised worker."""
+"""`unmask proposer` drafts for other servers. Each model runs in a supervised worker."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from api.grpc.service import ProposerServer
 from api.http.guards import is_loopback
 from api.settings import start_logging
 from engine import InvalidRequest, LLMEngine
+from engine.frontend.proposer import EngineProposer
 from engine.proposers.base import Proposer
-from engine.proposers.model import ModelProposer
 from engine.proposers.ngram import NgramProposer
 
 log = logging.getLogger("unmask.api")
@@ -27,7 +27,8 @@ def main(options: ProposerOptions) -> None:
     logging.getLogger("unmask.requests").disabled = options.log_level != "debug"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     shared = {
-        name: getattr(options, name) for name in ("device", "dtype", "quantize", "cache_tokens")
+        name: getattr(options, name)
+        for name in ("device", "dtype", "quantize", "kernels", "cache_tokens")
     }
     with ExitStack() as stack:
         server = ProposerServer(options.host, options.port, options.max_block_size)
@@ -39,7 +40,7 @@ def main(options: ProposerOptions) -> None:
                 proposers[name] = NgramProposer()
                 continue
             engines.append(stack.enter_context(LLMEngine(source, self_speculation="off", **shared)))
-            proposers[name] = ModelProposer(engines[-1])
+            proposers[name] = EngineProposer(engines[-1])
         server.serve(proposers, options.default_model)
         stack.callback(server.stop, 2)  # calls under way end before their engines do
         print(f"unmask is listening on grpc://{server.address}", flush=True)
@@ -53,7 +54,7 @@ def main(options: ProposerOptions) -> None:
 
 
 def _sources(options: ProposerOptions) -> dict[str, str]:
-    """By id. A source with no id is its own."""
+    """Give the sources by id. A source with no id is its own."""
     sources: dict[str, str] = {}
     for each in options.model:
         name, source = (

@@ -1,4 +1,4 @@
-"""ProposerService over gRPC, with health checking and reflection."""
+"""This serves ProposerService over gRPC, with health checking and reflection."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from engine import EngineError, EngineUnavailable, QueueFull
-from engine.proposers.base import Proposer
+from engine.proposers.base import DraftRequest, Proposer, check_call
 from engine.proposers.proposer_pb2 import ProposeBlockRequest, ProposeBlockResponse
 from engine.proposers.remote import SERVICE, VOCABULARY_KEY
 
@@ -22,7 +22,7 @@ _STATUSES = {
 
 
 class ProposerServer:
-    """Binds at once. Until `serve` has the proposers, calls are UNAVAILABLE."""
+    """The server binds at once. Until `serve` has the proposers, calls are UNAVAILABLE."""
 
     def __init__(self, host: str, port: int, max_block_size: int) -> None:
         self._proposers: Mapping[str, Proposer] = {}
@@ -67,19 +67,22 @@ class ProposerServer:
         self, request: ProposeBlockRequest, context: grpc.ServicerContext
     ) -> ProposeBlockResponse:
         proposer = self._choose(request.model_id, context)
+        tokens, size = list(request.committed_token_ids), request.block_size
         try:
+            check_call(tokens, size, request.num_steps)
             if request.block_size > self._max_block_size:
                 raise ValueError(f"block_size must be at most {self._max_block_size}")
-            counts = vars(
-                proposer.propose_block(
-                    request.committed_token_ids, request.block_size, request.num_steps
-                )
-            ).copy()
+            (draft,) = proposer.propose([DraftRequest(0, tokens, size, request.num_steps)])
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except EngineError as error:
             context.abort(_STATUSES.get(type(error), grpc.StatusCode.INTERNAL), str(error))
-        return ProposeBlockResponse(token_ids=counts.pop("tokens"), **counts)
+        return ProposeBlockResponse(
+            token_ids=draft.tokens or tokens[-1:] * size,  # the protocol has no empty draft
+            diffusion_steps=draft.diffusion_steps,
+            forward_passes=draft.forward_passes,
+            peak_activation_bytes=draft.peak_activation_bytes,
+        )
 
     def _choose(self, model_id: str, context: grpc.ServicerContext) -> Proposer:
         if not self._proposers:

@@ -1,4 +1,4 @@
-"""The one table of engine options: the keywords of `LLMEngine`, and the flags that start one."""
+"""This is the table of engine options: the keywords of `LLMEngine`, and the flags that start one."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _check_draft_length(name: str, value: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """A table whose values are checked when it is made. None stands for the default."""
+    """A table's values are checked when it is made. None stands for the default."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -89,6 +89,9 @@ class EngineOptions(Options):
     )
     quantize: str = column(
         choice("none", "int8", "int4"), "int8 is faster; int4 takes the least memory", "none"
+    )
+    kernels: str = column(
+        choice("auto", "torch", "native"), "the back end; auto checks and times them", "auto"
     )
     self_speculation: str = column(
         Kind(_DEPTH.schema, lambda name, value: _DEPTH.check(name, str(value))),
@@ -121,7 +124,7 @@ class EngineOptions(Options):
     )
     max_queue: int = column(integer(0, 4096), "further requests that may wait", 256)
     cache_tokens: int | None = column(
-        integer(1, 2**31 - 1), "the size of the K/V pool (default: half of the free memory)"
+        integer(1, 2**31 - 1), "the size of the K/V cache (default: half of the free memory)"
     )
     stall_timeout: float = column(_SECONDS, "seconds without progress before a restart", 60.0)
     default_params: dict[str, Any] | None = column(

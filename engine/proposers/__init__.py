@@ -1,1 +1,1 @@
-"""Proposers as blocking calls that know no request: what gRPC carries, and what it serves."""
+"""A proposer drafts the tokens that may follow a text, for a left-to-right model to check."""

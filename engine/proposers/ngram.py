@@ -1,4 +1,4 @@
-"""Drafts with no model: what followed the text's last tokens the last time they occurred."""
+"""The n-gram proposer copies what followed the text's last tokens when they last occurred."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from array import array
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from engine.proposers.base import BlockProposal, Proposer
+from engine.proposers.base import Draft, DraftRequest, Proposer
 
 LONGEST_MATCH = 4
 
 
 def look_up(tokens: Sequence[int], count: int) -> list[int]:
-    """`count` tokens, or none if even the last token is new."""
+    """Give `count` tokens, or none if even the last token is new."""
     words = array("I", tokens)
     text, width = words.tobytes(), words.itemsize  # bytes are searched at the speed of C
     for size in range(min(LONGEST_MATCH, len(tokens) - 1), 0, -1):
@@ -27,5 +27,5 @@ def look_up(tokens: Sequence[int], count: int) -> list[int]:
 
 
 class NgramProposer(Proposer):
-    def _propose(self, prefix: list[int], size: int, steps: int) -> BlockProposal:
-        return BlockProposal(look_up(prefix, size) or prefix[-1:] * size)
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+        return [Draft(look_up(request.tokens, request.length)) for request in requests]

@@ -1,14 +1,16 @@
-"""The client of ProposerService."""
+"""This is the client of ProposerService."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from engine.errors import RemoteProposerError
-from engine.proposers.base import BlockProposal, Proposer
+from engine.proposers.base import BlockProposal, check_call
 from engine.proposers.proposer_pb2 import DESCRIPTOR, ProposeBlockRequest, ProposeBlockResponse
 
 SERVICE = DESCRIPTOR.services_by_name["ProposerService"].full_name
@@ -22,11 +24,25 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-class RemoteProposer(Proposer):
-    """`address` is HOST:PORT. An empty `model_id` asks for the server's default."""
+@dataclass
+class ProposerStats:
+    total_blocks: int = 0
+    total_diffusion_steps: int = 0
+    total_forward_passes: int = 0
+    peak_activation_bytes: int = 0
+    weight_bytes: int = 0
+
+
+class RemoteProposer:
+    """`address` is HOST:PORT, and an empty `model_id` asks for the server's default.
+
+    Any number of threads may share a client.
+    """
+
+    vocabulary: str | None = None  # the fingerprint of the caller's tokenizer
 
     def __init__(self, address: str, model_id: str = "", timeout_s: float = 60) -> None:
-        super().__init__()
+        self.stats, self._counting = ProposerStats(), threading.Lock()
         self.address, self.model_id, self.timeout_s = address, model_id, timeout_s
         self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._method: Any = self._channel.unary_unary(
@@ -44,12 +60,25 @@ class RemoteProposer(Proposer):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _propose(self, prefix: list[int], size: int, steps: int) -> BlockProposal:
-        return Call(self, prefix, size, steps).result()
+    def propose_block(
+        self, committed_token_ids: Sequence[int], block_size: int, num_steps: int
+    ) -> BlockProposal:
+        """Give exactly `block_size` tokens that may follow."""
+        check_call(committed_token_ids, block_size, num_steps)
+        proposal = Call(self, list(committed_token_ids), block_size, num_steps).result()
+        with self._counting:
+            stats = self.stats
+            stats.total_blocks += 1
+            stats.total_diffusion_steps += proposal.diffusion_steps
+            stats.total_forward_passes += proposal.forward_passes
+            stats.peak_activation_bytes = max(
+                stats.peak_activation_bytes, proposal.peak_activation_bytes
+            )
+        return proposal
 
 
 class Call:
-    """A proposal on its way."""
+    """A call is a proposal on its way."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""Everything that runs in the worker process. The parent imports only `entry`."""
+"""This package runs in the worker process. The parent imports only `entry`."""

@@ -1,4 +1,4 @@
-"""The first code to run in the worker: it ties the process to its parent, then starts the loop."""
+"""This runs first in the worker: it ties the process to its parent, then starts the loop."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def main(
     commands: Queue[Command],
     reports: SimpleQueue[Report],
     logs: SimpleQueue[logging.LogRecord],
-    pulse: Heartbeat,
+    heartbeat: Heartbeat,
 ) -> None:
     for number in GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -43,7 +43,7 @@ def main(
         _import_own_model_package()
         from engine.worker.loop import serve
 
-        serve(options, previous, commands, reports.put, pulse)
+        serve(options, previous, commands, reports.put, heartbeat)
     except BrokenPipeError:  # the parent is gone
         os._exit(1)
     except Exception:
@@ -53,7 +53,7 @@ def main(
 
 
 def spin_briefly() -> None:
-    """To be called before torch is imported.
+    """Shorten OpenMP's spin. This must be called before torch is imported.
 
     OpenMP's threads spin for milliseconds at each barrier. When other programs want the cores
     too, that makes a step several times slower, and a short spin costs nothing when they do not.

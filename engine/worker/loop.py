@@ -1,4 +1,4 @@
-"""The worker's life: load, then tick until told to stop."""
+"""The worker loads its model, and then ticks until it is told to stop."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ from engine.messages import (
 )
 from engine.params.adaptive_config import BUILT_IN
 from engine.params.options import EngineOptions
-from engine.worker.backend import Backend
-from engine.worker.history import PrefixCache
+from engine.worker.loaded import LoadedModel
 from engine.worker.mock import load_mock
+from engine.worker.pages import PageManager
 from engine.worker.scheduler import Scheduler
 from engine.worker.speculation.controller import AdaptiveController, Controller, FixedController
 from model.errors import LoadError
 
 log = logging.getLogger("unmask.worker")
+
+# On a CPU a page takes memory once it is used, so by default only this many outlive their requests.
+_MOST_IDLE = 16384
 
 
 def serve(
@@ -36,40 +39,42 @@ def serve(
     previous: ModelInfo | None,
     commands: Queue[Command],
     send: Callable[[Report], None],
-    pulse: Heartbeat,
+    heartbeat: Heartbeat,
 ) -> None:
     controller = _controller(options)
     try:
-        backend = _load(
-            options, previous, controller, lambda detail: send(Loading(detail)), pulse.beat
+        model = _load(
+            options, previous, controller, lambda detail: send(Loading(detail)), heartbeat.beat
         )
     except LoadError as error:
         return send(LoadFailed(str(error)))
     except Exception as error:
         log.exception("the load failed unexpectedly")
         return send(LoadFailed(f"{type(error).__name__}: {error}"))
+    is_frugal = model.info.device == "cpu" and not options.cache_tokens
     scheduler = Scheduler(
-        backend.runner,
+        model.runner,
+        model.make_lane,
         send,
-        pool=PrefixCache(backend.info.cache_tokens, backend.copy_slots),
+        pages=PageManager(model.info.cache_tokens, _MOST_IDLE if is_frugal else None),
         max_batch=options.batch_limit,
-        token_budget=backend.token_budget,
+        token_budget=model.token_budget,
         controller=controller,
-        drafter=backend.drafter,
-        pulse=pulse,
+        proposer=model.proposer,
+        heartbeat=heartbeat,
     )
-    send(Ready(backend.info))
+    send(Ready(model.info))
 
     while True:
         for command in _drain(commands, block=scheduler.idle):
             if isinstance(command, Job | ScoreJob):
-                scheduler.add(backend.make_lane(command))
+                scheduler.add(command)
             elif isinstance(command, Abort):
                 scheduler.remove(command.key)
             else:
                 return
         scheduler.step()
-        pulse.beat()
+        heartbeat.beat()
 
 
 def _controller(options: EngineOptions) -> Controller:
@@ -96,7 +101,7 @@ def _load(
     controller: Controller,
     report: Callable[[str], None],
     heartbeat: Callable[[], None],
-) -> Backend:
+) -> LoadedModel:
     if options.mock:
         if options.draft:
             log.warning("--mock has no model to draft for, so --draft is not used")

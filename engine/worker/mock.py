@@ -1,38 +1,43 @@
-"""A model that says what it is told to, through the real lane and loop. Free of torch."""
+"""The mock model says what it is told to, through the real lane and loop, with no torch."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from engine.messages import Job, ModelInfo, Progress, ScoreJob
+from engine.messages import Job, ModelInfo, ScoreJob
 from engine.params.options import EngineOptions
 from engine.text import mock
-from engine.worker.backend import Backend
+from engine.worker.lanes import LaneFactory
 from engine.worker.lanes.base import Lane
 from engine.worker.lanes.diffusion import DiffusionLane
-from engine.worker.lanes.infill import InfillLane
-from engine.worker.lanes.scoring import ScoreLane
+from engine.worker.lanes.rules import Block, UpdateRule
+from engine.worker.loaded import LoadedModel
 from model.families.family import Family
 from model.spans import Prediction, Span
 
-
-class _Scripted(DiffusionLane):
-    def _step(self, predictions: dict[int, Prediction]) -> list[Progress]:
-        script, first = self.job.script, len(self.job.prompt)
-        scripted = {
-            at: guess._replace(token=script[at - first]) if at - first < len(script) else guess
-            for at, guess in predictions.items()
-        }
-        return super()._step(scripted)
+_LANES = LaneFactory(Family("mock", None), mock.MASK_ID)
 
 
-class _ScriptedInfill(_Scripted, InfillLane):
-    pass
+def _make_lane(job: Job | ScoreJob) -> Lane:
+    if isinstance(lane := _LANES(job), DiffusionLane):
+        lane.rule = partial(_follow_script, lane.job, lane.rule)
+    return lane
+
+
+def _follow_script(
+    job: Job, rule: UpdateRule, block: Block, predictions: Mapping[int, Prediction], step: int
+) -> Block:
+    scripted, first = dict(predictions), len(job.prompt)
+    for at in block.wanted:
+        if at - first < len(job.script):
+            scripted[at] = Prediction(job.script[at - first], predictions[at].odds_against)
+    return rule(block, scripted, step)
 
 
 class MockRunner:
-    """Predicts each span's targets or the end of the text, and is surest of the earliest."""
+    """It predicts each span's targets or the end of the text, and is surest of the earliest."""
 
     def __init__(self, delay: float, heartbeat: Callable[[], None]) -> None:
         self.delay, self.heartbeat = delay, heartbeat
@@ -43,7 +48,7 @@ class MockRunner:
             time.sleep(self.delay)
         self.heartbeat()
         return [
-            [Prediction(token, 0, log_probability=-1.0) for token in span.targets]
+            [Prediction(token, 0, logprob=-1.0) for token in span.targets]
             or self._ends[: len(span.wanted)]
             for span in spans
         ]
@@ -52,7 +57,7 @@ class MockRunner:
         pass
 
 
-def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> Backend:
+def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> LoadedModel:
     info = ModelInfo(
         name="mock",
         folder=None,
@@ -66,10 +71,4 @@ def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> Backend:
         cache_tokens=options.cache_tokens or options.batch_limit * mock.CONTEXT,
     )
 
-    def make_lane(job: Job | ScoreJob) -> Lane:
-        model = mock.MASK_ID, Family("mock", None)
-        if isinstance(job, ScoreJob):
-            return ScoreLane(job, *model)
-        return (_ScriptedInfill if job.template else _Scripted)(job, *model)
-
-    return Backend(info, MockRunner(options.mock_delay, heartbeat), make_lane, 2**20)
+    return LoadedModel(info, MockRunner(options.mock_delay, heartbeat), _make_lane, 2**20)

@@ -1,24 +1,27 @@
-"""A checkpoint on its way to being a runner: the served model's, or a drafter's."""
+"""A source is a checkpoint on its way to being a runner: the served model's, or a drafter's."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from engine.errors import EngineError
 from engine.params.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
-from model import graphs
-from model.checkpoint import Checkpoint
+from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.loader import load_transformer
-from model.plan import Plan, make_plan
-from model.transformer import Transformer
+from model.kv_cache import KVCache
+from model.networks.decoder import Decoder
+from model.networks.dflash import DFlash
+from model.runtime import graphs
+from model.runtime.kernels import choose_backend
+from model.runtime.loader import load_weights
+from model.runtime.plan import Plan, make_plan
+from model.runtime.runner import DecoderRunner
 
 log = logging.getLogger("unmask.worker")
 
@@ -31,6 +34,7 @@ class Source:
     device: torch.device
     report: Callable[[str], None]
     heartbeat: Callable[[], None]
+    target: Source | None = None  # the model that this one drafts for
 
     def __post_init__(self) -> None:
         self.family = self.checkpoint.family
@@ -46,42 +50,61 @@ class Source:
 
     @cached_property
     def plan(self) -> Plan:
-        options, checkpoint = self.options, self.checkpoint
-        how = options.dtype, options.quantize, options.eager
-        return make_plan(
-            self.name, checkpoint.architecture, checkpoint.is_bfloat16, self.device, *how
+        options, shape = self.options, self.checkpoint.architecture
+        wanted = Plan(
+            shape,
+            self.checkpoint.is_bfloat16,
+            self.device,
+            quantize=options.quantize,
+            kernels=options.kernels,
+            eager=options.eager,
+            cache_tokens=options.cache_tokens,
         )
+        if not self.target:
+            return make_plan(self.name, wanted, options.dtype)
+        # DFlash computes with the target's embedding, head and hidden states.
+        dtype = self.target.plan.dtype_name if shape.drafts else options.dtype
+        taken = self.target.plan.weight_bytes + self.target.plan.graph_bytes
+        return make_plan(self.name, wanted, dtype, taken)
 
     @cached_property
-    def model(self) -> Transformer:
-        return load_transformer(self.checkpoint, self.plan, self.report)
+    def network(self) -> Decoder:
+        backend, shape = choose_backend(self.plan), self.checkpoint.architecture
+        self.checkpoint.download(self.report)
+        weights = load_weights(self.checkpoint, self.plan, backend, self.report)
+        if shape.drafts and self.target:
+            return DFlash(shape, weights, backend, self.target.network)
+        return Decoder(shape, weights, backend)
 
     def usable_ids(self, vocab_size: int) -> frozenset[int]:
-        """Not the mask, nor the rows of the head that the tokenizer has no token for."""
+        """Leave out the mask, and the rows of the head that the tokenizer has no token for."""
         mask = self.tokenizer.mask_id
         if mask is not None and mask >= vocab_size:
             raise LoadError(f"the tokenizer's mask token, {mask}, is not in this model's embedding")
         return frozenset(range(vocab_size)).intersection(self.tokenizer.ids().values()) - {mask}
 
-    def runner_options(
-        self, usable: frozenset[int], step_shapes: Mapping[int, int]
-    ) -> dict[str, Any]:
-        """The keywords of `DecoderRunner`."""
-        shape, capture = self.checkpoint.architecture, None
-        # A routed MLP asks the host which experts to run, which a graph cannot.
-        if self.device.type == "cuda" and not self.options.eager and not shape.experts:
-            self.report("capturing CUDA graphs")
-            capture = graphs.cuda_graph_capture()
+    def runner(
+        self,
+        cache_tokens: int,
+        usable: frozenset[int],
+        draft_shapes: Mapping[int, int] | None = None,
+        taps: Sequence[int] = (),
+    ) -> DecoderRunner:
+        """`draft_shapes` has the most spans for each number of rows that verifies a draft."""
+        network, shape = self.network, self.network.architecture
+        cache = KVCache(shape, cache_tokens, network.dtype, self.device, taps)
         banned = sorted(set(range(shape.vocab_size)) - usable)
-        return {
-            "banned": banned,
-            "heartbeat": self.heartbeat,
-            "capture": capture,
-            "step_shapes": step_shapes,
-        }
+        runner = DecoderRunner(network, cache, banned, self.heartbeat)
+        if limits := self.plan.graph_limits:
+            self.report("capturing CUDA graphs")
+            shapes = {**(draft_shapes or {}), self._step_rows(): graphs.SPAN_COUNTS[-1]}
+            runner.capture_graphs(shapes, limits, graphs.capture_on_cuda)
+        return runner
 
-    def step_shapes(self) -> dict[int, int]:
-        """The rows of a usual step. A block's first also stores the block before it."""
-        block = self.family.defaults.get("block_length", graphs.MOST_ROWS)
-        rows = 1 if self.family.attention == "causal" else min(graphs.MOST_ROWS, 2 * block)
-        return {rows: graphs.MOST_SPANS}
+    def _step_rows(self) -> int:
+        if drafts := self.checkpoint.architecture.drafts:
+            return drafts.block_size
+        if self.family.method == "causal":
+            return 1
+        # A block's first step also stores the block before it.
+        return min(graphs.STEP_ROWS, 2 * self.family.defaults.get("block_length", graphs.STEP_ROWS))

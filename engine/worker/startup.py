@@ -1,28 +1,26 @@
-"""From options to a real model that is ready to serve."""
+"""Start-up goes from options to a real model that is ready to serve."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from engine.messages import Job, ModelInfo, ScoreJob
+from engine.messages import ModelInfo
 from engine.params.options import EngineOptions
-from engine.worker.backend import Backend
-from engine.worker.lanes import make_lane
-from engine.worker.lanes.base import Lane
+from engine.worker.lanes import LaneFactory
+from engine.worker.loaded import LoadedModel
 from engine.worker.source import Source
-from engine.worker.speculation.startup import DrafterStartup
-from model import hardware
-from model.checkpoint import Checkpoint
+from engine.worker.speculation.startup import ProposerStartup
+from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.runner import DecoderRunner
+from model.runtime import hardware, kernels
+from model.runtime.budget import make_budget, rows_on_a_cpu
+from model.runtime.plan import MOST_ROWS
 from model.spans import Span
-from model.transformer import Layer
 
 log = logging.getLogger("unmask.worker")
 
@@ -54,55 +52,60 @@ class Startup:
             raise LoadError(f"{name} only drafts. Give it as --draft, with its target as --model")
         self.source = Source(name, checkpoint, options, self.device, report, heartbeat)
         self.mask_id = self.source.tokenizer.mask_id
-        self.drafting: DrafterStartup | None = None
+        self.drafting: ProposerStartup | None = None
         if options.draft:
             draft_folder = previous.draft_folder if previous else None
-            self.drafting = DrafterStartup(options.draft, self.source, draft_folder, bool(previous))
+            self.drafting = ProposerStartup(
+                options.draft, self.source, draft_folder, bool(previous)
+            )
 
-    def load(self, draft_lengths: Mapping[int, int]) -> Backend:
+    def load(self, draft_lengths: Mapping[int, int]) -> LoadedModel:
         """`draft_lengths` has the largest batch for each length that may be drafted."""
-        backend = (
-            self._decoder(draft_lengths) if self.source.family.architecture else self._encoder()
-        )
-        backend.runner.run([Span([0], 0, wanted=[0])])  # a broken kernel fails the load
-        return backend
+        model = self._decoder(draft_lengths) if self.source.family.architecture else self._encoder()
+        model.runner.run([Span([0], 0, wanted=[0])])  # a broken kernel fails the load
+        return model
 
-    def _decoder(self, draft_lengths: Mapping[int, int]) -> Backend:
+    def _decoder(self, draft_lengths: Mapping[int, int]) -> LoadedModel:
+        """Plans come first, weights next, and the caches last, since they take what is left."""
         source, drafting = self.source, self.drafting
-        model, plan, shape = source.model, source.plan, source.checkpoint.architecture
-        token_bytes = shape.cache_values_per_token * plan.dtype.itemsize
-        cache_tokens = self._cache_tokens(token_bytes + (drafting.load() if drafting else 0))
-        usable, step_shapes = source.usable_ids(shape.vocab_size), source.step_shapes()
+        sources = [source, drafting.source] if drafting and drafting.source else [source]
+        plans = [each.plan for each in sources]
+        network, *_ = [each.network for each in sources]
+        cache_tokens, rows = make_budget(network, plans, self.options.batch_limit)
+        if self.previous:
+            cache_tokens = self.previous.cache_tokens
+
+        plan, shape = source.plan, network.architecture
+        usable = source.usable_ids(shape.vocab_size)
         if drafting:
-            step_shapes = {
-                length + 1: batch for length, batch in draft_lengths.items()
-            } | step_shapes
-        options = source.runner_options(usable, step_shapes)
-        runner = DecoderRunner(
-            model, cache_tokens, taps=drafting.taps if drafting else (), **options
-        )
+            shapes = {length + 1: batch for length, batch in draft_lengths.items()}
+            runner = source.runner(cache_tokens, usable, shapes, drafting.taps)
+        else:
+            runner = source.runner(cache_tokens, usable)
+        if plan.lean:
+            log.info("the GPU is nearly full, so the embedding stays in the host's memory")
         info = self._info(
             dtype=plan.dtype_name,
             context=shape.context,
             vocab_size=shape.vocab_size,
             cache_tokens=cache_tokens,
-            kernels=cast(Layer, model.layers[0]).qkv.name,
-            weight_bytes=int(plan.weight_bytes),
+            kernels=kernels.describe(network.backend, plan),
+            weight_bytes=kernels.weight_bytes(network.backend, plan),
+            cache_bytes=runner.cache.nbytes,
             row_bytes=shape.activations_per_token * plan.dtype.itemsize,
         )
-        lanes, budget = (
-            self._lanes(usable if drafting else None),
-            self._token_budget(shape.parameters),
-        )
-        drafter = drafting.finish(runner, cache_tokens) if drafting else None
-        return Backend(info, runner, lanes, budget, runner.copy_slots, drafter)
+        lanes = LaneFactory(source.family, self.mask_id, usable if drafting else None)
+        proposer = drafting.finish(runner, usable) if drafting else None
+        return LoadedModel(info, runner, lanes, rows, proposer)
 
-    def _encoder(self) -> Backend:
-        from model import encoder  # transformers' model classes take seconds to import
+    def _encoder(self) -> LoadedModel:
+        from model.runtime import encoder
 
         source = self.source
         if self.options.quantize != "none":
             raise LoadError(f"--quantize does not apply to {source.family.name}. Leave it out")
+        if self.options.kernels not in ("auto", "torch"):
+            raise LoadError(f"{source.family.name} runs through transformers. Leave out --kernels")
         narrow = self.device.type == "cuda" and hardware.has_fast_bfloat16(self.device)
         dtype = self.options.dtype.replace("auto", "bfloat16" if narrow else "float32")
         model = encoder.load_encoder(
@@ -119,30 +122,8 @@ class Startup:
             kernels="transformers",
             weight_bytes=model.get_memory_footprint(),
         )
-        return Backend(info, runner, self._lanes(), self._token_budget(model.num_parameters()))
-
-    def _lanes(self, draftable: frozenset[int] | None = None) -> Callable[[Job | ScoreJob], Lane]:
-        return partial(
-            make_lane, mask_id=self.mask_id, family=self.source.family, draftable=draftable
-        )
-
-    def _token_budget(self, parameters: int) -> int:
-        """Enough rows to keep the arithmetic busy, yet few enough that aborts are seen soon."""
-        return min(4096, max(256, 4 * 10**11 // parameters)) if self.device.type == "cpu" else 4096
-
-    def _cache_tokens(self, token_bytes: int) -> int:
-        if self.previous:
-            return self.previous.cache_tokens
-        wanted, room = self.options.cache_tokens, hardware.free_bytes(self.device) // token_bytes
-        if wanted and wanted > room:
-            raise LoadError(
-                f"not enough memory: --cache-tokens {wanted} needs "
-                f"{wanted * token_bytes / 1e9:.1f} GB, but the weights leave room for "
-                f"{room} tokens. Lower it, or leave it out"
-            )
-        most = self.options.batch_limit * self.source.checkpoint.architecture.context
-        # The other half is for activations, and for the rest of the machine.
-        return wanted or max(1, min(room // 2, most))
+        rows = rows_on_a_cpu(model.num_parameters()) if self.device.type == "cpu" else MOST_ROWS
+        return LoadedModel(info, runner, LaneFactory(source.family, self.mask_id), rows)
 
     def _info(self, **loaded: Any) -> ModelInfo:
         source, family = self.source, self.source.family
@@ -153,7 +134,6 @@ class Startup:
             device=str(self.device),
             mask_id=self.mask_id,
             stop_ids=source.tokenizer.stop_ids,
-            vocabulary=source.tokenizer.fingerprint(),
             draft=self.options.draft,
             draft_folder=str(drafter.checkpoint.folder) if drafter else None,
             family=family.name,

@@ -1,7 +1,7 @@
 """DFlash drafters: a few Qwen3 layers that borrow a target's embedding, head and hidden states."""
 
-from model.architecture import Drafts
 from model.errors import LoadError
+from model.families.architecture import Architecture, Drafts
 from model.families.config import Config
 from model.families.family import Family
 from model.families.layout import NAMES, decoder
@@ -31,3 +31,17 @@ def _spread_over(depth: int, count: int) -> list[int]:
     if count == 1:
         return [depth // 2]
     return [round(1 + n * (depth - 4) / (count - 1)) for n in range(count)]
+
+
+def require_match(drafter: Architecture, target: Architecture) -> None:
+    assert drafter.drafts
+    for what, ours, theirs in (
+        ("layers", drafter.drafts.target_layers, target.layers),
+        ("channels", drafter.width, target.width),
+        ("token ids", drafter.vocab_size, target.vocab_size),
+    ):
+        if ours != theirs:
+            raise LoadError(
+                f"this DFlash drafter is for a target with {ours} {what}, but --model has "
+                f"{theirs}. Use the drafter that was trained for that model"
+            )

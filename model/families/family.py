@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from model.architecture import Architecture
+from model.families.architecture import Architecture
 from model.spans import Grid
 
 # A decoding method decides the lane that serves a request, and the fields that it may have.

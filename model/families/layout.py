@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from model.architecture import Architecture, Rope
+from model.families.architecture import Architecture, Rope
 from model.families.config import Config
 
 _LAYER = "model.layers.{}."

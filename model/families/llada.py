@@ -1,6 +1,6 @@
 """LLaDA 8B and LLaDA 1.5: a bidirectional Llama under OLMo's names."""
 
-from model.architecture import Architecture, Rope
+from model.families.architecture import Architecture, Rope
 from model.families.config import Config
 from model.families.family import Family
 

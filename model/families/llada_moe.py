@@ -1,6 +1,6 @@
 """The mixtures of experts: LLaDA-MoE, which is bidirectional, and the block-causal LLaDA2."""
 
-from model.architecture import Experts
+from model.families.architecture import Experts
 from model.families.config import Config
 from model.families.family import Family
 from model.families.layout import NAMES, decoder

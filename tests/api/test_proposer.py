@@ -16,18 +16,19 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from api.grpc.service import ProposerServer
-from engine import BlockProposal, RemoteProposer, RemoteProposerError
+from engine import RemoteProposer, RemoteProposerError
 from engine.proposers import proposer_pb2
-from engine.proposers.base import Proposer
+from engine.proposers.base import Draft, Proposer
+from engine.proposers.remote import Call
 from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation import remote as remote_drafter
 from engine.worker.speculation.controller import FixedController
-from engine.worker.speculation.remote import RemoteDrafter
+from engine.worker.speculation.remote import PipelinedProposer
 from model.errors import LoadError
 from tests.support.fixtures import DEMO, QWEN, ROOT
 from tests.support.models import load_runner
 from tests.support.server import RUN, Server, environment, wait_for
-from tests.support.worker import Loop, backend_for, decode, job, random_jobs
+from tests.support.worker import Loop, decode, job, random_jobs, start_up
 
 TOKENIZER = Tokenizer(DEMO)
 COUNTING = list(TOKENIZER.encode_chat([{"role": "user", "content": "Count from 3 to 20."}]))
@@ -105,7 +106,7 @@ def test_bad_calls_get_their_status(address, model, prefix, size, code, cause):
         RemoteProposer(address, model) as remote,
         pytest.raises(RemoteProposerError, match=cause) as raised,
     ):
-        remote._propose(prefix, size, 1)  # past the client's own checks
+        Call(remote, prefix, size, 1).result()  # past the client's own checks
     assert raised.value.code == code
 
 
@@ -121,10 +122,10 @@ def test_a_server_drafts_from_it(address, drafted):
 
 def test_a_wrong_id_or_tokenizer_is_refused_at_start_up(address, monkeypatch):
     with pytest.raises(LoadError, match="NOT_FOUND"):
-        backend_for("demo-causal", f"grpc://{address}/other")
+        start_up("demo-causal", f"grpc://{address}/other")
     monkeypatch.setattr(Tokenizer, "fingerprint", lambda _: "another")
     with pytest.raises(LoadError, match="tokenizer is not the target's"):
-        backend_for("demo-causal", f"grpc://{address}")
+        start_up("demo-causal", f"grpc://{address}")
 
 
 def test_a_port_in_use_is_an_error(address):
@@ -137,7 +138,6 @@ class Scripted(Proposer):
     """Knows the replies, until it is given another mood."""
 
     def __init__(self, texts):
-        super().__init__()
         self.texts, self.mood, self.released = texts, "right", threading.Event()
         self.start(0)
 
@@ -145,14 +145,15 @@ class Scripted(Proposer):
         self.server = ProposerServer("127.0.0.1", port, 256)
         self.server.serve({"scripted": self})
 
-    def _propose(self, prefix, size, steps):
+    def propose(self, requests):
+        prefix, size = requests[0].tokens, requests[0].length
         if self.mood == "slow":
             self.released.wait()
         if self.mood == "refusing":
             raise ValueError("too long")
         known = next((t[len(prefix) :] for t in self.texts if t[: len(prefix)] == prefix), [])
         tokens = {"garbage": [9, 2**32 - 1] * size, "wrong": [9] * size}.get(self.mood, known)
-        return BlockProposal([*tokens, *[9] * size][: size - (self.mood == "short")])
+        return [Draft([*tokens, *[9] * size][: size - (self.mood == "short")] or [9, 9])]
 
     def __enter__(self):
         self.remote = RemoteProposer(self.server.address)
@@ -175,9 +176,9 @@ def test_no_answer_and_no_lookahead_changes_a_token(target, patient, lookahead, 
     jobs = random_jobs(random.Random(1))
     alone = {each.key: decode(target, each) for each in jobs}
     with Scripted([[*each.prompt, *alone[each.key]] for each in jobs]) as proposer:
-        proposer.mood, drafter = mood, RemoteDrafter(proposer.remote, 1, lookahead)
-        loop = Loop(target, jobs, controller=FixedController(4), drafter=drafter).run()
-    assert loop.canvases == alone and drafter.branches == 0
+        proposer.mood, pipelined = mood, PipelinedProposer(proposer.remote, 1, lookahead)
+        loop = Loop(target, jobs, controller=FixedController(4), proposer=pipelined).run()
+    assert loop.canvases == alone and pipelined.branches == 0
     reused = sum(each.lookahead_reused for rounds in loop.rounds.values() for each in rounds)
     assert bool(reused) == (lookahead and mood == "right")
     if lookahead and mood == "wrong":  # it gives up after four branches
@@ -190,12 +191,12 @@ def test_decoding_goes_on_through_a_fault_and_drafts_again_after_it(target, faul
     alone = decode(target, request)
 
     def accepted():
-        loop = Loop(target, [request], controller=FixedController(4), drafter=drafter).run()
+        loop = Loop(target, [request], controller=FixedController(4), proposer=pipelined).run()
         assert loop.canvases[0] == alone
         return sum(each.accepted for each in loop.rounds[0])
 
     with Scripted([[9, 8, 7, *alone]]) as proposer:
-        drafter, address = RemoteDrafter(proposer.remote, 1, True), proposer.server.address
+        pipelined, address = PipelinedProposer(proposer.remote, 1, True), proposer.server.address
         wait_for(accepted)
         proposer.mood = fault
         if fault == "dead":

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from model.slots import SlotAllocator
 from tests.support.worker import Loop, Scripted, decode, job, random_request
 
 
@@ -76,7 +75,7 @@ class Fragile(Scripted):
 )
 def test_a_failure_stays_with_the_request_that_caused_it(error, cause):
     model = Fragile(error, lambda spans: any(len(span.tokens) > 50 for span in spans))
-    loop = Loop(model, [job([7], key=0), job([7] * 60, key=1), job([7], key=2)]).run()
+    loop = Loop(model, [job([7], key=0), job([7] * 60, key=1), job([7], key=2)]).run(failing=[1])
     assert sorted(loop.finished) == [0, 2] and list(loop.failures) == [1]
     assert cause in loop.failures[1]
 
@@ -88,8 +87,43 @@ def test_a_batch_too_large_for_memory_shrinks_and_fails_nobody():
 
 
 def test_torch_running_out_of_memory_is_a_memory_error(runner, monkeypatch):
-    monkeypatch.setattr(runner, "_hidden", lambda spans: runner.pool.new_empty(2**50))
-    assert "out of memory" in Loop(runner, [job([7])]).run().failures[0]
+    monkeypatch.setattr(runner, "hidden", lambda spans: runner.cache.layers[0].new_empty(2**50))
+    assert "out of memory" in Loop(runner, [job([7])]).run(failing=[0]).failures[0]
+
+
+@pytest.mark.parametrize(
+    "words", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"]
+)
+def test_cudas_other_words_for_it_are_too(runner, monkeypatch, words):
+    def fail(spans):
+        raise RuntimeError(words)
+
+    monkeypatch.setattr(runner, "hidden", fail)
+    assert "shorten the request" in Loop(runner, [job([7])]).run(failing=[0]).failures[0]
+
+
+def test_passes_grow_again_once_memory_is_back():
+    model = Fragile(MemoryError(), lambda spans: not model.failures)
+    loop = Loop(model, [job([7], 256, key=n) for n in range(2)], token_budget=1000)
+    loop.scheduler.step()
+    assert loop.scheduler.token_budget == 257
+    assert loop.run().scheduler.token_budget == 1000
+
+
+@pytest.mark.parametrize("when", ["made", "planned", "advanced"])
+def test_whatever_a_lane_raises_ends_that_request_alone(when):
+    class Faulty:
+        start = property(lambda _: 1 // (when != "made"))
+
+        def for_block(self, *_):
+            return 1 // (when != "planned")
+
+        def walk(self, *_):
+            raise ZeroDivisionError
+
+    jobs = [job([7], key=0), job([7], key=1, automaton=Faulty()), job([7], key=2)]
+    loop = Loop(Scripted(lambda at: (9, at)), jobs).run(failing=[1])
+    assert loop.finished == [0, 2] and "ZeroDivisionError" in loop.failures[1]
 
 
 def test_an_aborted_request_gets_no_further_pass():
@@ -100,17 +134,3 @@ def test_an_aborted_request_gets_no_further_pass():
     loop.scheduler.remove(1)  # waiting
     loop.run()
     assert len(model.seen) == 1
-
-
-def test_slots_are_never_shared_and_all_come_back():
-    rng, pool, held = random.Random(0), SlotAllocator(100), []
-    for _ in range(2000):
-        if held and rng.random() < 0.5:
-            pool.release(held.pop(rng.randrange(len(held))))
-        elif slots := pool.reserve(rng.randint(1, 40)):
-            held.append(slots)
-        taken = [slot for slots in held for slot in slots]
-        assert len(taken) == len(set(taken)) == pool.used and all(slot < 100 for slot in taken)
-    for slots in held:
-        pool.release(slots)
-    assert pool.reserve(100) == range(100)

@@ -21,9 +21,9 @@ from engine.constraints.regex import DEAD, compile_regex
 from engine.constraints.schema import schema_to_regex
 from engine.messages import OPEN
 from engine.params.resolution import resolve
+from engine.proposers.ngram import NgramProposer
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
-from engine.worker.speculation.base import NgramDrafter
 from engine.worker.speculation.controller import FixedController
 from tests.support.fixtures import DEMO, END, FIXTURES
 from tests.support.models import load_runner
@@ -174,9 +174,9 @@ def test_noise_is_valid_under_every_rule_and_with_no_room_to_spare(automata, mod
     for request, schema in zip(jobs, SCHEMAS.values(), strict=True):
         tokens = [*plain.canvases[request.key][: request.max_tokens], END]
         jsonschema.validate(json.loads(TOKENIZER.decode(tokens[: tokens.index(END)])), schema)
-    drafter = NgramDrafter() if model == "random-qwen3" else None
+    proposer = NgramProposer() if model == "random-qwen3" else None
     assert (
-        Loop(runner, jobs, controller=FixedController(3), drafter=drafter).run().canvases
+        Loop(runner, jobs, controller=FixedController(3), proposer=proposer).run().canvases
         == plain.canvases
     )
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from engine import LLMEngine, SamplingParams
 from engine.messages import OPEN
 from tests.support.fixtures import END, MASK, RANDOM_LLADA
-from tests.support.models import reduce
+from tests.support.models import sample
 from tests.support.worker import Loop, Scripted, decode, job
 
 
@@ -66,21 +66,21 @@ def test_max_nfe_returns_what_is_settled(demo):
 
 
 def test_logits_that_are_not_finite_fail_the_request():
-    loop = Loop(Scripted(lambda at: (9, math.nan)), [job([7])]).run()
+    loop = Loop(Scripted(lambda at: (9, math.nan)), [job([7])]).run(failing=[0])
     assert "not finite" in loop.failures[0]
 
 
 def test_banned_ids_are_never_candidates_but_count_in_the_confidence():
     logits = torch.tensor([[1.0, 9.0, 2.0, 8.0]]).repeat(200, 1)
-    greedy = reduce(logits, banned=[1, 3])[0]
+    greedy = sample(logits, banned=[1, 3])[0]
     assert greedy.token == 2
     assert greedy.confidence == pytest.approx(logits[0].softmax(0)[2].item())
-    assert {p.token for p in reduce(logits, banned=[1, 3], temperature=5.0)} == {0, 2}
+    assert {p.token for p in sample(logits, banned=[1, 3], temperature=5.0)} == {0, 2}
 
 
 def test_confidences_next_to_one_keep_their_order():
-    less_sure, surer = reduce(torch.tensor([[30.0, 0.0], [31.0, 0.0]]))
-    assert 0 < surer.doubt < less_sure.doubt
+    less_sure, surer = sample(torch.tensor([[30.0, 0.0], [31.0, 0.0]]))
+    assert 0 < surer.odds_against < less_sure.odds_against
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_confidences_next_to_one_keep_their_order():
 )
 def test_samples_follow_the_tempered_distribution(sampling, kept):
     logits, draws = torch.tensor([2.0, 1.5, 1.0, 0.0, -1.0]), 4000
-    predictions = reduce(logits.repeat(draws, 1), temperature=0.7, seed=1, **sampling)
+    predictions = sample(logits.repeat(draws, 1), temperature=0.7, seed=1, **sampling)
     counts = Counter(prediction.token for prediction in predictions)
     assert set(counts) == set(range(kept))
     for token, share in enumerate((logits[:kept] / 0.7).softmax(0).tolist()):
@@ -100,15 +100,15 @@ def test_samples_follow_the_tempered_distribution(sampling, kept):
 
 def test_noise_changes_with_the_seed_and_the_step():
     flat = torch.zeros(20, 50)
-    first = reduce(flat, temperature=1.0)
-    assert first == reduce(flat, temperature=1.0)
-    assert first != reduce(flat, temperature=1.0, seed=2**32)
-    assert first != reduce(flat, temperature=1.0, step=1)
+    first = sample(flat, temperature=1.0)
+    assert first == sample(flat, temperature=1.0)
+    assert first != sample(flat, temperature=1.0, seed=2**32)
+    assert first != sample(flat, temperature=1.0, step=1)
 
 
 def test_a_tiny_temperature_is_greedy():
     logits = torch.randn(8, 50, generator=torch.Generator().manual_seed(0))
-    assert reduce(logits, temperature=1e-300, top_p=0.5) == reduce(logits)
+    assert sample(logits, temperature=1e-300, top_p=0.5) == sample(logits)
 
 
 @pytest.mark.parametrize("randomness", [{"temperature": 1.0}, {"remasking": "random"}])

@@ -12,21 +12,20 @@ from safetensors.torch import load_file, save_file
 
 from engine import EngineUnavailable, InvalidRequest, LLMEngine, SamplingParams
 from engine.params.options import EngineOptions
-from engine.proposers.ngram import look_up
+from engine.proposers.base import Draft, Proposer
+from engine.proposers.ngram import NgramProposer, look_up
 from engine.text.tokenizer import Tokenizer
-from engine.worker import history
-from engine.worker.speculation.base import Draft, Drafter, NgramDrafter
+from engine.worker.lanes import LaneFactory, caching
 from engine.worker.speculation.controller import AdaptiveController, FixedController
-from engine.worker.speculation.model import DFlashDrafter, ModelDrafter
-from model.checkpoint import BUNDLED
+from engine.worker.speculation.model import DFlashProposer, ModelProposer
+from model.checkpoint.files import BUNDLED
 from model.demo import tasks
-from model.dflash import DFlashRunner
 from model.errors import LoadError
 from model.spans import Grid, Span
 from tests.support.fixtures import ALL_IDS, DEMO, DFLASH, FIXTURES, MASK, QWEN
-from tests.support.models import load_runner, static_output
+from tests.support.models import load_runner, pages, static_output
 from tests.support.server import wait_for
-from tests.support.worker import Loop, backend_for, decode, job, random_jobs
+from tests.support.worker import Loop, decode, job, random_jobs, start_up
 
 
 @pytest.fixture(scope="module")
@@ -35,33 +34,31 @@ def target():
 
 
 def dflash_for(target):
-    runner = DFlashRunner(load_runner(DFLASH).model, target, 4096, banned=[MASK])
-    runner.pool.fill_(float("nan"))
-    return DFlashDrafter(runner, MASK)
+    return DFlashProposer(load_runner(DFLASH, target=target), target.cache, MASK)
 
 
 def model_drafter(folder):
     runner = load_runner(folder)
     mask = None if runner.family.attention == "causal" else MASK
-    return ModelDrafter(runner, runner.family, mask, ALL_IDS - {MASK}, steps=3)
+    return ModelProposer(runner, LaneFactory(runner.family, mask), ALL_IDS - {MASK}, steps=3)
 
 
-class Oracle(Drafter):
+class Oracle(Proposer):
     """Knows each reply, and spoils some of it with wrong, impossible and surplus tokens."""
 
     def __init__(self, texts, rng, spoiled=0.2):
         self.texts, self.rng, self.spoiled = texts, rng, spoiled
 
-    def draft(self, wishes):
-        truths = (self.texts[w.key][len(w.tokens) :][: w.length + 3] for w in wishes)
+    def propose(self, requests):
+        truths = (self.texts[w.key][len(w.tokens) :][: w.length + 3] for w in requests)
         return [Draft([self.spoil(token) for token in truth]) for truth in truths]
 
     def spoil(self, token):
         return self.rng.choice([7, 799, -1, 2**31]) if self.rng.random() < self.spoiled else token
 
 
-class Broken(Drafter):
-    def draft(self, wishes):
+class Broken(Proposer):
+    def propose(self, requests):
         raise RuntimeError("no drafts today")
 
 
@@ -79,17 +76,17 @@ KINDS = [
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_drafter_batch_or_move_of_the_cache_changes_a_token(target, kind, monkeypatch, caplog):
-    monkeypatch.setattr(history, "STRETCH", 11)  # so that requests often change their slots
+    monkeypatch.setattr(caching, "STRETCH", 11)  # so that requests often change their pages
     rng, accepted = random.Random(kind), 0
-    models = {"dflash": lambda: dflash_for(target), "ngram": NgramDrafter, "broken": Broken}
-    drafter = model_drafter(FIXTURES / kind) if "random" in kind else models.get(kind, Drafter)()
+    models = {"dflash": lambda: dflash_for(target), "ngram": NgramProposer, "broken": Broken}
+    proposer = model_drafter(FIXTURES / kind) if "random" in kind else models.get(kind, Proposer)()
     for controller in (FixedController(1), FixedController(6), AdaptiveController()):
         jobs = random_jobs(rng)
         alone = {each.key: decode(target, each) for each in jobs}
         if kind == "oracle":
-            drafter = Oracle({each.key: [*each.prompt, *alone[each.key]] for each in jobs}, rng)
+            proposer = Oracle({each.key: [*each.prompt, *alone[each.key]] for each in jobs}, rng)
         options = {"cache_tokens": rng.choice([130, 4096]), "token_budget": rng.choice([12, 4096])}
-        loop = Loop(target, jobs, controller=controller, drafter=drafter, **options).run()
+        loop = Loop(target, jobs, controller=controller, proposer=proposer, **options).run()
         assert loop.canvases == alone and not loop.failures
         accepted += sum(each.accepted for rounds in loop.rounds.values() for each in rounds)
     assert ("the drafter failed" in caplog.text) == (kind == "broken")
@@ -100,16 +97,16 @@ def test_no_drafter_batch_or_move_of_the_cache_changes_a_token(target, kind, mon
 def test_a_model_that_drafts_for_itself_is_always_right_and_keeps_its_cache(
     target, temperature, monkeypatch
 ):
-    monkeypatch.setattr(history, "STRETCH", 16)
-    drafter, rows = model_drafter(QWEN), []
-    run = drafter.runner.run
-    drafter.runner.run = lambda spans: rows.extend(len(s.tokens) for s in spans) or run(spans)
+    monkeypatch.setattr(caching, "STRETCH", 16)
+    proposer, rows = model_drafter(QWEN), []
+    run = proposer.runner.run
+    proposer.runner.run = lambda spans: rows.extend(len(s.tokens) for s in spans) or run(spans)
     jobs = [job(range(10 + n, 60), 60, 1, key=n, temperature=temperature, seed=n) for n in range(2)]
-    loop = Loop(target, jobs, controller=FixedController(5), drafter=drafter).run()
+    loop = Loop(target, jobs, controller=FixedController(5), proposer=proposer).run()
     rounds = [each for key in (0, 1) for each in loop.rounds[key]]
-    # Our drafter never offers the mask, and this harness bans it for the target too.
+    # Our proposer never offers the mask, and this harness bans it for the target too.
     assert all(each.accepted == each.drafted for each in rounds) and loop.nfe[0] < 16
-    assert sum(rows) < 2 * (50 + 60) * 1.6 and loop.scheduler.levels.peak_verifications == 2
+    assert sum(rows) < 2 * (50 + 60) * 1.6 and loop.scheduler.gauges.peak_verifications == 2
 
 
 def test_drafted_samples_follow_the_targets_distribution(target):
@@ -128,15 +125,15 @@ def test_drafted_samples_follow_the_targets_distribution(target):
         (a, b): p * q for a, p in chances(prompt).items() for b, q in chances([*prompt, a]).items()
     }
 
-    class Likeliest(Drafter):
-        def draft(self, wishes):
-            return [Draft([next(b for a, b in expected if a == w.tokens[-1])]) for w in wishes]
+    class Likeliest(Proposer):
+        def propose(self, requests):
+            return [Draft([next(b for a, b in expected if a == w.tokens[-1])]) for w in requests]
 
     jobs = [
         job(prompt, 3, 1, key=n, seed=n, temperature=temperature, top_k=top_k) for n in range(count)
     ]
     loop = Loop(
-        target, jobs, max_batch=64, controller=FixedController(1), drafter=Likeliest()
+        target, jobs, max_batch=64, controller=FixedController(1), proposer=Likeliest()
     ).run()
     seen = Counter(tuple(canvas[:2]) for canvas in loop.canvases.values())
     assert 0.2 < sum(rounds[0].accepted for rounds in loop.rounds.values()) / count < 0.8
@@ -149,12 +146,13 @@ def test_drafted_samples_follow_the_targets_distribution(target):
 def test_dflash_gives_the_golden_logits(how):
     golden = load_file(FIXTURES / "random-dflash.safetensors")
     tokens, target = golden["input_ids"].flatten().tolist(), load_runner(QWEN, taps=(0, 2), **how)
-    runner, last, slots = dflash_for(target).runner, len(tokens) - 1, range(7, 200)
+    runner, last, table = dflash_for(target).runner, len(tokens) - 1, pages(193, 7)
     for start in range(0, last, 16):
         stop = min(last, start + 16)
-        target.run([Span(tokens[start:stop], start, [start], slots[:stop], True, Grid(1))])
-    runner.read_features([(slots, range(last))])
-    block = Span([tokens[-1], *[MASK] * 7], last, range(last + 1, last + 8), slots[: last + 8])
+        target.run([Span(tokens[start:stop], start, [start], table[:stop], True, Grid(1))])
+    context = Span(tokens[:last], 0, (), table[:last], keep=True)
+    runner.store_context([context], target.cache, table[:last])
+    block = Span([tokens[-1], *[MASK] * 7], last, range(last + 1, last + 8), table[: last + 8])
     torch.testing.assert_close(
         runner.logits([block]), golden["logits"].view(7, -1), atol=2e-4, rtol=0
     )
@@ -169,11 +167,11 @@ def test_each_length_has_its_state_built_for_just_its_batches(target):
         capture=lambda forward: built.append(forward) or static_output(forward),
         step_rows={1: 2, 4: 1},
     )
-    assert [(s.rows, max(b.spans for b in s.steps)) for s in graphed.states] == [(1, 2), (4, 1)]
+    assert {shape.rows: shape.spans for shape in graphed.graphs.by_shape} == {1: 2, 4: 1}
     request, before = job([9, 8, 7], 20, 1), len(built)
     plain = decode(target, request)
-    drafter = Oracle({0: [9, 8, 7, *plain]}, random.Random(0))
-    assert decode(graphed, request, controller=FixedController(3), drafter=drafter) == plain
+    proposer = Oracle({0: [9, 8, 7, *plain]}, random.Random(0))
+    assert decode(graphed, request, controller=FixedController(3), proposer=proposer) == plain
     assert len(built) == before
 
 
@@ -219,9 +217,14 @@ def test_a_request_shows_its_phase_and_can_be_cancelled(drafted, threads):
     assert reply["finish_reason"] == "abort" and reply["token_ids"] == whole["token_ids"]
 
 
-def run_on(backend, request):
-    loop = Loop(backend.runner, controller=FixedController(7), drafter=backend.drafter)
-    loop.scheduler.add(backend.make_lane(request))
+def run_on(loaded, request):
+    loop = Loop(
+        loaded.runner,
+        [request],
+        controller=FixedController(7),
+        proposer=loaded.proposer,
+        make_lane=loaded.make_lane,
+    )
     return loop.run().canvases[0], sum(each.accepted for each in loop.rounds[0])
 
 
@@ -233,11 +236,11 @@ def counting():
 
 
 def test_the_shipped_dflash_drafter_really_drafts(counting):
-    tokens, accepted = run_on(backend_for("demo-causal", "demo-dflash"), counting)
-    assert tokens == run_on(backend_for("demo-causal", None), counting)[0] and accepted > 24
+    tokens, accepted = run_on(start_up("demo-causal", "demo-dflash"), counting)
+    assert tokens == run_on(start_up("demo-causal", None), counting)[0] and accepted > 24
 
 
-@pytest.mark.parametrize("padded", ["target", "drafter"])
+@pytest.mark.parametrize("padded", ["target", "proposer"])
 def test_heads_of_different_widths_work_in_both_directions(tmp_path, counting, padded, caplog):
     wide = shutil.copytree(BUNDLED["demo-causal"], tmp_path / "wide")
     tensors, config = (
@@ -252,10 +255,10 @@ def test_heads_of_different_widths_work_in_both_directions(tmp_path, counting, p
     save_file(tensors, wide / "model.safetensors")
     (wide / "config.json").write_text(json.dumps(config | {"vocab_size": 1099}))
     pair = (wide, "demo") if padded == "target" else ("demo-causal", wide)
-    backend = backend_for(*pair)
-    tokens, accepted = run_on(backend, counting)
-    assert tokens == run_on(backend_for("demo-causal", None), counting)[0] and accepted > 24
-    run_on(backend, replace(counting, prompt=(MASK, backend.info.vocab_size - 1, *counting.prompt)))
+    loaded = start_up(*pair)
+    tokens, accepted = run_on(loaded, counting)
+    assert tokens == run_on(start_up("demo-causal", None), counting)[0] and accepted > 24
+    run_on(loaded, replace(counting, prompt=(MASK, loaded.info.vocab_size - 1, *counting.prompt)))
     assert "the drafter failed" not in caplog.text
 
 
@@ -274,7 +277,7 @@ def test_a_pair_that_cannot_work_is_refused_at_start_up(tmp_path):
         ("demo-causal", "./absent", "Check --draft"),
     ):
         with pytest.raises(LoadError, match=cause):
-            backend_for(model, draft)
+            start_up(model, draft)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from engine import LLMEngine
-from engine.worker import history
+from engine.worker.lanes import caching
 from engine.worker.speculation.controller import FixedController
 from model.spans import Grid, Span
 from tests.support.fixtures import FIXTURES, MASK, variant
@@ -40,7 +40,9 @@ def plain(runner, job):
         tokens += [MASK] * len(masked)
         while masked:
             (predictions,) = runner.run([Span(tokens, 0, masked, grid=grid)])
-            at, best = min(zip(masked, predictions, strict=True), key=lambda pair: pair[1].doubt)
+            at, best = min(
+                zip(masked, predictions, strict=True), key=lambda pair: pair[1].odds_against
+            )
             tokens[at] = best.token
             masked.remove(at)
     return tokens[len(job.prompt) : end]
@@ -59,8 +61,8 @@ def plain(runner, job):
     ids=lambda setting: str(list(setting)),
 )
 def test_cached_decoding_equals_plain_decoding(folder, setting, monkeypatch):
-    monkeypatch.setattr(history, "STRETCH", 8)  # so that lanes outgrow their slots
-    monkeypatch.setattr(history, "PREFILL", 16)
+    monkeypatch.setattr(caching, "STRETCH", 8)  # so that lanes outgrow their pages
+    monkeypatch.setattr(caching, "PREFILL", 16)
     setting, rng = dict(setting), random.Random(0)
     graphs = {"capture": static_output, "step_rows": 8} if setting.pop("graphs", False) else {}
     runner = load_runner(folder, eager=setting.pop("eager", False), **graphs)

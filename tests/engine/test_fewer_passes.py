@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from engine import SamplingParams, validate_params
-from engine.worker.lanes.rules import commits
+from engine.params.fields import Decoding
+from engine.worker.lanes.rules import Block, Unmask
 from engine.worker.speculation.controller import AdaptiveController, FixedController, Slot
 from model.spans import Prediction
 from tests.support.fixtures import DEMO, golden_cases
-from tests.support.models import reduce
+from tests.support.models import sample
 from tests.support.server import Server
 from tests.support.worker import Loop, Scripted, decode, job, random_request
 
@@ -20,7 +21,10 @@ def committed(confidences=None, entropies=None, **rule):
         confidences or [0.5] * len(entropies), entropies or [0] * len(confidences), strict=True
     )
     predictions = {n: Prediction(9, 1 / c - 1, entropy) for n, (c, entropy) in enumerate(pairs)}
-    return sorted(commits(job([7], **rule), predictions, 0, 0))
+    masked = tuple(predictions)
+    block = Block(0, (5,) * len(masked), masked, masked, 0)
+    after = Unmask(Decoding(**rule), 4, 4)(block, predictions, 0)
+    return [at for at, token in enumerate(after.tokens) if token == 9]
 
 
 def test_factor_commits_the_longest_run_that_is_sure_enough():
@@ -34,7 +38,7 @@ def test_entropy_bound_leaves_the_largest_entropy_out_of_the_sum():
     assert committed(entropies=[5.0, 3.0], entropy_bound=0.1) == [1]
     logits = torch.tensor([[0.0, 1.0, 2.0]])
     expected = torch.distributions.Categorical(logits=logits).entropy().item()
-    assert reduce(logits, spread="entropy")[0].spread == pytest.approx(expected)
+    assert sample(logits, uncertainty="entropy")[0].uncertainty == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("rule", [{"factor": 1}, {"entropy_bound": 0.1}])

@@ -71,7 +71,7 @@ def test_the_lane_is_the_plain_algorithm(model):
     for block in (masks[first : first + 4] for first in range(0, len(masks), 4)):
         while block:
             (rows,) = runner.run([Span(canvas, 0, [at - runner.family.shifted for at in block])])
-            best = min(range(len(block)), key=lambda n: rows[n].doubt)
+            best = min(range(len(block)), key=lambda n: rows[n].odds_against)
             canvas[block.pop(best)] = rows[best].token
 
     def filled(cache, depth):

@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 import transformers
-from accelerate import init_empty_weights
 from safetensors.torch import load_file
 
 from engine import InvalidRequest, LLMEngine, SamplingParams
@@ -14,13 +13,15 @@ from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation.controller import FixedController
-from model.checkpoint import Checkpoint
+from model.backends.torch.backend import TorchBackend
+from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.kernels.plain import Kernels
+from model.networks.decoder import Decoder
+from model.runtime import loader
+from model.runtime.plan import Plan
 from model.spans import Grid, Span
-from model.transformer import Transformer
 from tests.support.fixtures import CONFIGS, DEMO, FIXTURES, MASK, variant
-from tests.support.models import error, load_runner, reduce
+from tests.support.models import error, load_runner, sample
 from tests.support.server import Server, ask, has_torch
 from tests.support.worker import Loop, decode, job
 
@@ -125,11 +126,11 @@ def test_tempered_measures_come_after_temperature_and_filters():
     )
     sampling = {"temperature": 0.5, "top_k": 2, "tempered": True}
     (by_margin,), (by_entropy,) = (
-        reduce(logits, spread=s, **sampling) for s in ("margin", "entropy")
+        sample(logits, uncertainty=s, **sampling) for s in ("margin", "entropy")
     )
     assert by_margin.confidence == pytest.approx(kept[by_margin.token].item())
-    assert by_margin.spread == pytest.approx((kept[1] - kept[0]).item())
-    assert by_entropy.spread == pytest.approx(-(kept * kept.log()).sum().item())
+    assert by_margin.uncertainty == pytest.approx((kept[1] - kept[0]).item())
+    assert by_entropy.uncertainty == pytest.approx(-(kept * kept.log()).sum().item())
 
 
 def test_dreams_tokenizer_loads_without_its_class():
@@ -237,8 +238,8 @@ def test_a_masked_lm_predicts_as_transformers_does_alone_and_in_a_batch(tmp_path
 
 def test_only_the_chosen_experts_run():
     runner, ran = load_runner(FIXTURES / "random-llada2"), []
-    for expert in runner.model.layers[1].mlp.experts:
-        expert.register_forward_hook(lambda _, inputs, output: ran.append(len(output)))
+    down = runner.network.layers[1].mlp.down
+    down[:] = [lambda x, expert=expert: ran.append(len(x)) or expert(x) for expert in down]
     runner.run([Span([9], 0, [0])])
     assert ran == [1, 1, 1]  # of 16
 
@@ -313,20 +314,18 @@ PARAMETERS = {
 
 
 @pytest.mark.skipif(not CONFIGS.exists(), reason="needs the real config files")
-def test_every_real_config_builds_with_its_parameter_count_or_is_refused():
-    for folder in (path for path in CONFIGS.iterdir() if path.is_dir()):
-        if "Fast_dLLM" in folder.name:
-            with pytest.raises(LoadError, match="Fast_dLLM_QwenForCausalLM"):
+def test_every_real_config_builds_with_its_parameter_count_or_is_refused(monkeypatch):
+    for folder in (path for path in CONFIGS.iterdir() if (path / "config.json").exists()):
+        if "Fast_dLLM" in folder.name or "gemma" in folder.name:
+            with pytest.raises(LoadError, match=r"Fast_dLLM_QwenForCausalLM|DiffusionGemma"):
                 Checkpoint(folder)
             continue
-        shape = Checkpoint(folder).architecture
-        with init_empty_weights():
-            model = Transformer(shape, Kernels(), torch.device("meta"))
-        built = {name: weight.numel() for name, weight in model.named_parameters()}
-        for name, parts in shape.modules().items():
-            size = sum(torch.Size(part).numel() for part in parts.values())
-            model.get_submodule(name.rpartition(".")[0])  # a matrix has a place to go
-            assert built.setdefault(f"{name}.weight", size) == size
-        assert (
-            sum(built.values()) == shape.parameters == PARAMETERS.get(folder.name, shape.parameters)
-        )
+        checkpoint, meta = Checkpoint(folder), torch.device("meta")
+        shape, backend = checkpoint.architecture, TorchBackend(meta, torch.bfloat16)
+        tensors = {name: torch.empty(size, device=meta) for name, size in shape.tensors().items()}
+        monkeypatch.setattr(checkpoint, "verify", lambda files=tensors: files)
+        monkeypatch.setattr(loader, "_read", lambda tensor, name: tensor)
+        weights = loader.load_weights(checkpoint, Plan(shape, True, meta, torch.bfloat16), backend)
+        assert len(Decoder(shape, weights, backend).layers) == shape.layers
+        total = sum(tensor.numel() for tensor in tensors.values())
+        assert total == shape.sizes.total() == PARAMETERS.get(folder.name, total)

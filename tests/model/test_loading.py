@@ -14,10 +14,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model import hardware, hub
-from model.checkpoint import Checkpoint
+from model.checkpoint import hub
+from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.plan import make_plan
+from model.runtime import hardware
+from model.runtime.plan import Plan, make_plan
 from model.spans import Span
 from tests.support.fixtures import CONFIGS, DEMO, RANDOM_LLADA, ROOT, edit_config
 from tests.support.models import load_runner
@@ -77,6 +78,14 @@ def test_tied_weights_use_the_embedding_as_the_head(folder):
     edit_tensors(folder, {HEAD: None})
     edit_config(folder, weight_tying=True)
     torch.testing.assert_close(load_runner(folder).logits(SPANS), untied, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_a_tied_table_is_held_once(folder, kernels):
+    edit_tensors(folder, {HEAD: None})
+    edit_config(folder, weight_tying=True)
+    network = load_runner(folder, kernels=kernels).network
+    assert network.embedding.rows.__self__ is network.head
 
 
 @pytest.mark.parametrize(
@@ -156,7 +165,9 @@ def test_too_little_memory_gives_a_command_that_fits(folder, monkeypatch, gigaby
         LoadError, match=f"needs 32.6 GB.* {gigabytes}.0 GB free.*unmask serve .*{way_out}"
     ):
         make_plan(
-            "big", Checkpoint(folder).architecture, True, torch.device("cpu"), "float32", eager=True
+            "big",
+            Plan(Checkpoint(folder).architecture, True, torch.device("cpu"), eager=True),
+            "float32",
         )
 
 

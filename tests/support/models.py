@@ -2,8 +2,18 @@
 
 import torch
 
-from model.reducer import Reducer, Row
-from model.spans import Prediction, Sampling
+from model.backends.base import Row
+from model.backends.torch.sampler import TorchSampler
+from model.checkpoint.files import Checkpoint
+from model.kv_cache import KVCache
+from model.networks.decoder import Decoder
+from model.networks.dflash import DFlash
+from model.runtime.graphs import LIMITS
+from model.runtime.kernels import choose_backend
+from model.runtime.loader import load_weights
+from model.runtime.plan import Plan, make_plan
+from model.runtime.runner import DecoderRunner
+from model.spans import FIRST_PAGE, Prediction, Sampling
 from tests.support.fixtures import MASK
 
 
@@ -15,39 +25,35 @@ def load_runner(
     capture=None,
     step_rows=32,
     taps=(),
+    target=None,
+    cache_tokens=4096,
     **options,
 ):
-    from model.checkpoint import Checkpoint
-    from model.loader import load_transformer
-    from model.plan import make_plan
-    from model.runner import DecoderRunner
-
+    """`options` are fields of `Plan`, and `target` is the runner that a DFlash model drafts for."""
     checkpoint = Checkpoint(folder)
-    plan = make_plan(
-        "test",
-        checkpoint.architecture,
-        checkpoint.is_bfloat16,
-        torch.device(device),
-        dtype,
-        **options,
-    )
-    runner = DecoderRunner(
-        load_transformer(checkpoint, plan),
-        4096,
-        banned,
-        capture=capture,
-        step_shapes=step_rows if isinstance(step_rows, dict) else {step_rows: 32},
-        taps=taps,
-    )
+    shape, device = checkpoint.architecture, torch.device(device)
+    plan = make_plan("test", Plan(shape, checkpoint.is_bfloat16, device, **options), dtype)
+    backend = choose_backend(plan)
+    parts = shape, load_weights(checkpoint, plan, backend), backend
+    network = DFlash(*parts, target.network) if target else Decoder(*parts)
+    runner = DecoderRunner(network, KVCache(shape, cache_tokens, plan.dtype, device, taps), banned)
+    if capture:
+        shapes = step_rows if isinstance(step_rows, dict) else {step_rows: 32}
+        runner.capture_graphs(shapes, LIMITS, capture)
     runner.family = checkpoint.family
-    runner.pool.fill_(float("nan"))  # so that reading a slot that was never written shows
+    for layer in runner.cache.layers:  # so that reading a page that was never written shows
+        layer[:, FIRST_PAGE:] = torch.nan
     return runner
 
 
-def reduce(logits, banned=(), step=0, **sampling):
+def pages(count, first=0):
+    return range(FIRST_PAGE + first, FIRST_PAGE + first + count)
+
+
+def sample(logits, banned=(), step=0, **sampling):
     rows = [Row(Sampling(**sampling), position, step) for position in range(len(logits))]
-    reduced = Reducer(banned, torch.device("cpu"))(logits.clone(), rows)
-    return [Prediction(int(token), *rest) for token, *rest in reduced.tolist()]
+    sampled = TorchSampler(banned, torch.device("cpu"))(logits.clone(), rows)
+    return [Prediction(int(token), *rest) for token, *rest in sampled.tolist()]
 
 
 def static_output(forward):

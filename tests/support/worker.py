@@ -3,8 +3,8 @@
 from engine.messages import Failed, Job, Scored, Tick
 from engine.params.fields import DECODING_FIELDS, Decoding
 from engine.params.options import EngineOptions
-from engine.worker.history import PrefixCache
-from engine.worker.lanes import make_lane
+from engine.worker.lanes import LaneFactory
+from engine.worker.pages import PageManager
 from engine.worker.scheduler import Scheduler
 from engine.worker.speculation.controller import FixedController
 from model.families.family import Family
@@ -30,31 +30,36 @@ class Loop:
         max_batch=16,
         token_budget=4096,
         controller=None,
-        drafter=None,
+        proposer=None,
+        make_lane=None,
+        most_idle=None,
     ):
+        family = getattr(runner, "family", Family("scripted", None))
+        mask = None if family.method == "causal" else MASK
         self.canvases, self.nfe, self.cached, self.failures, self.finished = {}, {}, {}, {}, []
         self.rounds, self.scores = {}, {}
         self.scheduler = Scheduler(
             runner,
+            make_lane or LaneFactory(family, mask, proposer and ALL_IDS),
             self._receive,
-            pool=PrefixCache(cache_tokens, getattr(runner, "copy_slots", None)),
+            pages=PageManager(cache_tokens, most_idle),
             max_batch=max_batch,
             token_budget=token_budget,
             controller=controller or FixedController(0),
-            drafter=drafter,
+            proposer=proposer,
         )
         for each in jobs:
             self.add(each)
 
     def add(self, job):
-        family = getattr(self.scheduler.runner, "family", Family("scripted", None))
-        mask = None if family.attention == "causal" else MASK
-        self.scheduler.add(make_lane(job, mask, family, self.scheduler.drafter and ALL_IDS))
+        self.scheduler.add(job)
 
-    def run(self):
+    def run(self, failing=()):
+        """Run until all have ended. Just the keys in `failing` may fail, and they must."""
         for _ in range(20_000):
             if self.scheduler.idle:
-                assert self.scheduler.pool.used == 0
+                assert self.scheduler.pages.used == 0
+                assert sorted(self.failures) == sorted(failing), self.failures
                 return self
             self.scheduler.step()
         raise AssertionError("decoding never ended")
@@ -75,9 +80,7 @@ class Loop:
 
 
 def decode(runner, job, **options):
-    loop = Loop(runner, [job], **options).run()
-    assert not loop.failures
-    return loop.canvases[job.key]
+    return Loop(runner, [job], **options).run().canvases[job.key]
 
 
 class Scripted:
@@ -131,7 +134,7 @@ def random_jobs(rng, count=5):
     ]
 
 
-def backend_for(model, draft):
+def start_up(model, draft):
     from engine.worker.startup import Startup
 
     options = EngineOptions(model=model, draft=draft, device="cpu", cache_tokens=4096)

@@ -1,4 +1,4 @@
-"""All that the scheduler knows of a request, and of a model."""
+"""This is all that the scheduler knows of a request, and of a model."""
 
 from __future__ import annotations
 
@@ -7,37 +7,39 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from engine.messages import Progress, Scored
-from engine.worker.history import History
+from engine.worker.pages import PageTable
 from model.spans import Prediction, Span
 
 
-class Verdict(NamedTuple):
+class Acceptance(NamedTuple):
     drafted: int
     accepted: int
+
+
+class Cache(Protocol):
+    """This is a lane's claim on the K/V cache."""
+
+    table: PageTable
+
+    @property
+    def needed(self) -> int:
+        """The lane needs this many pages until it next reaches a boundary."""
+
+    @property
+    def at_boundary(self) -> bool:
+        """The lane can now give up its turn, at little cost and with no change of tokens."""
 
 
 class Lane(Protocol):
     key: int
     finished: bool
+    acceptance: Acceptance | None  # of the drafts in its last pass; None if that could carry none
 
     @property
-    def verdict(self) -> Verdict | None:
-        """On the drafts in its last pass; None if that could carry none."""
+    def cache(self) -> Cache: ...
 
-    @property
-    def history(self) -> History | None:
-        """If its cache is exact, and so worth keeping and sharing."""
-
-    @property
-    def cache_tokens(self) -> int:
-        """The slots that it needs until it next reaches a boundary."""
-
-    @property
-    def at_boundary(self) -> bool:
-        """Whether its cache can be taken away now, at little cost and with no change of tokens."""
-
-    def spans(self, slots: range | None, draft_length: int) -> list[Span]:
-        """The work that it needs next. Asking changes nothing."""
+    def spans(self, draft_length: int) -> list[Span]:
+        """Give the work that it needs next. Asking changes nothing."""
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
@@ -45,12 +47,12 @@ class Lane(Protocol):
         """Take the predictions for those spans, and move on."""
 
 
-def require_finite(predictions: Iterable[Prediction]) -> None:
-    if any(math.isnan(prediction.doubt) for prediction in predictions):
-        raise FloatingPointError("the model's logits are not finite; try another --dtype")
-
-
 class Runner(Protocol):
     def run(self, spans: Sequence[Span]) -> list[list[Prediction]]: ...
 
     def check_device(self) -> None: ...
+
+
+def require_finite(predictions: Iterable[Prediction]) -> None:
+    if any(math.isnan(prediction.odds_against) for prediction in predictions):
+        raise FloatingPointError("the model's logits are not finite; try another --dtype")

@@ -1,88 +1,126 @@
-"""Left-to-right decoding: one token a pass."""
+"""A causal lane decodes left to right, and checks a draft in each pass if it has one.
+
+Each row gives the token that the model would have chosen alone, under that position's own noise.
+A draft is kept for as long as it equals those tokens, so no proposer can change a reply.
+"""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import takewhile
 
 from engine.messages import Job, Progress, Round, TokenDetail
-from engine.worker.history import History
-from engine.worker.lanes.base import Verdict, require_finite
+from engine.proposers.base import Draft, DraftRequest
+from engine.worker.lanes.base import Acceptance, require_finite
+from engine.worker.lanes.caching import ExactCache
 from model.spans import Grid, Prediction, Sampling, Span
 
 _REPORT_EVERY = 32  # tokens, when nobody is watching each one
+_NO_DRAFT = Acceptance(0, 0)
 
 
 class CausalLane:
-    def __init__(self, job: Job) -> None:
-        self.job, self.key = job, job.key
+    def __init__(self, job: Job, draftable: frozenset[int] | None = None) -> None:
+        """`draftable` has the ids that a proposer may offer, if there is one."""
+        self.job, self.key, self.draftable, decoding = job, job.key, draftable, job.decoding
         self.sampling = Sampling(
-            job.decoding.temperature, job.decoding.top_p, job.decoding.top_k, job.decoding.seed
+            decoding.temperature, decoding.top_p, decoding.top_k, decoding.seed
         )
-        self.history = History(list(job.prompt), Grid(1), len(job.prompt) + job.max_tokens)
-        self.history.settled = len(job.prompt) - 1  # the last is run for its logits
-        self.left = min(job.max_tokens, job.decoding.max_nfe or job.max_tokens)
+        self.cache = ExactCache(list(job.prompt), Grid(1), len(job.prompt) + job.max_tokens)
+        self.table = self.cache.table
+        self.table.settled = len(job.prompt) - 1  # the last token is run for its logits
+        self.left = min(job.max_tokens, decoding.max_nfe or job.max_tokens)
         self.state = job.automaton.start if job.automaton else 0
         self.passes = self.reported = 0
-        self.marks: list[TokenDetail] = []  # this and `rounds` since the last report
+        self.details: list[TokenDetail] = []  # these and `rounds` are since the last report
         self.rounds: list[Round] = []
         self.finished = False
-        self.verdict: Verdict | None = None
+        self.acceptance: Acceptance | None = None
+        self.draft: Draft | None = None  # from when it is received until it is verified
+        self.drafting_seconds = self.drafted_at = 0.0
 
-    @property
-    def cache_tokens(self) -> int:
-        return self.history.cache_tokens
+    def draft_request(self, length: int) -> DraftRequest | None:
+        """There is none while the prompt is not cached, or the last draft is not verified."""
+        if self.draft or not self._is_decoding:
+            return None
+        tokens, pages = self.table.tokens, self.table.pages
+        length = min(length, self.left - 1, len(pages) - len(tokens))
+        return DraftRequest(self.key, tokens, length, decoding=self.job.decoding, pages=pages)
 
-    @property
-    def at_boundary(self) -> bool:
-        return self.history.is_outgrown
+    def receive(self, draft: Draft, seconds: float) -> None:
+        self.draft = draft._replace(
+            tokens=list(takewhile((self.draftable or ()).__contains__, draft.tokens))
+        )
+        self.drafting_seconds, self.drafted_at = seconds, time.perf_counter()
 
-    def spans(self, slots: range | None, draft_length: int) -> list[Span]:
-        span = self.history.span(slots, [self.history.settled], self.sampling, step=0)
-        if self.job.automaton:
-            span = replace(span, guide=self.job.automaton.for_rows(self.state, (), self.left))
-        return [span]
+    def spans(self, draft_length: int) -> list[Span]:
+        start, stop, pages, keep, grid = self.cache.part()
+        tokens, draft = self.table.tokens[start:stop], self.draft.tokens if self.draft else ()
+        guide = None
+        if self.job.automaton:  # which cuts the draft where that leaves it
+            guide = self.job.automaton.for_rows(self.state, draft, self.left)
+            draft = draft[: len(guide.states) - 1]
+        wanted = range(stop - 1, stop + len(draft))
+        if draft:
+            tokens, pages, grid = (
+                [*tokens, *draft],
+                self.table.pages[: wanted.stop],
+                self.cache.grid,
+            )
+        return [Span(tokens, start, wanted, pages, keep, grid, self.sampling, guide=guide)]
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
-        self.passes, self.verdict = self.passes + 1, None
-        if not self.history.is_piece(spans[0]):
-            self._take(results[0])
-        self.history.ran(spans[0])  # which leaves out the K/V of whatever was not taken
-        is_due = len(self.marks) >= (_REPORT_EVERY if self.reported else 1)
-        return (
-            [self._progress()]
-            if self.marks and (self.finished or self.job.report_steps or is_due)
-            else []
-        )
+        self.passes, self.acceptance = self.passes + 1, None
+        if self.draft:
+            self._verify(self.draft, results[0])
+        elif spans[0].stop == len(self.table.tokens):  # or it was a piece of a long prompt
+            self.acceptance = _NO_DRAFT if self.draftable and self._is_decoding else None
+            self._commit(results[0][0])
+        self.cache.ran(spans[0].stop)  # which leaves out the K/V of a rejected draft
+        is_due = len(self.details) >= (_REPORT_EVERY if self.reported else 1)
+        is_reported = self.details and (self.finished or self.job.report_steps or is_due)
+        return [self._progress()] if is_reported else []
 
-    def _take(self, predictions: Sequence[Prediction]) -> None:
-        self._commit(predictions[0])
+    @property
+    def _is_decoding(self) -> bool:
+        return self.table.cached >= max(self.table.settled, len(self.job.prompt))
+
+    def _verify(self, draft: Draft, predictions: Sequence[Prediction]) -> None:
+        accepted, self.draft, guesses = 0, None, draft.tokens[: len(predictions) - 1]
+        for prediction, guess in zip(predictions, [*guesses, None], strict=True):
+            self._commit(prediction)
+            accepted += prediction.token == guess
+            if self.finished or prediction.token != guess:
+                break
+        self.acceptance = Acceptance(len(guesses), accepted)
+        lookahead = draft.lookahead_reused, draft.lookahead_dropped
+        seconds = self.drafting_seconds, time.perf_counter() - self.drafted_at
+        self.rounds.append(Round(*self.acceptance, *lookahead, *seconds))
 
     def _commit(self, prediction: Prediction) -> None:
         require_finite([prediction])
-        self.history.tokens.append(prediction.token)
-        self.history.settled += 1
-        self.marks.append(TokenDetail(prediction.confidence, self.passes))
+        self.table.tokens.append(prediction.token)
+        self.table.settled += 1
+        self.details.append(TokenDetail(prediction.confidence, self.passes))
         self.left -= 1
         if self.job.automaton:
             self.state = self.job.automaton.walk(self.state, [prediction.token])
         self.finished = prediction.token in self.job.stop_ids or not self.left
 
     def _progress(self) -> Progress:
-        offset, tokens = self.reported, tuple(self.history.tokens[-len(self.marks) :])
-        marks, rounds = tuple(self.marks) if self.job.token_details else (), tuple(self.rounds)
-        self.reported, self.marks, self.rounds = offset + len(tokens), [], []
-        reused = self.history.reused or 0
-        return Progress(
+        progress = Progress(
             self.key,
-            offset,
-            tokens,
-            self.reported,
-            self.passes,
-            self.finished,
-            reused,
-            marks,
-            rounds,
+            offset=self.reported,
+            tokens=tuple(self.table.tokens[-len(self.details) :]),
+            settled=self.reported + len(self.details),
+            nfe=self.passes,
+            finished=self.finished,
+            cached_tokens=self.table.reused or 0,
+            details=tuple(self.details) if self.job.token_details else (),
+            rounds=tuple(self.rounds),
         )
+        self.reported, self.details, self.rounds = progress.settled, [], []
+        return progress

@@ -1,165 +1,142 @@
-"""Masked diffusion, block by block: LLaDA's algorithm with Fast-dLLM's caches."""
+"""A diffusion lane denoises block by block, with a layout, a cache policy and an update rule."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from engine.messages import OPEN, Job, Progress, TokenDetail
-from engine.worker.history import History
-from engine.worker.lanes import rules
-from engine.worker.lanes.base import Verdict, require_finite
-from model.families.family import Family
-from model.spans import Prediction, Sampling, Span
+from engine.worker.lanes.base import Acceptance, require_finite
+from engine.worker.lanes.caching import CachePolicy, Part
+from engine.worker.lanes.layouts import Layout
+from engine.worker.lanes.rules import Block, UpdateRule
+from model.spans import Guide, Prediction, Sampling, Span
 
 
+@dataclass(eq=False)
 class DiffusionLane:
-    block: range  # the positions being decoded
-    open: list[int]  # those of them that are still masked
-    leftovers: dict[int, Prediction]  # the last step's predictions for those
-    marks: dict[int, TokenDetail]  # for the others
-    block_step: int
+    job: Job
+    layout: Layout
+    cache: CachePolicy
+    rule: UpdateRule
+    sampling: Sampling
+    mask_id: int
+    end: int  # decoding is over once the positions before this are settled
+    shift: int = 0  # row i - shift predicts position i
+    block: Block = field(init=False)
+    predictions: dict[int, Prediction] = field(init=False)  # of the block's last step
+    details: dict[int, TokenDetail] = field(init=False)
 
-    history: History | None = None  # every position sees the open ones, so no K/V are final
-
-    def __init__(self, job: Job, mask_id: int, family: Family) -> None:
-        self.job, self.key, self.mask_id = job, job.key, mask_id
-        self.sampling = Sampling(
-            job.decoding.temperature,
-            job.decoding.top_p,
-            job.decoding.top_k,
-            job.decoding.seed,
-            family.tempered,
-            rules.spread_for(job),
-        )
-        self.shift = int(family.shifted)
-        # The row that predicts a block's first position lies before the block, where a cached
-        # step cannot reach it.
-        self.first_alone = family.shifted and job.decoding.cache != "none"
-        self.canvas = list(job.prompt)
-        self.end = len(job.prompt) + job.max_tokens
-        self.state = job.automaton.start if job.automaton else 0  # at the block's start
+    def __post_init__(self) -> None:
+        self.key, self.canvas = self.job.key, self.cache.table.tokens
+        self.state = self.job.automaton.start if self.job.automaton else 0  # at the block's start
         self.step = self.passes = 0
         self.finished = False
-        self.verdict: Verdict | None = None
-        self._begin_block(len(job.prompt))
+        self.acceptance: Acceptance | None = None
+        self._begin_block(len(self.job.prompt))
 
-    @property
-    def cache_tokens(self) -> int:
-        return 0 if self.job.decoding.cache == "none" else len(self.canvas)
-
-    @property
-    def at_boundary(self) -> bool:
-        return self.block_step == 0 or self.job.decoding.cache == "none"
-
-    def spans(self, slots: range | None, draft_length: int) -> list[Span]:
-        """The present state, then guesses at the next ones from the predictions in hand."""
-        spans = [self._guided(self._span(slots), self.open)]
-        left = self.leftovers
-        for ahead in range(draft_length if left else 0):
-            chosen = rules.commits(
-                self.job, left, self.block_step + ahead, self.step + ahead, self.first_alone
-            )
-            left = {at: prediction for at, prediction in left.items() if at not in chosen}
-            if not left:
+    def spans(self, draft_length: int) -> list[Span]:
+        """Give the present block's span, then guesses at the next steps' from the last pass."""
+        part = self.cache.part()
+        if part.stop < self.block.stop:  # a piece of a long prompt; a pass must want something
+            tokens = self.canvas[part.start : part.stop]
+            return [Span(tokens, part.start, [part.stop - 1], part.pages, part.keep, part.grid)]
+        block, spans = self.block, [self._span(part, self.block, self.step)]
+        for step in range(self.step, self.step + draft_length) if self.predictions else ():
+            block = self.rule(block, self.predictions, step)
+            if not block.wanted or any(at not in self.predictions for at in block.wanted):
                 break
-            last = spans[-1]
-            tokens = [chosen.get(at, token) for at, token in enumerate(last.tokens, last.start)]
-            guess = replace(last, tokens=tokens, wanted=self._rows(left), step=last.step + 1)
-            spans.append(self._guided(guess, left))
+            spans.append(self._span(part, block, step + 1))
         return spans
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
-        """One ordinary step, and another for as long as the next guess is what came of it."""
+        """Take one step, and another for as long as the next guess is what came of it."""
         self.passes += 1
-        self.verdict = Verdict(len(spans) - 1, 0) if self.leftovers else None
-        events = self._step(dict(zip(self.open, results[0], strict=True)))
+        self.acceptance = Acceptance(len(spans) - 1, 0) if self.predictions else None
+        self.cache.ran(spans[0].stop)
+        if spans[0].stop < self.block.stop:
+            return []
+        events = self._take_step(results[0])
         for accepted, (guess, result) in enumerate(zip(spans[1:], results[1:], strict=True), 1):
-            if self.finished or guess != self._guided(self._span(guess.slots), self.open):
+            if self.finished or guess != self._span(self.cache.part(), self.block, self.step):
                 break
-            events += self._step(dict(zip(self.open, result, strict=True)))
-            self.verdict = Verdict(len(spans) - 1, accepted)
+            events += self._take_step(result)
+            self.acceptance = Acceptance(len(spans) - 1, accepted)
         return events
 
-    def _span(self, slots: range | None) -> Span:
-        if self.at_boundary:
-            start, stop = 0, len(self.canvas)
-        else:
-            start = self.block.start
-            stop = self.block.stop if self.job.decoding.cache == "dual" else len(self.canvas)
-        return Span(
-            self.canvas[start:stop],
-            start,
-            wanted=self._rows(self.open),
-            slots=slots,
-            keep=self.at_boundary and slots is not None,
-            sampling=self.sampling,
-            step=self.step,
-        )
-
-    def _guided(self, span: Span, still_open: Collection[int]) -> Span:
-        if not self.job.automaton or span.stop < self.block.stop:  # or it is a piece of the prompt
-            return span
-        block = [OPEN if at in still_open else span.tokens[at - span.start] for at in self.block]
-        guide = self.job.automaton.for_block(self.state, block, self.end - self.block.start)
-        return replace(span, guide=guide)
-
-    def _rows(self, positions: Iterable[int]) -> tuple[int, ...]:
-        return tuple(position - self.shift for position in positions)
-
-    def _step(self, predictions: dict[int, Prediction]) -> list[Progress]:
-        require_finite(predictions.values())
-        chosen = rules.commits(self.job, predictions, self.block_step, self.step, self.first_alone)
-        for position, token in chosen.items():
-            self.canvas[position] = token
-            self.marks[position] = TokenDetail(predictions[position].confidence, self.step + 1)
-        self.open = [position for position in self.open if position not in chosen]
-        self.leftovers = {position: predictions[position] for position in self.open}
+    def _take_step(self, result: Sequence[Prediction]) -> list[Progress]:
+        require_finite(result)
+        job, before = self.job, self.block
+        self.predictions = dict(zip(before.wanted, result, strict=True))
+        block = self.block = self.rule(before, self.predictions, self.step)
+        self.canvas[block.start : block.stop] = block.tokens
         self.step += 1
-        self.block_step += 1
+        if job.token_details:
+            self._note_details(before)
 
-        # A stop token counts only once nothing before it is open: these models fill the tail first.
-        settled = self.open[0] if self.open else self.block.stop
+        # A stop token counts only once it is settled, because these models fill the tail first.
         self.finished = (
-            any(token in self.job.stop_ids for token in self.canvas[self.block.start : settled])
-            or settled >= self.end
-            or self.step == self.job.decoding.max_nfe
+            any(token in job.stop_ids for token in self.canvas[before.settled : block.settled])
+            or block.settled >= self.end
+            or self.step == job.decoding.max_nfe
         )
-        events = (
-            [self._progress()] if self.finished or self.job.report_steps or not self.open else []
-        )
-        if not self.open and not self.finished:
-            if self.job.automaton:
-                self.state = self.job.automaton.walk(
-                    self.state, self.canvas[self.block.start : self.block.stop]
-                )
-            self._begin_block(self.block.stop)
+        events = [self._progress()] if self.finished or job.report_steps or not block.wanted else []
+        if not block.wanted and not self.finished:
+            if job.automaton:
+                self.state = job.automaton.walk(self.state, block.tokens)
+            self._begin_block(block.stop)
         return events
 
     def _begin_block(self, start: int) -> None:
-        self.open = list(self._next_block(start))  # by position: the prompt may hold a mask too
-        self.block = range(self.open[0], self.open[-1] + 1)
-        self.leftovers, self.marks, self.block_step = {}, {}, 0
+        positions, length = self.layout.next_block(start)
+        self.canvas += [self.mask_id] * (length - len(self.canvas))
+        masked = tuple(positions)  # by position, because the prompt may hold a mask too
+        extent = range(masked[0], masked[-1] + 1)
+        tokens = tuple(self.canvas[extent.start : extent.stop])
+        self.block = Block(extent.start, tokens, masked, wanted=masked, settled=extent.start)
+        self.cache.begin_block(extent)
+        self.predictions, self.details = {}, {}
 
-    def _next_block(self, start: int) -> Sequence[int]:
-        """Its masks. Also grows the canvas for them."""
-        job = self.job
-        end = len(job.prompt) + job.length
-        block = range(start, min(start + job.block_length, end))
-        if job.decoding.suffix_window is not None:
-            end = min(end, block.stop + job.decoding.suffix_window)
-        self.canvas += [self.mask_id] * (end - len(self.canvas))
-        return block
+    def _span(self, part: Part, block: Block, step: int) -> Span:
+        tokens = self.canvas[part.start : part.stop]
+        tokens[block.start - part.start : block.stop - part.start] = block.tokens
+        wanted = [at - self.shift for at in block.wanted] if self.shift else block.wanted
+        return Span(
+            tokens, part.start, wanted, part.pages, part.keep, part.grid, self.sampling, step,
+            guide=self._guide(block),
+        )  # fmt: skip
+
+    def _guide(self, block: Block) -> Guide | None:
+        if not self.job.automaton:
+            return None
+        pinned = _with_open(block, block.wanted)
+        return self.job.automaton.for_block(self.state, pinned, self.end - block.start)
+
+    def _note_details(self, before: Block) -> None:
+        old, new = (_with_open(block, block.masked) for block in (before, self.block))
+        for at, prediction in self.predictions.items():
+            if new[at - before.start] != old[at - before.start]:
+                self.details[at] = TokenDetail(prediction.confidence, self.step)
 
     def _progress(self) -> Progress:
-        still_open = set(self.open)
-        tokens = tuple(OPEN if at in still_open else self.canvas[at] for at in self.block)
-        offset = self.block.start - len(self.job.prompt)
-        reused = (self.history and self.history.reused) or 0
-        marks = tuple(map(self.marks.get, self.block)) if self.job.token_details else ()
-        settled = (self.open[0] if self.open else self.block.stop) - len(self.job.prompt)
+        block, prompt = self.block, len(self.job.prompt)
+        positions = range(block.start, block.stop) if self.job.token_details else ()
         return Progress(
-            self.key, offset, tokens, settled, self.passes, self.finished, reused, marks
+            self.key,
+            offset=block.start - prompt,
+            tokens=_with_open(block, block.masked),
+            settled=block.settled - prompt,
+            nfe=self.passes,
+            finished=self.finished,
+            cached_tokens=self.cache.table.reused or 0,
+            details=tuple(map(self.details.get, positions)),
         )
+
+
+def _with_open(block: Block, positions: Sequence[int]) -> tuple[int, ...]:
+    tokens = list(block.tokens)
+    for position in positions:
+        tokens[position - block.start] = OPEN
+    return tuple(tokens)

@@ -1,63 +1,85 @@
-"""Which of a block's candidates a step commits."""
+"""An update rule is a pure function from a block and its predictions to the next block."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple, Protocol
 
-from engine.messages import Job
+from engine.params.fields import Decoding
 from model.noise import uniform
 from model.spans import Prediction
 
 
-def spread_for(job: Job) -> str | None:
-    """What to rank by before confidence, if anything."""
-    if job.decoding.entropy_bound is not None:
-        return "entropy"
-    return job.decoding.remasking if job.decoding.remasking in ("entropy", "margin") else None
+class Block(NamedTuple):
+    """A block is the part of a canvas that is being decoded. It is done when nothing is wanted."""
+
+    start: int
+    tokens: tuple[int, ...]  # as the model is to see them
+    masked: tuple[int, ...]  # the positions that have no token yet
+    wanted: tuple[int, ...]  # the positions that the next step needs predictions for
+    settled: int  # no position before this one will change again
+    steps: int = 0  # that it has had
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
 
-def commits(
-    job: Job,
-    predictions: Mapping[int, Prediction],
-    block_step: int,
-    step: int,
-    first_alone: bool = False,
-) -> dict[int, int]:
-    """Tokens by position: never none. The steps count from the block's start, and the job's.
+class UpdateRule(Protocol):
+    def __call__(self, block: Block, predictions: Mapping[int, Prediction], step: int) -> Block:
+        """`predictions` covers the wanted positions, and `step` counts from the job's start."""
 
-    With `first_alone`, a block's first step commits just its first position, as in Fast-dLLM.
-    """
-    if first_alone and job.steps_per_block > 1:
-        if block_step == 0:
-            return {min(predictions): predictions[min(predictions)].token}
-        job = replace(
-            job, block_length=job.block_length - 1, steps_per_block=job.steps_per_block - 1
+
+@dataclass(frozen=True)
+class Unmask:
+    """Each step commits the surest candidates, at least one, and a committed token is final."""
+
+    decoding: Decoding
+    block_length: int
+    steps_per_block: int
+    first_alone: bool = False  # a block's first step commits just its first position
+
+    @property
+    def uncertainty(self) -> str | None:
+        """Candidates are ranked by this measure before their confidence, if by any."""
+        if self.decoding.entropy_bound is not None:
+            return "entropy"
+        return self.decoding.remasking if self.decoding.remasking in ("entropy", "margin") else None
+
+    def __call__(self, block: Block, predictions: Mapping[int, Prediction], step: int) -> Block:
+        chosen, tokens = self._choose(block, predictions, step), list(block.tokens)
+        for position in chosen:
+            tokens[position - block.start] = predictions[position].token
+        masked = tuple([position for position in block.masked if position not in chosen])
+        settled = masked[0] if masked else block.stop
+        return Block(block.start, tuple(tokens), masked, masked, settled, block.steps + 1)
+
+    def _choose(self, block: Block, predictions: Mapping[int, Prediction], step: int) -> set[int]:
+        alone = self.first_alone and self.steps_per_block > 1
+        if alone and not block.steps:
+            return {block.masked[0]}
+        candidates = {position: predictions[position] for position in block.masked}
+        if self.decoding.remasking == "random":
+            for position, candidate in candidates.items():
+                draw = uniform(b"order", self.decoding.seed, position, step)
+                candidates[position] = candidate._replace(odds_against=1 / draw - 1)
+        ranked = sorted(
+            candidates.items(), key=lambda item: (item[1].uncertainty, item[1].odds_against)
         )
-        block_step -= 1
-    if job.decoding.remasking == "random":
-        predictions = {
-            position: prediction._replace(
-                doubt=1 / uniform(b"order", job.decoding.seed, position, step) - 1
-            )
-            for position, prediction in predictions.items()
-        }
-    ranked = sorted(predictions.items(), key=lambda item: (item[1].spread, item[1].doubt))
-    count = _count(job, [prediction for _, prediction in ranked], block_step)
-    return {position: prediction.token for position, prediction in ranked[: max(1, count)]}
+        count = self._count([prediction for _, prediction in ranked], block.steps - alone, alone)
+        return {position for position, _ in ranked[: max(1, count)]}
 
-
-def _count(job: Job, ranked: list[Prediction], block_step: int) -> int:
-    if job.decoding.threshold is not None:
-        return sum(prediction.confidence >= job.decoding.threshold for prediction in ranked)
-    if job.decoding.factor is not None:
-        return sum(
-            p.confidence >= 1 - job.decoding.factor / (n + 1) for n, p in enumerate(ranked, 1)
-        )
-    if job.decoding.entropy_bound is not None:
-        # In this order the largest is the last, so sum - max is the sum of those before it.
-        before = accumulate((prediction.spread for prediction in ranked[:-1]), initial=0.0)
-        return sum(total <= job.decoding.entropy_bound for total in before)
-    quota, remainder = divmod(job.block_length, job.steps_per_block)
-    return quota + (block_step < remainder)
+    def _count(self, ranked: list[Prediction], steps: int, alone: bool) -> int:
+        decoding = self.decoding
+        if (threshold := decoding.threshold) is not None:
+            return sum(prediction.confidence >= threshold for prediction in ranked)
+        if (factor := decoding.factor) is not None:
+            return sum(p.confidence >= 1 - factor / (n + 1) for n, p in enumerate(ranked, 1))
+        if (bound := decoding.entropy_bound) is not None:
+            # In this order the largest is the last, so sum - max is the sum of those before it.
+            before = accumulate((each.uncertainty for each in ranked[:-1]), initial=0.0)
+            return sum(total <= bound for total in before)
+        quota, remainder = divmod(self.block_length - alone, self.steps_per_block - alone)
+        return quota + (steps < remainder)

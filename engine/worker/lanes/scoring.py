@@ -1,4 +1,4 @@
-"""The log-likelihood of given text: exact for a causal model, and else LLaDA's lower bound.
+"""A score lane gives a text's log-likelihood: exactly for a causal model, else LLaDA's bound.
 
 The bound is the mean, over n from 1 to L, of L / n times the summed log-probability of n tokens
 that are masked at random. A block-causal model has one such term for each block.
@@ -14,7 +14,8 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from engine.messages import Estimate, Scored, ScoreJob
-from engine.worker.lanes.base import require_finite
+from engine.worker.lanes.base import Acceptance, require_finite
+from engine.worker.lanes.caching import NoCache
 from model.families.family import Family
 from model.spans import Grid, Prediction, Span
 
@@ -31,16 +32,14 @@ class Sample(NamedTuple):
 class ScoreLane:
     batch: list[Sample]  # for the next pass
 
-    history = verdict = None
-    cache_tokens, at_boundary = 0, True
-
     def __init__(self, job: ScoreJob, mask_id: int | None, family: Family) -> None:
         self.job, self.key, self.mask_id, self.family = job, job.key, mask_id, family
         self.passes = self.scored = 0
-        self.finished = False
+        self.finished, self.cache = False, NoCache([])
+        self.acceptance: Acceptance | None = None
         self._begin_continuation()
 
-    def spans(self, slots: range | None, draft_length: int) -> list[Span]:
+    def spans(self, draft_length: int) -> list[Span]:
         return [sample.span for sample in self.batch]
 
     def advance(
@@ -49,7 +48,7 @@ class ScoreLane:
         self.passes += 1
         for sample, predictions in zip(self.batch, results, strict=True):
             require_finite(predictions)
-            value = sample.weight * sum(each.log_probability for each in predictions)
+            value = sample.weight * sum(each.logprob for each in predictions)
             self.values.setdefault(sample.pool, []).append(value)
             if sample.is_blind and [each.token for each in predictions] != sample.span.targets:
                 self.is_greedy = False
@@ -72,12 +71,13 @@ class ScoreLane:
 
     def _samples(self, tokens: list[int]) -> Iterator[Sample]:
         job, family, start = self.job, self.family, len(self.job.prompt)
-        if self.mask_id is None:
+        if family.method == "causal":
             rows = range(start - 1, len(tokens) - 1)
             span = Span(tokens[:-1], 0, rows, grid=Grid(1), targets=tokens[start:])
             yield Sample(span, 1.0, None, True)
             return
-        grid = family.grid(start, job.block_length) if family.attention == "block" else None
+        assert self.mask_id is not None
+        grid = family.grid(start, job.block_length) if family.method == "block_diffusion" else None
         draws = random.Random(job.seed)  # the same for each continuation, so that they compare well
         while start < len(tokens):
             stop = min(len(tokens), grid.ceiling(start + 1)) if grid else len(tokens)
@@ -101,7 +101,7 @@ class ScoreLane:
 def _maskings(
     positions: range, samples: int, draws: random.Random
 ) -> Iterator[tuple[Sequence[int], float, int | None]]:
-    """The masked positions, weight and pool of each sample. One masks them all."""
+    """Give each sample's masked positions, weight and pool. One sample masks them all."""
     size = len(positions)
     if 2**size - 1 <= samples:  # few enough to take every one
         for count in range(1, size + 1):

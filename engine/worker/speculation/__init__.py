@@ -1,1 +1,1 @@
-"""Proposers inside the worker, where they draft for all running requests at once."""
+"""Speculation drafts for all running requests at once, and decides how far ahead."""

@@ -1,4 +1,4 @@
-"""How many tokens or steps to draft: as many as acceptance suggests, unless the clock says fewer.
+"""A controller drafts as far ahead as acceptance suggests, unless the clock says less.
 
 `Slot` is SGLang's adaptive rule, with its config keys. It knows acceptance but not cost, so it
 only sets a ceiling. Below that, `AdaptiveController` takes the length that gains most per second.
@@ -25,13 +25,13 @@ _COST_SAMPLES = _RETHINK_EVERY = 8
 
 class Controller(Protocol):
     def lengths(self, max_batch: int) -> dict[int, int]:
-        """Each length that it may choose, with the largest batch for which it may."""
+        """Give each length that it may choose, with the largest batch for which it may."""
 
     def length(self, batch: int) -> int:
-        """How much each of `batch` requests should draft in the next round."""
+        """Say how much each of `batch` requests should draft in the next round."""
 
     def observe(self, batch: int, length: int, accepted: Sequence[int], seconds: float) -> None:
-        """A round in which each request gained one step and its `accepted` drafts."""
+        """Note a round in which each request gained one step and its `accepted` drafts."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Slot:
 
 
 class _Acceptance:
-    """For each place in a draft, the chance that it passes if all before it have."""
+    """This estimates the chance that each place in a draft passes, if all before it have."""
 
     def __init__(self) -> None:
         self._passed: dict[int, float] = defaultdict(float)
@@ -108,7 +108,7 @@ class _Acceptance:
             self._first = (self._passed[0] + self._first) / (self._tried[0] + 1)
 
     def gains(self, longest: int) -> list[float]:
-        """The tokens that a round is expected to gain, at each length."""
+        """Give the tokens that a round is expected to gain, at each length."""
         gains, chance, reached = [1.0], self._first, 1.0
         for place in range(longest):
             if place:  # with little evidence, a place is like the one before it
@@ -119,7 +119,7 @@ class _Acceptance:
 
 
 class _Cost:
-    """The seconds of a round, for each request in it."""
+    """This estimates the seconds of a round, for each request in it."""
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_COST_SAMPLES)

@@ -1,145 +1,155 @@
-"""Models as drafters. A request has the same slots in the drafter's pool as in the target's."""
+"""These proposers are models in the worker, each with a K/V cache of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from engine.messages import Job
+from engine.messages import Job, Progress
 from engine.params.fields import DEFAULT_BLOCK_LENGTH, Decoding
-from engine.worker.lanes import make_lane
+from engine.proposers.base import Draft, DraftRequest, Proposer
+from engine.worker.lanes import LaneFactory
 from engine.worker.lanes.base import Lane
-from engine.worker.speculation.base import Draft, Drafter, DraftRequest
-from model.dflash import DFlashRunner
-from model.families.family import Family
-from model.runner import DecoderRunner
+from engine.worker.pages import PageManager, PageTable
+from engine.worker.prefixes import common_length
+from model.kv_cache import KVCache
+from model.runtime.runner import DecoderRunner
 from model.spans import Grid, Span
 
-_MOST_ROWS = 4096  # in one pass
+_MOST_ROWS = 1024  # in one pass
+_GREEDY = Decoding()
 
 
 @dataclass
-class _Cached:
-    """What the drafter's pool holds for a request."""
+class _Context:
+    """A context is what the proposer's cache holds for one request."""
 
-    slots: range
-    count: int = 0
+    table: PageTable = field(default_factory=lambda: PageTable([]))  # as this model reads the text
     grid: Grid | None = None
-    tokens: list[int] = field(default_factory=list)  # as the drafter reads them
-    guesses: Sequence[int] = ()  # its last draft, some of which `count` may take in
+    guesses: Sequence[int] = ()  # its last draft, some of which may be cached too
 
 
-class _CachingDrafter(Drafter):
-    def __init__(self, runner: DecoderRunner) -> None:
-        self.runner = runner
-        self._cached: dict[int, _Cached] = {}
+class _Contexts:
+    def __init__(self, capacity: int) -> None:
+        self._pages, self._by_key = PageManager(capacity), dict[int, _Context]()
+
+    def claim(self, requests: Sequence[DraftRequest]) -> list[tuple[DraftRequest, _Context]]:
+        """Give each request as many pages as it has in the target, if there is room for them."""
+        claimed = []
+        for request in requests:
+            context = self._by_key.setdefault(request.key, _Context())
+            if not self._pages.reserve(context.table, len(request.pages)):
+                for key in self._by_key.keys() - {each.key for each in requests}:
+                    self.forget(key)
+            if self._pages.reserve(context.table, len(request.pages)):
+                claimed.append((request, context))
+        return claimed
 
     def forget(self, key: int) -> None:
-        self._cached.pop(key, None)
-
-    def _claim(self, wish: DraftRequest) -> _Cached:
-        """Follow the request to its present slots, and disown whoever had them."""
-        own, slots = self._cached.setdefault(wish.key, _Cached(range(0))), wish.slots
-        if own.slots != slots:
-            for other in self._cached.values():
-                overlaps = other.slots.start < slots.stop and slots.start < other.slots.stop
-                if overlaps and other is not own:
-                    other.slots, other.count = range(0), 0
-            if own.count and own.slots.start != slots.start:
-                self.runner.copy_slots(own.slots[: own.count], slots[: own.count])
-            own.slots = slots
-        return own
+        if context := self._by_key.pop(key, None):
+            self._pages.release(context.table)
 
 
-class ModelDrafter(_CachingDrafter):
-    """A diffusion model or a causal one. Each draft is a short job, run by its ordinary lane."""
+class ModelProposer(Proposer):
+    """A diffusion model or a causal one drafts as a short job, on its ordinary lane."""
 
     def __init__(
-        self,
-        runner: DecoderRunner,
-        family: Family,
-        mask_id: int | None,
-        shared_ids: frozenset[int],
-        steps: int,
+        self, runner: DecoderRunner, lanes: LaneFactory, shared_ids: frozenset[int], steps: int
     ) -> None:
-        super().__init__(runner)
-        self.family, self.mask_id, self.steps = family, mask_id, steps
+        self.runner, self.lanes, self.steps = runner, lanes, steps
         self.shared_ids, self.stand_in = shared_ids, min(shared_ids)
+        self.contexts = _Contexts(runner.cache.capacity)
 
-    def draft(self, wishes: Sequence[DraftRequest]) -> list[Draft]:
-        context = self.runner.model.architecture.context
-        fitting = [wish for wish in wishes if len(wish.tokens) + wish.length <= context]
-        lanes = [(self._lane(wish), wish.slots) for wish in fitting]
+    def forget(self, key: int) -> None:
+        self.contexts.forget(key)
+
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+        longest = self.runner.network.architecture.context
+        claimed = self.contexts.claim([r for r in requests if len(r.tokens) + r.length <= longest])
+        lanes = [self._lane(request, context) for request, context in claimed]
         drafts = self._run(lanes)
-        for wish, (lane, _) in zip(fitting, lanes, strict=True):
-            own = self._cached[wish.key]
-            own.guesses = drafts[wish.key]
-            if lane.history:
-                own.count, own.grid = lane.history.cached, lane.history.grid
-        return [Draft(drafts.get(wish.key, ())) for wish in wishes]
+        for (_, context), lane in zip(claimed, lanes, strict=True):
+            context.table.cached, context.grid = lane.cache.table.cached, lane.cache.table.grid
+            context.guesses = drafts[lane.key]
+        return [Draft(drafts.get(request.key, ())) for request in requests]
 
-    def _lane(self, wish: DraftRequest) -> Lane:
-        own = self._claim(wish)
-        news = wish.tokens[len(own.tokens) :]
-        wrong = (n for n, (a, b) in enumerate(zip(news, own.guesses, strict=False)) if a != b)
-        valid = min(own.count, len(own.tokens) + next(wrong, len(own.guesses)))
+    def _lane(self, request: DraftRequest, context: _Context) -> Lane:
+        own = context.table
+        news = request.tokens[len(own.tokens) :]
+        valid = min(own.cached, len(own.tokens) + common_length(news, context.guesses))
         own.tokens += [token if token in self.shared_ids else self.stand_in for token in news]
-        own.count = 0  # until the draft succeeds
+        own.cached = 0  # until the draft succeeds
 
-        lane = make_lane(self._job(wish, own.tokens), self.mask_id, self.family)
-        if history := lane.history:
-            history.reserved = len(wish.slots)
-            if history.grid == own.grid:
-                history.cached = history.grid.floor(min(valid, history.settled))
+        lane = self.lanes(self._job(request, own.tokens))
+        table = lane.cache.table
+        table.pages = own.pages
+        if table.grid and table.grid == context.grid:
+            table.cached = table.grid.floor(min(valid, table.settled))
         return lane
 
-    def _job(self, wish: DraftRequest, tokens: Sequence[int]) -> Job:
-        length = block = wish.length
-        if self.family.attention == "block":
-            block = self.family.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
+    def _job(self, request: DraftRequest, tokens: Sequence[int]) -> Job:
+        family, length = self.lanes.family, request.length
+        block = length
+        if family.method == "block_diffusion":
+            block = family.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
         steps = max(1, min(self.steps, length) * block // max(block, length))
-        # Under the target's own noise, a causal drafter often draws the target's own sample.
-        names = ("temperature", "top_p", "top_k", "seed") if self.mask_id is None else ()
-        sampling = {name: getattr(wish.sampling, name) for name in names}
-        return Job(
-            wish.key, tuple(tokens), Decoding(**sampling), length, length, length, block, steps
-        )
+        # Under the target's own noise, a causal model often draws the target's own sample.
+        decoding = replace(request.decoding, max_nfe=None) if family.method == "causal" else _GREEDY
+        return Job(request.key, tuple(tokens), decoding, length, length, length, block, steps)
 
-    def _run(self, lanes: Sequence[tuple[Lane, range]]) -> dict[int, list[int]]:
-        drafts: dict[int, list[int]] = {lane.key: [] for lane, _ in lanes}
-        while lanes := [(lane, slots) for lane, slots in lanes if not lane.finished]:
+    def _run(self, lanes: Sequence[Lane]) -> dict[int, list[int]]:
+        drafts: dict[int, list[int]] = {lane.key: [] for lane in lanes}
+        while lanes := [lane for lane in lanes if not lane.finished]:
             spans: list[Span] = []
-            for lane, slots in lanes:
-                spans += lane.spans(slots[: lane.cache_tokens], 0)
+            for lane in lanes:
+                spans += lane.spans(0)
                 if sum(len(span.tokens) for span in spans) >= _MOST_ROWS:
                     break
-            results = self.runner.run(spans)
-            for (lane, _), span, result in zip(lanes, spans, results, strict=False):
+            for lane, span, result in zip(lanes, spans, self.runner.run(spans), strict=False):
                 for progress in lane.advance([span], [result]):
-                    drafts[lane.key][progress.offset :] = progress.tokens  # type: ignore[union-attr]
+                    assert isinstance(progress, Progress)
+                    drafts[lane.key][progress.offset :] = progress.tokens
         return drafts
 
 
-class DFlashDrafter(_CachingDrafter):
-    """One pass over the last token and masks, which attend to the target's hidden states."""
+class DFlashProposer(Proposer):
+    """DFlash drafts in one pass over the last token and masks, which see the target's states."""
 
-    runner: DFlashRunner
+    def __init__(self, runner: DecoderRunner, target: KVCache, mask_id: int) -> None:
+        drafts = runner.network.architecture.drafts
+        assert drafts
+        self.runner, self.target, self.mask_id = runner, target, mask_id
+        self.block_size, self.contexts = drafts.block_size, _Contexts(runner.cache.capacity)
 
-    def __init__(self, runner: DFlashRunner, mask_id: int) -> None:
-        super().__init__(runner)
-        self.mask_id = mask_id
+    def forget(self, key: int) -> None:
+        self.contexts.forget(key)
 
-    def draft(self, wishes: Sequence[DraftRequest]) -> list[Draft]:
-        spans, unread = [], []
-        for wish in wishes:
-            last = len(wish.tokens) - 1
-            unread.append((wish.slots, range(self._claim(wish).count, last)))
-            # The block that it was trained on, even for a shorter draft.
-            stop = min(last + self.runner.block_size, len(wish.slots))
-            block = [wish.tokens[-1], *[self.mask_id] * (stop - last - 1)]
-            wanted = range(last + 1, stop)[: wish.length]
-            spans.append(Span(block, last, wanted, wish.slots[:stop]))
-        self.runner.read_features(unread)
-        for wish in wishes:
-            self._cached[wish.key].count = len(wish.tokens) - 1
-        return [Draft([each.token for each in result]) for result in self.runner.run(spans)]
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+        claimed, spans = self.contexts.claim(requests), {}
+        self._catch_up(claimed)
+        for request, context in claimed:
+            last = len(request.tokens) - 1
+            # The block is the one that it was trained on, even for a shorter draft.
+            stop = min(last + self.block_size, len(request.pages))
+            block = [request.tokens[-1], *[self.mask_id] * (stop - last - 1)]
+            wanted = range(last + 1, stop)[: request.length]
+            spans[request.key] = Span(block, last, wanted, context.table.pages[:stop])
+        results = dict(
+            zip(spans, self.runner.run(list(spans.values())) if spans else (), strict=True)
+        )
+        return [Draft([each.token for each in results.get(r.key, ())]) for r in requests]
+
+    def _catch_up(self, claimed: Sequence[tuple[DraftRequest, _Context]]) -> None:
+        """Cache the K/V of every committed token but the last, which the target has not run."""
+        while claimed := [(r, c) for r, c in claimed if c.table.cached < len(r.tokens) - 1]:
+            spans, sources = list[Span](), list[int]()
+            for request, context in claimed:
+                start, pages = context.table.cached, context.table.pages
+                stop = min(len(request.tokens) - 1, start + _MOST_ROWS - len(sources))
+                spans.append(Span(request.tokens[start:stop], start, (), pages[:stop], keep=True))
+                sources += request.pages[start:stop]
+                if len(sources) == _MOST_ROWS:
+                    break
+            self.runner.store_context(spans, self.target, sources)
+            for (_, context), span in zip(claimed, spans, strict=False):
+                context.table.cached = span.stop

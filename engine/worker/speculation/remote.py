@@ -1,4 +1,4 @@
-"""Drafts from another process. Whatever it does, decoding goes on."""
+"""This proposer calls another process ahead of need. Whatever that does, decoding goes on."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.errors import RemoteProposerError
+from engine.proposers.base import Draft, DraftRequest, Proposer
 from engine.proposers.remote import Call, RemoteProposer
-from engine.worker.speculation.base import Draft, Drafter, DraftRequest
 
 log = logging.getLogger("unmask.worker")
 
@@ -20,7 +20,7 @@ TRIAL_BRANCHES = 4
 
 @dataclass
 class _Lookahead:
-    """A request's next block, drafted as though all of its present one will pass."""
+    """This is a request's next block, drafted as though all of its present one will pass."""
 
     call: Call | None = None
     assumed: Sequence[int] = ()  # the present block
@@ -34,7 +34,7 @@ class _Lookahead:
         return self.branches >= TRIAL_BRANCHES and self.balance < 0
 
 
-class RemoteDrafter(Drafter):
+class PipelinedProposer(Proposer):
     def __init__(self, remote: RemoteProposer, steps: int, lookahead: bool) -> None:
         self.remote, self.steps, self.lookahead = remote, steps, lookahead
         self._ahead: dict[int, _Lookahead] = {}
@@ -57,52 +57,58 @@ class RemoteDrafter(Drafter):
         if (ahead := self._ahead.pop(key, None)) and ahead.call:
             ahead.call.future.cancel()
 
-    def draft(self, wishes: Sequence[DraftRequest]) -> list[Draft]:
-        patience, drafts = self._patience(wishes), {}
-        if not self._rest or self._has_recovered(wishes[0], patience):
-            willing = [wish for wish in wishes if wish.key not in self._refused]
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+        patience, drafts = self._patience(requests), {}
+        if not self._rest or self._has_recovered(requests[0], patience):
+            willing = [request for request in requests if request.key not in self._refused]
             drafts = self._fetch(willing, time.monotonic() + patience)
         self._left_at, self._was_drafting = time.monotonic(), True
-        return [drafts.get(wish.key, Draft()) for wish in wishes]
+        return [drafts.get(request.key, Draft()) for request in requests]
 
-    def _patience(self, wishes: Sequence[DraftRequest]) -> float:
-        """The time in which the target could decode the draft itself. A later one cannot pay."""
+    def _patience(self, requests: Sequence[DraftRequest]) -> float:
+        """Wait as long as the target would take to decode the draft. A later one cannot pay."""
         last_pass = self._time_pass()
-        worth = self._pass_seconds * (1 + max(wish.length for wish in wishes))
-        if any(wish.key not in self._ahead for wish in wishes):
+        worth = self._pass_seconds * (1 + max(request.length for request in requests))
+        if any(request.key not in self._ahead for request in requests):
             worth += last_pass  # which read a prompt, as the proposer now must
         return min(max(worth, LEAST_PATIENCE), MOST_PATIENCE)
 
     def _time_pass(self) -> float:
-        """The target's last. A wait for requests looks like one, so the estimate rises slowly."""
+        """Time the target's last pass. An idle spell looks like one, so the estimate rises slowly."""
         seconds = time.monotonic() - self._left_at
         self._pass_seconds = min(seconds, 2 * self._pass_seconds + 0.01)
         return seconds
 
-    def _fetch(self, wishes: Sequence[DraftRequest], deadline: float) -> dict[int, Draft]:
-        drafts = {wish.key: self._settle_branch(wish, deadline) for wish in wishes}
-        calls = [(w, self._call(w.tokens, w.length)) for w in wishes if not drafts[w.key].tokens]
-        for wish, call in calls:
-            drafts[wish.key] = drafts[wish.key]._replace(tokens=self._await(wish, call, deadline))
+    def _fetch(self, requests: Sequence[DraftRequest], deadline: float) -> dict[int, Draft]:
+        drafts = {request.key: self._settle_branch(request, deadline) for request in requests}
+        calls = [(w, self._call(w.tokens, w.length)) for w in requests if not drafts[w.key].tokens]
+        for request, call in calls:
+            drafts[request.key] = drafts[request.key]._replace(
+                tokens=self._await(request, call, deadline)
+            )
         # Not in a lone round of drafting, which is the controller's trial.
         is_worthwhile = self.lookahead and self._was_drafting and not self._rest
-        for wish in wishes:
-            ahead, block = self._ahead[wish.key], drafts[wish.key].tokens
+        for request in requests:
+            ahead, block = self._ahead[request.key], drafts[request.key].tokens
             if is_worthwhile and block and not ahead.is_off:
                 # One more than a block, because the target's own next token takes its first place.
-                ahead.assumed, ahead.start, ahead.size = block, len(wish.tokens), wish.length + 1
-                ahead.call = self._call([*wish.tokens, *block], ahead.size)
+                ahead.assumed, ahead.start, ahead.size = (
+                    block,
+                    len(request.tokens),
+                    request.length + 1,
+                )
+                ahead.call = self._call([*request.tokens, *block], ahead.size)
         return drafts
 
-    def _settle_branch(self, wish: DraftRequest, deadline: float) -> Draft:
-        ahead = self._ahead.setdefault(wish.key, _Lookahead())
+    def _settle_branch(self, request: DraftRequest, deadline: float) -> Draft:
+        ahead = self._ahead.setdefault(request.key, _Lookahead())
         call, ahead.call = ahead.call, None
         if not call:
             return Draft()
-        *passed, bonus = wish.tokens[ahead.start :]
+        *passed, bonus = request.tokens[ahead.start :]
         block = self._await(None, call, deadline) if passed == ahead.assumed else []
         call.future.cancel()
-        reused = block[1 : 1 + wish.length] if block[:1] == [bonus] else []
+        reused = block[1 : 1 + request.length] if block[:1] == [bonus] else []
         draft = Draft(reused, len(reused), 0 if reused else ahead.size)
         ahead.branches += 1
         ahead.balance += draft.lookahead_reused - draft.lookahead_dropped
@@ -111,25 +117,27 @@ class RemoteDrafter(Drafter):
     def _call(self, prefix: Sequence[int], size: int) -> Call:
         return Call(self.remote, prefix, size, self.steps)
 
-    def _await(self, wish: DraftRequest | None, call: Call, deadline: float) -> list[int]:
+    def _await(self, request: DraftRequest | None, call: Call, deadline: float) -> list[int]:
         try:
             return call.result(max(0.0, deadline - time.monotonic())).tokens
         except RemoteProposerError as error:
             if error.code == "INVALID_ARGUMENT":
-                if wish:
+                if request:
                     log.info("%s; that request goes on without drafts", error)
-                    self._refused.add(wish.key)
+                    self._refused.add(request.key)
             elif not self._rest:
                 log.warning("%s; decoding goes on without drafts", error)
                 self._rest, self._probe_at = FIRST_REST, time.monotonic() + FIRST_REST
             return []
 
-    def _has_recovered(self, wish: DraftRequest, patience: float) -> bool:
+    def _has_recovered(self, request: DraftRequest, patience: float) -> bool:
         """Nobody waits for a probe. It counts if it is answered in the time that a round has."""
         now = time.monotonic()
         if not self._probe:
             if now >= self._probe_at:
-                self._probe = Call(self.remote, wish.tokens, wish.length, self.steps, patience)
+                self._probe = Call(
+                    self.remote, request.tokens, request.length, self.steps, patience
+                )
             return False
         if not self._probe.future.done():
             return False

@@ -1,4 +1,4 @@
-"""The first half of a round: every running request that can use a draft gets one."""
+"""In the first half of a round, every running request that can use a draft gets one."""
 
 from __future__ import annotations
 
@@ -7,40 +7,38 @@ import logging
 import time
 from collections.abc import Iterable
 
+from engine.proposers.base import Draft, DraftRequest, Proposer
 from engine.worker.lanes.base import Lane
-from engine.worker.lanes.speculative import SpeculativeLane
-from engine.worker.speculation.base import Draft, Drafter, DraftRequest
+from engine.worker.lanes.causal import CausalLane
 
 log = logging.getLogger("unmask.worker")
 
 
-def hand_out_drafts(
-    drafter: Drafter, running: Iterable[tuple[Lane, range | None]], length: int
-) -> float:
-    """Gives the seconds that it took."""
+def hand_out_drafts(proposer: Proposer, running: Iterable[Lane], length: int) -> float:
+    """Give each lane its draft, and return the seconds that this took."""
     if not length:
-        drafter.sit_out()
+        proposer.sit_out()
         return 0.0
     began = time.perf_counter()
     asking = [
-        (lane, wish)
-        for lane, slots in running
-        if isinstance(lane, SpeculativeLane) and slots and (wish := lane.wish(slots, length))
+        (lane, request)
+        for lane in running
+        if isinstance(lane, CausalLane) and (request := lane.draft_request(length))
     ]
-    drafts = _drafts(drafter, [wish for _, wish in asking if wish.length])
+    drafts = _drafts(proposer, [request for _, request in asking if request.length])
     seconds = time.perf_counter() - began
-    for lane, wish in asking:
+    for lane, request in asking:
         draft = drafts.get(lane.key, Draft())
-        lane.receive(draft._replace(tokens=draft.tokens[: wish.length]), seconds)
+        lane.receive(draft._replace(tokens=draft.tokens[: request.length]), seconds)
     return seconds
 
 
-def _drafts(drafter: Drafter, wishes: list[DraftRequest]) -> dict[int, Draft]:
-    if not wishes:
-        drafter.sit_out()
+def _drafts(proposer: Proposer, requests: list[DraftRequest]) -> dict[int, Draft]:
+    if not requests:
+        proposer.sit_out()
         return {}
     try:
-        return {w.key: draft for w, draft in zip(wishes, drafter.draft(wishes), strict=True)}
+        return dict(zip((each.key for each in requests), proposer.propose(requests), strict=True))
     except Exception as error:  # a reply never depends on a draft
         _warn(f"{type(error).__name__}: {error}")
         return {}

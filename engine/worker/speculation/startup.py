@@ -1,4 +1,4 @@
-"""From --draft to a drafter that is known to suit the target."""
+"""This goes from --draft to a proposer that is known to suit the target."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import logging
 from dataclasses import replace
 
 from engine.errors import RemoteProposerError
-from engine.proposers.base import DEFAULT_STEPS
+from engine.proposers.base import DEFAULT_STEPS, Proposer
+from engine.proposers.ngram import NgramProposer
+from engine.worker.lanes import LaneFactory
 from engine.worker.source import Source
-from engine.worker.speculation.base import Drafter, NgramDrafter
-from engine.worker.speculation.model import DFlashDrafter, ModelDrafter
-from model.checkpoint import Checkpoint
-from model.dflash import DFlashRunner, require_match
+from engine.worker.speculation.model import DFlashProposer, ModelProposer
+from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.graphs import MOST_SPANS
-from model.runner import DecoderRunner
+from model.families.dflash import require_match
+from model.runtime.runner import DecoderRunner
 
 log = logging.getLogger("unmask.worker")
 
@@ -22,45 +22,32 @@ _REMOTE = "grpc://"
 _MISCONFIGURED = ("NOT_FOUND", "FAILED_PRECONDITION", "UNIMPLEMENTED")
 
 
-class DrafterStartup:
-    """Checks come first, weights next, and the pools last, since those take what memory is left."""
-
+class ProposerStartup:
     def __init__(self, name: str, target: Source, folder: str | None, is_restart: bool) -> None:
-        if target.family.attention != "causal":
+        if target.family.method != "causal":
             raise LoadError(
                 f"--draft needs a left-to-right --model to check the drafts, and {target.name} is "
                 f"a {target.family.name} model. To draft with it, swap the two"
             )
         self.target, self.steps = target, target.options.draft_steps or DEFAULT_STEPS
         self.source: Source | None = None
-        self.modelless: Drafter = NgramDrafter()
+        self.modelless: Proposer = NgramProposer()
         self.taps: tuple[int, ...] = ()
         if name.startswith(_REMOTE):
             self.modelless = self._connect(name.removeprefix(_REMOTE), strict=not is_restart)
         elif name != "ngram":
             self.source = self._locate(name, folder)
 
-    def load(self) -> int:
-        """Gives the bytes that it needs for each slot of the pool."""
-        if not self.source:
-            return 0
-        shape = self.source.model.architecture
-        values = shape.cache_values_per_token + len(self.taps) * shape.width
-        return values * self.source.plan.dtype.itemsize
-
-    def finish(self, runner: DecoderRunner, cache_tokens: int) -> Drafter:
+    def finish(self, target: DecoderRunner, usable: frozenset[int]) -> Proposer:
+        """`usable` has the ids that the target may give."""
         if not (source := self.source):
             return self.modelless
-        usable = self.target.usable_ids(runner.model.architecture.vocab_size)
-        shape = source.model.architecture
+        shape, cache_tokens = source.network.architecture, target.cache.capacity
         if shape.drafts and isinstance(mask := source.family.mask, int):
-            options = source.runner_options(usable - {mask}, {shape.drafts.block_size: MOST_SPANS})
-            return DFlashDrafter(DFlashRunner(source.model, runner, cache_tokens, **options), mask)
+            return DFlashProposer(source.runner(cache_tokens, usable - {mask}), target.cache, mask)
         shared = usable & source.usable_ids(shape.vocab_size)
-        own = DecoderRunner(
-            source.model, cache_tokens, **source.runner_options(shared, source.step_shapes())
-        )
-        return ModelDrafter(own, source.family, source.tokenizer.mask_id, shared, self.steps)
+        lanes = LaneFactory(source.family, source.tokenizer.mask_id)
+        return ModelProposer(source.runner(cache_tokens, shared), lanes, shared, self.steps)
 
     def _locate(self, name: str, folder: str | None) -> Source:
         target = self.target
@@ -71,18 +58,17 @@ class DrafterStartup:
             raise LoadError(str(error).replace("--model", "--draft")) from error
         if not (shape := checkpoint.family.architecture):
             raise LoadError(f"{name} is a masked LM. To draft with it, run `unmask proposer`")
-        source = replace(target, name=name, checkpoint=checkpoint)
-        if shape.drafts:  # which computes with the target's embedding, head and hidden states
+        source = replace(target, name=name, checkpoint=checkpoint, target=target)
+        if shape.drafts:
             require_match(shape, target.checkpoint.architecture)
             self.taps = shape.drafts.taps
-            source.options = replace(source.options, dtype=target.plan.dtype_name)
         else:
             _require_same_tokens(target, source)
         return source
 
-    def _connect(self, url: str, strict: bool) -> Drafter:
+    def _connect(self, url: str, strict: bool) -> Proposer:
         from engine.proposers.remote import Call, RemoteProposer  # only this needs grpcio
-        from engine.worker.speculation.remote import RemoteDrafter
+        from engine.worker.speculation.remote import PipelinedProposer
 
         address, _, model_id = url.partition("/")
         remote = RemoteProposer(address, model_id)
@@ -93,11 +79,11 @@ class DrafterStartup:
             if strict and error.code in _MISCONFIGURED:
                 raise LoadError(f"{error}. Check --draft") from error
             log.warning("%s; drafting will begin when it answers", error)
-        return RemoteDrafter(remote, self.steps, not self.target.options.no_lookahead)
+        return PipelinedProposer(remote, self.steps, not self.target.options.no_lookahead)
 
 
 def _require_same_tokens(target: Source, drafter: Source) -> None:
-    """But for the drafter's mask, which never reaches the target."""
+    """The drafter's mask may differ, since it never reaches the target."""
     mask = drafter.tokenizer.mask_id
     ours, theirs = (
         {id_: token for token, id_ in source.tokenizer.ids().items() if id_ != mask}

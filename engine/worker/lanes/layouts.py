@@ -1,0 +1,51 @@
+"""A layout says which positions make a diffusion lane's next block, and how far its canvas goes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from model.spans import Grid
+
+
+class Layout(Protocol):
+    def next_block(self, start: int) -> tuple[Sequence[int], int]:
+        """Give the positions to decode from `start` on, and the canvas's length meanwhile."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Equal blocks follow the prompt, on a canvas that is fixed or reaches `window` past each."""
+
+    size: int
+    end: int
+    window: int | None = None
+
+    def next_block(self, start: int) -> tuple[Sequence[int], int]:
+        block = range(start, min(start + self.size, self.end))
+        return block, self.end if self.window is None else min(self.end, block.stop + self.window)
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """A block is the next `size` gaps of a given text, with the tokens that lie between them."""
+
+    size: int
+    end: int
+    gaps: Sequence[int]
+
+    def next_block(self, start: int) -> tuple[Sequence[int], int]:
+        return [at for at in self.gaps if at >= start][: self.size], self.end
+
+
+@dataclass(frozen=True)
+class GridBlocks:
+    """Blocks are those of the model's attention, so the first may begin inside the prompt."""
+
+    grid: Grid
+    end: int
+
+    def next_block(self, start: int) -> tuple[Sequence[int], int]:
+        stop = min(self.grid.ceiling(start + 1), self.end)
+        return range(start, stop), stop

@@ -1,0 +1,1 @@
+"""A back end implements the operations of a pass. `base.py` has the interface."""

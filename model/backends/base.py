@@ -1,0 +1,120 @@
+"""This is all that the layers and the runner ask of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from model.batch import Batch
+from model.families.architecture import Experts
+from model.quant.weights import Weight
+from model.spans import Guide, Sampling
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Give x Wᵀ for x [rows, inputs], or add it to `residual` [rows, outputs] in place."""
+
+
+class Table(Linear, Protocol):
+    def rows(self, ids: Tensor) -> Tensor:
+        """Give those rows of W, as [ids, inputs], so that a tied head is the embedding too."""
+
+
+class Product(NamedTuple):
+    """A product is one matrix kernel. `pack` lays a weight out as that kernel reads it."""
+
+    name: str
+    pack: Callable[[Any], Linear]
+
+
+class Row(NamedTuple):
+    """A sampler needs this much to know of each row of logits."""
+
+    sampling: Sampling
+    position: int
+    step: int
+    target: int | None = None
+
+
+class Sampler(Protocol):
+    def __call__(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
+        """Consume logits [rows, vocabulary], and give float32 [rows, fields of Prediction]."""
+
+
+class Backend(Protocol):
+    """All tensors are contiguous, and on the back end's device. `qkv` is always
+    [rows, heads + 2 * kv_heads, head_size], and `cache` is one layer of the `KVCache`.
+    """
+
+    name: str
+    products: dict[str, Product]  # the one in use for each format
+
+    def candidates(self, format_: str) -> list[Product]:
+        """Give its products for weights in that format, the likeliest to win first."""
+
+    def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+        """Do as `model.quant.weights.quantize_rows`."""
+
+    def linear(self, weight: Weight) -> Linear:
+        """Repack a weight [outputs, inputs]."""
+
+    def table(self, weight: Tensor) -> Table:
+        """Repack an unquantized weight so that its rows can still be read."""
+
+    def linears(self, weight: Weight, count: int) -> Sequence[Linear]:
+        """Repack the weights of `count` experts, which are stacked by rows."""
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Give the RMS norm of x [rows, width], times `weight` [width]."""
+
+    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+        """Give silu(gate) * up, where those are the two halves of `gate_up(x)`."""
+
+    def rope(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norms: Tensor | None,
+        eps: float,
+        batch: Batch,
+        cache: Tensor,
+    ) -> None:
+        """Norm and rotate the queries and keys in place, and store the K/V that are kept.
+
+        `cos_sin` is float32 [positions, 2, rotated channels / 2]. `norms` is [2 * head_size], for
+        the queries and then the keys.
+        """
+
+    def attention(
+        self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
+    ) -> Tensor:
+        """Give the attention output [rows, heads * head_size].
+
+        With a `window`, a row sees only `window - 1` positions before its block. With
+        `only_wanted`, the other rows of the result may hold anything.
+        """
+
+    def route(
+        self, x: Tensor, router: Tensor, bias: Tensor | None, experts: Experts
+    ) -> tuple[Tensor, Tensor]:
+        """Give the float32 weights and the numbers of each row's experts, both [rows, active].
+
+        `router` is float32 [experts, width], and `bias` float32 [experts].
+        """
+
+    def experts(
+        self,
+        x: Tensor,
+        gate_up: Sequence[Linear],
+        down: Sequence[Linear],
+        weights: Tensor,
+        chosen: Tensor,
+        residual: Tensor,
+    ) -> Tensor:
+        """Add the weighted outputs of each row's experts to `residual` [rows, width], in place."""
+
+    def sampler(self, banned: Sequence[int]) -> Sampler:
+        """Give a sampler for which `banned` ids are no candidates, but count in probabilities."""

@@ -1,0 +1,138 @@
+"""The torch back end has every operation. Another back end overrides those that it does faster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model.backends.base import Backend, Linear, Product, Sampler, Table
+from model.backends.torch import products
+from model.backends.torch.attention import attention
+from model.backends.torch.sampler import TorchSampler
+from model.batch import Batch
+from model.families.architecture import Experts
+from model.quant.weights import Weight, format_of, quantize_rows
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.products = {
+            "none": Product("torch", partial(products.DenseLinear, dtype=dtype)),
+            "int8": Product("torch int8", products.Int8Linear),
+            "int4": Product("torch int4", products.Int4Linear),
+        }
+        self.plain_products = dict(self.products)
+
+    def candidates(self, format_: str) -> list[Product]:
+        on_cpu, dtype = self.device.type == "cpu", self.dtype
+        onednn_int8 = partial(products.OneDnnInt8Linear, round_rows=self.quantize_rows)
+        faster = {
+            "none": [Product("oneDNN", partial(products.OneDnnLinear, dtype=dtype))] * on_cpu,
+            "int8": [Product("oneDNN int8", onednn_int8)]
+            if on_cpu
+            else [Product("cuBLAS int8", products.CublasInt8Linear)],
+            "int4": [Product("tinygemm int4", partial(products.pack_for_tinygemm, dtype=dtype))],
+        }
+        return [*faster[format_], self.plain_products[format_]]
+
+    def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+        return quantize_rows(x, levels)
+
+    def linear(self, weight: Weight) -> Linear:
+        return self.products[format_of(weight)].pack(weight)
+
+    def table(self, weight: Tensor) -> Table:
+        return products.DenseLinear(weight, self.dtype)
+
+    def linears(self, weight: Weight, count: int) -> Sequence[Linear]:
+        outputs = weight.shape[0] // count
+        return [self.linear(weight[n * outputs : (n + 1) * outputs]) for n in range(count)]
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return _norm(x, weight, eps)
+
+    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+        gate, up = gate_up(x).chunk(2, -1)
+        return F.silu(gate) * up
+
+    def rope(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norms: Tensor | None,
+        eps: float,
+        batch: Batch,
+        cache: Tensor,
+    ) -> None:
+        kv_heads = len(cache) // 2
+        heads = qkv.shape[1] - 2 * kv_heads
+        if norms is not None:
+            queries, keys, _ = qkv.split([heads, kv_heads, kv_heads], 1)
+            for part, weight in zip((queries, keys), norms.chunk(2), strict=True):
+                part.copy_(_norm(part, weight, eps))
+        if id(cos_sin) not in batch.memo:  # float32, so the arithmetic is too
+            batch.memo[id(cos_sin)] = cos_sin.index_select(0, batch.positions)[:, None].unbind(2)
+        cos, sin = batch.memo[id(cos_sin)]
+        first, second = qkv[:, : heads + kv_heads, : 2 * cos.shape[-1]].chunk(2, -1)
+        rotated = torch.addcmul(first * cos, second, sin, value=-1)
+        second.copy_(torch.addcmul(second * cos, first, sin))
+        first.copy_(rotated)
+        if batch.keeps:
+            cache.index_copy_(1, batch.stores, qkv[:, heads:].transpose(0, 1))
+
+    def attention(
+        self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
+    ) -> Tensor:
+        return attention(qkv, batch, cache, window)
+
+    def route(
+        self, x: Tensor, router: Tensor, bias: Tensor | None, experts: Experts
+    ) -> tuple[Tensor, Tensor]:
+        logits = F.linear(x.float(), router)
+        if bias is None:
+            return logits.softmax(-1).topk(experts.active)
+        scores = logits.sigmoid()
+        # The bias and the groups decide which experts are chosen, but not their weights.
+        groups = (scores + bias).unflatten(1, (experts.groups, -1))
+        group_scores = groups.topk(2).values.sum(-1)
+        losers = group_scores.topk(experts.groups - experts.active_groups, largest=False).indices
+        groups.scatter_(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+        chosen = groups.flatten(1).topk(experts.active).indices
+        weights = scores.gather(1, chosen)
+        if experts.active > 1:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        return weights * experts.scale, chosen
+
+    def experts(
+        self,
+        x: Tensor,
+        gate_up: Sequence[Linear],
+        down: Sequence[Linear],
+        weights: Tensor,
+        chosen: Tensor,
+        residual: Tensor,
+    ) -> Tensor:
+        """Each expert runs once, on just the rows that chose it."""
+        by_expert, order = chosen.flatten().sort(stable=True)
+        numbers, counts = (t.tolist() for t in by_expert.unique_consecutive(return_counts=True))
+        inputs = zip(
+            numbers, x.index_select(0, order // chosen.shape[1]).split(counts), strict=True
+        )
+        outputs = torch.cat([down[n](self.swiglu(rows, gate_up[n])) for n, rows in inputs])
+        # Back in the rows' own order, since adding by index has no fixed order on a GPU.
+        by_row = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*chosen.shape, -1)
+        return residual.add_((by_row * weights[..., None]).sum(1))
+
+    def sampler(self, banned: Sequence[int]) -> Sampler:
+        return TorchSampler(banned, self.device)
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, eps=eps) * weight

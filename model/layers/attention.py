@@ -1,0 +1,41 @@
+"""Attention is the only layer in which rows meet, and only the rows of one span do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from model.backends.base import Backend, Linear
+from model.batch import Batch
+
+
+@dataclass(frozen=True)
+class Attention:
+    backend: Backend
+    qkv: Linear
+    out: Linear
+    cos_sin: Tensor  # [context, 2, rotated channels / 2]
+    qkv_bias: Tensor | None = None
+    qk_norms: Tensor | None = None  # [2 * head_size], for the queries and then the keys
+    eps: float = 0.0
+
+    def __call__(
+        self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, only_wanted: bool = False
+    ) -> Tensor:
+        """Add to `residual`, which like x is [rows, width]. `only_wanted` drops the other rows."""
+        qkv = self.project(x, batch, cache)
+        output = self.backend.attention(qkv, batch, cache, 0, only_wanted)
+        if only_wanted:
+            output = output.index_select(0, batch.wanted)
+            residual = residual.index_select(0, batch.wanted)
+        return self.out(output, residual)
+
+    def project(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        """Give the rotated queries, keys and values, and store the K/V that the batch keeps."""
+        qkv = self.qkv(x)
+        if self.qkv_bias is not None:
+            qkv += self.qkv_bias
+        qkv = qkv.view(x.shape[0], -1, cache.shape[2])
+        self.backend.rope(qkv, self.cos_sin, self.qk_norms, self.eps, batch, cache)
+        return qkv

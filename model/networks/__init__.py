@@ -1,0 +1,1 @@
+"""A network composes layers into one forward pass over a batch."""

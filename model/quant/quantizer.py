@@ -1,0 +1,66 @@
+"""The quantizer rounds a floating-point matrix to one of the formats."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from model.quant.weights import GROUP_SIZE, QuantizedWeight, QuantizeRows, Weight, quantize_rows
+
+# Without VNNI, x86 adds products in 16 bits, and an activation is at most 255. So the weights of
+# one sum may add up to 128: any two of these, and four in all but a rare row.
+WEIGHT_LEVELS, _MOST_IN_A_SUM = 63, 128
+
+
+def rows_at_once(inputs: int, device: torch.device) -> int:
+    """Give how many rows of a matrix may be in floating point at once."""
+    return max(1, (2**20 if device.type == "cpu" else 2**24) // inputs)
+
+
+def quantize(
+    weight: Tensor, format_: str, device: torch.device, round_rows: QuantizeRows = quantize_rows
+) -> Weight:
+    """Bring `weight` [outputs, inputs] to `device` in that format, a few rows at a time."""
+    if format_ == "none":
+        return weight.to(device)
+    # Results go straight to their place: small pieces, joined later, would fragment the heap.
+    fields: list[Tensor] = []
+    count = rows_at_once(weight.shape[1], device)
+    for first in range(0, len(weight), count):
+        rows = weight[first : first + count].to(device).float()
+        parts = _to_int8(rows, round_rows) if format_ == "int8" else _to_int4(rows)
+        fields = fields or [part.new_empty(len(weight), *part.shape[1:]) for part in parts]
+        for field, part in zip(fields, parts, strict=True):
+            field[first : first + count] = part
+    return QuantizedWeight(format_, *fields)
+
+
+def _to_int8(
+    rows: Tensor, round_rows: QuantizeRows, levels: int = WEIGHT_LEVELS
+) -> tuple[Tensor, ...]:
+    codes, scales = round_rows(rows, levels)
+    if (over := may_overflow(codes)).any():
+        codes[over], scales[over] = _to_int8(rows[over], round_rows, levels - 4)
+    return codes, scales
+
+
+def may_overflow(codes: Tensor) -> Tensor:
+    """Tell it by row. The native kernel sums inputs 0, 1, 4 and 5 of each eight, and the rest."""
+    words = codes.view(torch.int64)  # eight codes at a time, since 8B weights pass through here
+    signs = (words >> 7 & 0x0101010101010101) * 0xFF
+    over = torch.zeros_like(words)
+    positives, negatives = words & ~signs, (~words & signs) + (signs & 0x0101010101010101)
+    for sizes in (positives, negatives):
+        pairs = sizes + (sizes >> 32)
+        # Two 16-bit sums, raised so that one past the limit sets its ninth bit.
+        over |= (pairs & 0x00FF00FF) + (pairs >> 8 & 0x00FF00FF) + (255 - _MOST_IN_A_SUM) * 0x10001
+    return (over & 0x01000100).any(1)
+
+
+def _to_int4(rows: Tensor) -> tuple[Tensor, ...]:
+    groups = rows.unflatten(1, (-1, GROUP_SIZE))
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    scales = ((high - low) / 15).clamp_(min=1e-30).bfloat16()
+    offsets = (low + 8 * scales.float()).bfloat16()
+    codes = (groups - offsets).div_(scales).add_(8.5).clamp_(0, 15).to(torch.uint8).flatten(1)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0], offsets[..., 0]

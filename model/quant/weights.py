@@ -1,0 +1,98 @@
+"""These are the two quantized formats, and the arithmetic that defines them.
+
+int8 quantizes weights and activations, with one scale for each row. A few channels of a real
+model's activations are hundreds of times the rest, and would leave those no precision. So both
+sides are first rotated by the same Hadamard matrix, which spreads such a channel over its
+neighbours and leaves the product as it was. It needs no calibration data.
+
+int4 quantizes only weights, with a scale and an offset for each group of inputs.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ACTIVATION_LEVELS = 127
+GROUP_SIZE = 32
+
+# Takes rows and their largest code, and gives the rotated rows as int8 with a scale for each.
+QuantizeRows = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """A matrix [outputs, inputs] as plain data. Each field has a row for each output.
+
+    int8: `codes` is int8 [outputs, inputs] of the rotated rows, and `scales` float32 [outputs].
+    int4: `codes` is uint8 [outputs, inputs / 2], with the earlier input in the low half. `scales`
+    and `offsets` are bfloat16 [outputs, groups], and a weight is (code - 8) * scale + offset.
+    """
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+    offsets: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * (2 if self.format == "int4" else 1)
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales[0].numel()
+
+    def __getitem__(self, outputs: slice) -> QuantizedWeight:
+        return self._map(lambda field: field[outputs])
+
+    def clone(self) -> QuantizedWeight:
+        return self._map(torch.clone)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> QuantizedWeight:
+        offsets = None if self.offsets is None else change(self.offsets)
+        return QuantizedWeight(self.format, change(self.codes), change(self.scales), offsets)
+
+
+Weight = Tensor | QuantizedWeight
+
+
+def format_of(weight: Weight) -> str:
+    return weight.format if isinstance(weight, QuantizedWeight) else "none"
+
+
+def unpack_int4(codes: Tensor) -> Tensor:
+    """Give one uint8 code for each input, as [outputs, inputs]."""
+    return torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+
+
+def widen_int4(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Give the matrix [outputs, inputs] that an int4 weight stands for."""
+    assert weight.offsets is not None
+    levels = unpack_int4(weight.codes).to(dtype).sub_(8).unflatten(1, (-1, weight.group_size))
+    offsets, scales = weight.offsets.to(dtype)[..., None], weight.scales.to(dtype)[..., None]
+    return torch.addcmul(offsets, levels, scales).flatten(1)
+
+
+def hadamard_size(inputs: int) -> int:
+    return math.gcd(inputs, 512)
+
+
+@functools.cache
+def hadamard(size: int, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (matrix / math.sqrt(size)).to(device)
+
+
+def quantize_rows(x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+    """Rotate and round x [rows, inputs]. Give its int8 codes, and float32 scales [rows]."""
+    size = hadamard_size(x.shape[1])
+    rotated = (x.float().reshape(-1, size) @ hadamard(size, x.device)).view(x.shape)
+    scales = rotated.abs().amax(1).clamp_(min=1e-30) / levels
+    return rotated.div_(scales[:, None]).round_().to(torch.int8), scales

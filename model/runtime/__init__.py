@@ -1,0 +1,1 @@
+"""The runtime plans a model's memory, loads it, and runs its passes."""

@@ -1,0 +1,89 @@
+"""Masked LMs such as ModernBERT run through transformers' own classes and with no cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForMaskedLM
+from transformers.utils import logging as transformers_logging
+
+from model.backends.torch.sampler import TorchSampler
+from model.checkpoint.files import Checkpoint
+from model.errors import LoadError
+from model.runtime import hardware
+from model.runtime.runner import Runner
+from model.spans import Span
+
+_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+
+
+def load_encoder(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, report: Callable[[str], None]
+) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder, **_LOCAL)
+        with torch.device("meta"):
+            empty = AutoModelForMaskedLM.from_config(config, trust_remote_code=False)
+    except ValueError as error:
+        raise LoadError(
+            f"transformers has no class of its own for {checkpoint.config.class_name}, and a "
+            "checkpoint's code is never run. Choose another model, or upgrade transformers"
+        ) from error
+    needed, free = empty.num_parameters() * dtype.itemsize, hardware.free_bytes(device)
+    if needed > free:
+        raise LoadError(
+            f"not enough memory: the weights need {needed / 1e9:.1f} GB, but {device} has "
+            f"{free / 1e9:.1f} GB free. Free some, or try --dtype bfloat16"
+        )
+    checkpoint.download(report)
+    checkpoint.headers()
+    transformers_logging.disable_progress_bar()
+    model, outcome = AutoModelForMaskedLM.from_pretrained(
+        checkpoint.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_LOCAL
+    )
+    if missing := sorted(outcome["missing_keys"]):  # which transformers would fill at random
+        raise LoadError(
+            f"the tensor {missing[0]} is missing from {checkpoint.folder}. Download the model again"
+        )
+    return model.to(device).eval()
+
+
+def encoder_context(model: Any) -> int:
+    # RoBERTa's positions begin after its padding id.
+    skipped = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
+    return getattr(model.config, "max_position_embeddings", 512) - skipped
+
+
+class EncoderRunner(Runner):
+    def __init__(
+        self, model: Any, banned: Sequence[int] = (), heartbeat: Callable[[], None] = lambda: None
+    ) -> None:
+        sampler = TorchSampler(banned, model.device)
+        super().__init__(model.device, model.config.vocab_size, sampler, heartbeat)
+        self.model = model
+        for layers in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
+            for layer in layers:
+                layer.register_forward_hook(lambda *_: heartbeat())
+
+    def hidden(self, spans: Sequence[Span]) -> Tensor:
+        """These are logits already. Spans are padded on the right, where a mask hides them."""
+        longest, pad = max(len(span.tokens) for span in spans), self.model.config.pad_token_id or 0
+        ids = [[*span.tokens, *[pad] * (longest - len(span.tokens))] for span in spans]
+        seen = torch.arange(longest) < torch.tensor([[len(span.tokens)] for span in spans])
+        wanted = [n * longest + at for n, span in enumerate(spans) for at in span.wanted]
+
+        def select(rows: Tensor) -> Tensor:
+            return rows.flatten(0, 1)[wanted]
+
+        head = self.model.get_output_embeddings() or nn.Identity()
+        with head.register_forward_pre_hook(lambda _, inputs: select(inputs[0])):
+            logits = self.model(
+                torch.tensor(ids, device=self.device), attention_mask=seen.long().to(self.device)
+            ).logits
+        return logits if logits.ndim == 2 else select(logits)  # a few classes bypass their head
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return hidden

@@ -1,0 +1,178 @@
+"""A plan says how a checkpoint will run here, and counts its memory before any is downloaded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from model.backends.native.compiler import native_library
+from model.errors import LoadError
+from model.families.architecture import Architecture
+from model.quant.weights import GROUP_SIZE
+from model.runtime import hardware
+from model.runtime.graphs import LEAN_LIMITS, LIMITS, Limits
+from model.runtime.runner import LOGITS_AT_ONCE
+
+LEAST_ROWS, MOST_ROWS = 1024, 4096  # that a GPU has room for in one pass
+# What a GPU holds outside torch's tensors, or between them: cuBLAS's workspaces, kernels that
+# load on first use, the graphs' own records, and the allocator's gaps.
+GPU_RESERVE = 400_000_000
+_BYTES_FOR_A_LOGIT = 32  # with its noise, and its sorted copy for top_p
+_SMALL_MODEL = 20_000_000  # parameters below which 16 bits would gain nothing
+_CPU_HEADROOM = 1.05  # activations and the least cache, over the weights
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Plan:
+    architecture: Architecture
+    stored_as_bfloat16: bool
+    device: torch.device
+    dtype: torch.dtype = torch.float32  # of the activations and the K/V cache
+    quantize: str = "none"
+    kernels: str = "auto"
+    eager: bool = False
+    cache_tokens: int | None = None  # if the user has chosen
+    # On a small GPU, the embedding stays in the host's memory and the graphs are for few requests.
+    lean: bool = False
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def is_native(self) -> bool:
+        wanted = self.kernels == "native" or (self.kernels == "auto" and not self.eager)
+        suits = self.device.type == "cpu" and self.dtype == torch.float32
+        return wanted and suits and native_library() is not None
+
+    @property
+    def head_format(self) -> str:
+        """int4 leaves the head in int8, because its errors would go straight into the logits."""
+        return "int8" if self.quantize == "int4" else self.quantize
+
+    @property
+    def shares_embedding(self) -> bool:
+        return self.architecture.tied and self.quantize == "none"
+
+    @property
+    def graph_limits(self) -> Limits | None:
+        # A routed MLP asks the host which experts to run, which a graph cannot.
+        if self.device.type != "cuda" or self.eager or self.architecture.experts:
+            return None
+        return LEAN_LIMITS if self.lean else LIMITS
+
+    @property
+    def weight_bytes(self) -> int:
+        """The weights take this much of the device's memory."""
+        shape, sizes, itemsize = self.architecture, self.architecture.sizes, self.dtype.itemsize
+        stored = min(2 if self.stored_as_bfloat16 else 4, itemsize)
+        by_format = {
+            "none": stored if self.is_native else itemsize,
+            "int8": 1 + 8 / shape.width,
+            "int4": 1 / 2 + 4 / GROUP_SIZE,
+        }
+        table = sizes["embedding"]
+        return int(
+            (sizes["matrix"] + sizes["experts"]) * by_format[self.quantize]
+            + table * by_format[self.head_format]
+            + (0 if self.lean or self.shares_embedding else table * stored)
+            + 4 * (sizes["vector"] + sizes["router"] + shape.context * shape.rope.size)
+        )
+
+    @property
+    def token_bytes(self) -> int:
+        return self.architecture.cache_values_per_token * self.dtype.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        """This bounds a pass's memory for each row. int8's sums are kept in 32 bits."""
+        itemsize = self.dtype.itemsize + (4 if self.quantize == "int8" else 1)
+        return self.architecture.activations_per_token * itemsize
+
+    @property
+    def graph_bytes(self) -> int:
+        """The graphs keep the memory of their largest pass, and each one keeps its output."""
+        if not (limits := self.graph_limits):
+            return 0
+        gathered = limits.keys * self.token_bytes // self.architecture.layers
+        return 2 * limits.rows * self.row_bytes + gathered
+
+    @property
+    def needed_bytes(self) -> int:
+        """This is the least memory in which the plan can serve."""
+        if self.device.type != "cuda":
+            cache = (self.cache_tokens or 0) * self.token_bytes
+            return int(_CPU_HEADROOM * self.weight_bytes + cache)
+        tokens = self.cache_tokens or LEAST_ROWS
+        rows = min(max(tokens, LEAST_ROWS), MOST_ROWS)
+        one_pass = rows * self.row_bytes + LOGITS_AT_ONCE * _BYTES_FOR_A_LOGIT
+        fixed = self.weight_bytes + GPU_RESERVE + self.graph_bytes
+        return fixed + one_pass + tokens * self.token_bytes
+
+
+def make_plan(source: str, wanted: Plan, dtype: str = "auto", taken: int = 0) -> Plan:
+    """Give the fastest form of `wanted` that fits beside `taken` bytes of another model.
+
+    If none does, the error gives a command that would.
+    """
+    _check_options(source, wanted, dtype)
+
+    def fitting(plan: Plan, dtype: str) -> Plan | None:
+        free = hardware.free_bytes(plan.device) - taken
+        return next((each for each in _forms(plan, dtype, free) if each.needed_bytes <= free), None)
+
+    if plan := fitting(wanted, dtype):
+        return plan
+    plain = replace(wanted, cache_tokens=None, kernels="auto")
+    ways_out = (
+        f"--model {source} --device {device}" + f" --quantize {how}" * (how != "none")
+        for device in (wanted.device, _CPU)
+        for how in dict.fromkeys((wanted.quantize, "none", "int8", "int4"))
+        if fitting(replace(plain, device=device, quantize=how), "auto")
+    )
+    least = _forms(wanted, dtype, free=0)[-1]
+    how = least.dtype_name if least.quantize == "none" else least.quantize
+    how += f" with --cache-tokens {least.cache_tokens}" * bool(least.cache_tokens)
+    raise LoadError(
+        f"not enough memory: {source} needs {(least.needed_bytes + taken) / 1e9:.1f} GB in {how}, "
+        f"but {least.device} has {hardware.free_bytes(least.device) / 1e9:.1f} GB free. "
+        f"Free some, or run: unmask serve {next(ways_out, '--model demo')}"
+    )
+
+
+def _check_options(source: str, plan: Plan, dtype: str) -> None:
+    shape = plan.architecture
+    widths = [shape.width, shape.heads * shape.head_size, *shape.mlp_widths]
+    if plan.quantize != "none" and any(width % GROUP_SIZE for width in widths):
+        raise LoadError(
+            f"--quantize needs layers whose widths divide by {GROUP_SIZE}, and {source} has "
+            f"{widths}. Leave it out"
+        )
+    if plan.kernels == "native" and (plan.device.type != "cpu" or dtype not in ("auto", "float32")):
+        raise LoadError(
+            "--kernels native computes in float32 on the CPU. "
+            "Add --device cpu --dtype float32, or leave it out"
+        )
+
+
+def _forms(plan: Plan, dtype: str, free: int) -> list[Plan]:
+    """Give the plans that these options allow, the fastest first."""
+    dtypes = _dtypes(plan) if dtype == "auto" else [getattr(torch, dtype)]
+    forms = [replace(plan, dtype=each) for each in dtypes]
+    if plan.device.type != "cuda":
+        return forms
+    # A GPU that cannot cache one long request gains more from the room than from the speed.
+    roomy = replace(forms[0], cache_tokens=plan.cache_tokens or MOST_ROWS)
+    return forms if roomy.needed_bytes <= free else [replace(forms[0], lean=True)]
+
+
+def _dtypes(plan: Plan) -> list[torch.dtype]:
+    is_small = plan.architecture.sizes.total() < _SMALL_MODEL
+    fast_bfloat16 = hardware.has_fast_bfloat16(plan.device)
+    if plan.device.type != "cpu" and not is_small:
+        return [torch.bfloat16 if fast_bfloat16 else torch.float16]
+    if is_small or plan.quantize != "none" or plan.kernels == "native":
+        return [torch.float32]
+    return [torch.bfloat16] if fast_bfloat16 else [torch.float32, torch.bfloat16]

@@ -12,6 +12,7 @@ from flask import Flask
 
 from api.http import errors, guards
 from api.http.disconnects import DisconnectWatcher
+from api.http.groups import Groups
 from api.http.metrics import Metrics
 from api.http.routes import native, openai, playground
 from api.http.state import State
@@ -25,7 +26,9 @@ def build_app(engine: Engine, options: ServerOptions) -> Flask:
     app = Flask("unmask", root_path=os.path.dirname(__file__), static_folder=None)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
-    app.extensions["unmask"] = State(engine, options, Metrics(engine), DisconnectWatcher())
+    app.extensions["unmask"] = State(
+        engine, options, Metrics(engine), DisconnectWatcher(), Groups(engine)
+    )
     app.before_request(guards.check_request)
     app.after_request(guards.add_headers)
     app.register_error_handler(Exception, errors.respond)

@@ -1,4 +1,4 @@
-"""Ties engine requests to one HTTP request, so that they never outlive it."""
+"""An exchange ties engine requests to one HTTP request, so that they never outlive it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from flask import request as http_request
 
 from api.http import errors
 from api.http.state import state_of
-from engine import EngineError, Request
+from engine import EngineError
 from engine.frontend.requests.replies import Event
 from engine.frontend.requests.request import merged_events
 
@@ -21,21 +21,26 @@ Json = dict[str, Any]
 
 
 class Exchange:
-    """Submits all of its requests or none."""
+    """An exchange submits one engine request for each choice, or none if any is refused."""
 
-    def __init__(self, submissions: Iterable[tuple[str | None, Any]]) -> None:
+    def __init__(self, request_id: str | None, choices: Iterable[Any]) -> None:
         self._state = state_of()
         self._connection = http_request.environ.get("gunicorn.socket")
-        self.requests: list[Request] = []
+        group = self._group = self._state.groups.open(request_id)
+        self.requests = group.requests
         try:
-            for request_id, params in submissions:
-                self.requests.append(self._state.engine.submit_request(request_id, params))
+            for index, params in enumerate(choices):
+                name = f"{self.requests[0].id[:120]}.{index}" if index else request_id
+                self.requests.append(self._state.engine.submit_request(name, params))
         except Exception:
-            self._cancel()
+            self._release()
             raise
+        group.is_admitting = False
+        if group.is_cancelled:  # the abort came before the last choice was admitted
+            group.cancel()
         http_request.environ["unmask.admitted"] = True
         if self._connection:
-            self._state.disconnects.watch(self._connection, self._cancel)
+            self._state.disconnects.watch(self._connection, group.cancel)
 
     def results(self) -> list[Any]:
         try:
@@ -48,7 +53,7 @@ class Exchange:
         format_event: Callable[[int, Event], Iterable[Json]],
         format_error: Callable[[Json], Json],
     ) -> Response:
-        """Server-sent events. `format_event` gets each event with its request's index."""
+        """Answer with server-sent events. `format_event` also gets each event's choice index."""
 
         def lines() -> Iterator[str]:
             yield ""  # sends the headers, whose id lets the client abort while it waits
@@ -64,14 +69,15 @@ class Exchange:
         response.call_on_close(self._close)
         return response
 
-    def _cancel(self) -> None:
-        for request in self.requests:
-            request.cancel()
+    def _release(self) -> None:
+        self._group.cancel()
+        self._group.is_admitting = False
+        self._state.groups.close(self._group)
 
     def _close(self) -> None:
         if self._connection:
             self._state.disconnects.forget(self._connection)
-        self._cancel()
+        self._release()
         for request in self.requests:
             self._state.metrics.observe(request)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from flask import Flask, current_app
 
 from api.http.disconnects import DisconnectWatcher
+from api.http.groups import Groups
 from api.http.metrics import Metrics
 from api.settings import ServerOptions
 from engine.frontend.base import Engine
@@ -18,6 +19,7 @@ class State:
     options: ServerOptions
     metrics: Metrics
     disconnects: DisconnectWatcher
+    groups: Groups
 
 
 def state_of(app: Flask = current_app) -> State:

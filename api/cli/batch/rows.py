@@ -1,4 +1,4 @@
-"""A row of the input, and the requests that it stands for."""
+"""A row of the batch's input becomes a task, which holds the engine requests for that row."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from api.http.routes import openai_requests
 from engine import InvalidRequest, Reply, SamplingParams
 from engine.params.fields import check_fields
 from engine.params.kinds import OBJECT, refuse
@@ -30,24 +29,25 @@ class Row:
 
     @property
     def digest(self) -> str:
-        """Part of the output's format: a resumed run must compute the same."""
+        """The digest is part of the output's format, so every release must compute the same."""
         return hashlib.sha256(json.dumps(self.fields, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Task:
-    """Raises `InvalidRequest` for a bad row."""
+    """A task holds one request for each choice of a row. A bad row raises `InvalidRequest`."""
 
     def __init__(self, row: Row, number: int, base_seed: int) -> None:
         if row.error:
             raise row.error
         fields = {name: value for name, value in row.fields.items() if name not in LABELS}
-        self._call = None
-        if "body" in fields:
+        self._openai = None
+        if "body" in fields:  # a line of an OpenAI batch file, the only kind that needs pydantic
+            from api.http.protocols.openai_requests import ChatRequest, CompletionRequest
+
             body = OBJECT.check("body", fields["body"])
-            self._call = openai_requests.parse(
-                _seeded(body, number, base_seed), chat=_is_chat(fields.get("url"), body)
-            )
-            choices, name = self._call.choices, self._call.request_id
+            model = ChatRequest if _is_chat(fields.get("url"), body) else CompletionRequest
+            self._openai = model.parse(_seeded(body, number, base_seed))
+            choices, name = self._openai.choices(), self._openai.request_id
         else:
             choices = [SamplingParams(**check_fields(_seeded(fields, number, base_seed)))]
             name = choices[0].request_id
@@ -63,14 +63,12 @@ class Task:
         return answers[0] | ({"choices": answers} if answers[1:] else {})
 
     def _text(self, index: int, reply: Reply) -> str:
-        if not self._call:
-            return reply.text
-        echoed = str(self.choices[index].prompt) if self._call.echo else ""
-        return echoed + self._call.answer(reply)
+        echoed = self._openai.echoed(index) if self._openai else ""
+        return echoed + (reply.fills[0] if self._openai and reply.fills else reply.text)
 
 
 def _seeded(fields: Json, number: int, base_seed: int) -> Json:
-    """A seed that is the same in every run, and differs between rows with one prompt."""
+    """Add a seed that is the same in every run, and differs between rows with one prompt."""
     if fields.get("seed") is not None:
         return fields
     digest = hashlib.sha256(f"{base_seed}:{number}".encode()).digest()

@@ -8,7 +8,6 @@ from werkzeug.exceptions import NotFound
 
 from api.http.bodies import read_object
 from api.http.exchange import Exchange
-from api.http.routes import openapi
 from api.http.state import state_of
 from engine import InvalidRequest, SamplingParams, ScoreParams
 from engine.params.fields import SCORE_FIELDS, check_fields
@@ -31,14 +30,15 @@ def infill() -> Response:
 
 @routes.post("/score")
 def score() -> Response:
-    exchange = Exchange([(None, ScoreParams(**check_fields(read_object(), SCORE_FIELDS)))])
+    params = ScoreParams(**check_fields(read_object(), SCORE_FIELDS))
+    exchange = Exchange(params.request_id, [params])
     response = jsonify(exchange.results()[0])
     response.headers["X-Request-Id"] = exchange.requests[0].id
     return response
 
 
 def _answer(params: SamplingParams) -> Response:
-    exchange = Exchange([(None, params)])
+    exchange = Exchange(params.request_id, [params])
     request_id = exchange.requests[0].id
     if params.stream:
         response = exchange.stream(
@@ -53,7 +53,7 @@ def _answer(params: SamplingParams) -> Response:
 
 @routes.get("/requests/<request_id>")
 def request_status(request_id: str) -> Response:
-    status = state_of().engine.request_status(request_id)
+    status = state_of().groups.status(request_id)
     if status is None:
         raise NotFound("no request with this id is under way, or has ended lately")
     return jsonify(status)
@@ -61,7 +61,7 @@ def request_status(request_id: str) -> Response:
 
 @routes.delete("/requests/<request_id>")
 def abort_request(request_id: str) -> Response:
-    state_of().engine.cancel_request(request_id)
+    state_of().groups.cancel(request_id)
     return request_status(request_id)
 
 
@@ -78,7 +78,9 @@ def metrics() -> Response:
 
 @routes.get("/openapi.json")
 def schema() -> Response:
-    return jsonify(openapi.document())
+    from api.http.openapi import document  # on first use, since it imports pydantic
+
+    return jsonify(document())
 
 
 @routes.after_app_request

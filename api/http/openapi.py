@@ -1,13 +1,18 @@
-"""The OpenAPI document. Every request field in it comes from the engine's table of them."""
+"""The OpenAPI document is built from the engine's table of fields and the protocols' models."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, get_type_hints
 
-from api.http.routes.openai_requests import MAX_CHOICES, OWN_FIELDS, SHARED_FIELDS
+from pydantic import BaseModel, TypeAdapter
+
+from api.http.protocols.conversation import ToolCall
+from api.http.protocols.openai_requests import ChatRequest, CompletionRequest
+from engine import Reply, Score, Scores
 from engine.messages import Round
 from engine.params.fields import DECODING_FIELDS, FIELDS, REQUEST_ID, SCORE_FIELDS
 
@@ -50,14 +55,18 @@ def _completion(**content: Schema) -> Schema:
     )
 
 
-def _openai_body(name: str, schema: Schema, example: Any) -> Schema:
-    own = {name: _nullable(kind.schema) for name, kind in OWN_FIELDS.items()}
-    return {
-        "type": "object",
-        "properties": {name: schema} | _fields(SHARED_FIELDS) | own,
-        "required": [name],
-        "examples": [{name: example}],
-    }
+def _dataclass(declared: type, **narrower: Schema) -> Schema:
+    """Describe a dataclass by its annotations, except for the fields that are in `narrower`."""
+    hints = get_type_hints(declared)
+    names = [field.name for field in dataclasses.fields(declared)]
+    return _object(**{n: narrower.get(n) or TypeAdapter(hints[n]).json_schema() for n in names})
+
+
+def _body(model: type[BaseModel], components: Schema, **example: Any) -> Schema:
+    """Describe a protocol's request, and add the models that it refers to to `components`."""
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    components |= schema.pop("$defs")
+    return schema | {"examples": [example]}
 
 
 _USAGE = _object(prompt_tokens=_INTEGER, completion_tokens=_INTEGER, total_tokens=_INTEGER)
@@ -65,22 +74,8 @@ _ERROR = _object(
     error=_object(message=_STRING, type=_STRING, param=_nullable(_STRING), code=_STRING)
 )
 _MODEL = _object(id=_STRING, object=_STRING, created=_INTEGER, owned_by=_STRING)
-_STATUS = _object(
-    id=_STRING,
-    status={
-        "enum": [
-            "waiting",
-            "running",
-            "completed",
-            "cancelled",
-            "failed",
-            "prefill",
-            "drafting",
-            "verifying",
-        ]
-    },
-    nfe=_INTEGER,
-)
+_STATUSES = "waiting running completed cancelled failed prefill drafting verifying"
+_STATUS = _object(id=_STRING, status={"enum": _STATUSES.split()}, nfe=_INTEGER)
 _HEALTH = _object(
     status={"enum": ["ok", "loading", "restarting", "failed", "stopped"]},
     model_loaded={"type": "boolean"},
@@ -91,33 +86,23 @@ _HEALTH = _object(
     chat_template=_nullable(_BOOLEAN),
     defaults=_nullable({"type": "object"}),
 )
-_REPLY = _object(
-    **dict.fromkeys(("id", "model", "text", "full_text"), _STRING),
-    **dict.fromkeys(("token_ids", "full_token_ids"), _array(_INTEGER)),
-    nfe=_INTEGER,
-    cached_tokens=_INTEGER,
+_HEALTH["properties"]["memory"] = _nullable(_object(weights_bytes=_INTEGER, cache_bytes=_INTEGER))
+_TOKEN = _object(text=_nullable(_STRING), confidence=_nullable(_NUMBER), step=_nullable(_INTEGER))
+_ROUNDS = dict.fromkeys(("rounds", *Round._fields), _NUMBER)
+_REPLY = _dataclass(
+    Reply,
     finish_reason={"enum": ["stop", "length", "abort"]},
     usage=_USAGE,
     timings=_object(queue_s=_NUMBER, generate_s=_NUMBER, tokens_per_second=_NUMBER),
     params=_object(**_fields(DECODING_FIELDS)),
-    fills=_nullable(_array(_STRING)),
-    tokens=_nullable(
-        _array(
-            _object(
-                text=_nullable(_STRING), confidence=_nullable(_NUMBER), step=_nullable(_INTEGER)
-            )
-        )
-    ),
-    speculation=_nullable(
-        _object(
-            **dict.fromkeys(("rounds", *Round._fields), _NUMBER), accepted_lengths=_array(_INTEGER)
-        )
-    ),
+    tokens=_nullable(_array(_TOKEN)),
+    speculation=_nullable(_object(**_ROUNDS, accepted_lengths=_array(_INTEGER))),
 )
-_SCORE = _object(
-    log_likelihood=_NUMBER, standard_error=_nullable(_NUMBER), is_greedy=_BOOLEAN, tokens=_INTEGER
+_SCORES = _dataclass(Scores, scores=_array(_dataclass(Score)), usage=_USAGE)
+_MESSAGE = _object(role=_STRING, content=_nullable(_STRING))
+_MESSAGE["properties"]["tool_calls"] = _array(
+    _object(id=_STRING, type=_STRING, function=_dataclass(ToolCall))
 )
-_SCORES = _object(id=_STRING, model=_STRING, scores=_array(_SCORE), nfe=_INTEGER, usage=_USAGE)
 
 
 def _json(schema: Schema) -> Schema:
@@ -165,9 +150,11 @@ def document() -> Schema:
         "additionalProperties": False,
         "examples": [{"prompt": "Sort: zero apple", "continuations": ["apple zero", "zero apple"]}],
     }
-    prompts = {"anyOf": [prompt, _array(prompt) | {"minItems": 1, "maxItems": MAX_CHOICES}]}
+    components = {"Error": _ERROR}
     completions = _generation(
-        "Continue a text", _openai_body("prompt", prompts, question), _completion(text=_STRING)
+        "Continue a text",
+        _body(CompletionRequest, components, prompt=question),
+        _completion(text=_STRING),
     )
     health = _operation("Whether the model is serving", _json(_HEALTH), security=[])
     health["responses"]["503"] = {"description": "Why it is not", "content": _json(_HEALTH)}
@@ -177,8 +164,8 @@ def document() -> Schema:
         "/score": _generation("The log-likelihood of continuations", score, _SCORES),
         "/v1/chat/completions": _generation(
             "Answer a chat",
-            _openai_body("messages", messages, [{"role": "user", "content": question}]),
-            _completion(message=_object(role=_STRING, content=_nullable(_STRING))),
+            _body(ChatRequest, components, messages=[{"role": "user", "content": question}]),
+            _completion(message=_MESSAGE),
         ),
         "/v1/completions": completions,
         "/completions": completions,
@@ -204,7 +191,7 @@ def document() -> Schema:
         "paths": paths,
         "security": [{}, {"apiKey": []}],
         "components": {
-            "schemas": {"Error": _ERROR},
+            "schemas": components,
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
-from benchmarks.harness import Server
+from benchmarks.harness import Server, post
 
 TARGET = Path(__file__).parents[1] / "docs" / "playground.webp"
 
@@ -71,7 +71,7 @@ def main() -> None:
     if chromium is None:
         sys.exit("put chromium on PATH, or its path in CHROMIUM")
     with Server("serve", "--model", "demo") as server, sync_playwright() as playwright:
-        server.post({"prompt": "Hello"})  # the first request is slower than the rest
+        post(server, {"prompt": "Hello"})  # the first request is slower than the rest
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": 1080, "height": 616}, device_scale_factor=1.5)
         page.clock.install(time=0)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.harness import Client, Json, Server
+from benchmarks.harness import Client, Json, Server, post
 from model.demo import tasks
 
 REQUESTS, CLIENTS, BLOWS = 2000, 32, 10
@@ -86,8 +86,8 @@ def attempt(server: Server, number: int, body: Json, expected: str) -> str:
 def main() -> None:
     bodies, seen = catalogue(), set()
     flags = ("--model", "demo", "--dtype", "float32", "--stall-timeout", 3, "--max-batch", 16)
-    with Server(*flags, log_level="critical") as server, ThreadPoolExecutor(CLIENTS) as pool:
-        solo = [server.post(body)["text"] for body in bodies]
+    with Server(*flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        solo = [post(server, body)["text"] for body in bodies]
         picks = random.Random(1).choices(range(len(bodies)), k=REQUESTS)
         futures = [pool.submit(attempt, server, n, bodies[k], solo[k]) for n, k in enumerate(picks)]
         for blow in range(BLOWS):
@@ -95,14 +95,22 @@ def main() -> None:
             seen |= set(psutil.Process(server.process.pid).children(recursive=True))
             server.worker().send_signal(signal.SIGSTOP if blow % 2 else signal.SIGKILL)
             deadline = time.monotonic() + PATIENCE_SECONDS
-            while server.metric("worker_restarts_total") <= blow and time.monotonic() < deadline:
+            while (
+                server.metric("unmask_worker_restarts_total") <= blow
+                and time.monotonic() < deadline
+            ):
                 time.sleep(0.1)
         verdicts = Counter(future.result() for future in futures)
         time.sleep(1)
         seen |= set(psutil.Process(server.process.pid).children(recursive=True))
-        restarts = server.metric("worker_restarts_total")
-        unfinished = server.metric("requests_running") + server.metric("requests_waiting")
-    strays = [p for p in psutil.wait_procs(seen, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+        restarts = server.metric("unmask_worker_restarts_total")
+        unfinished = server.metric("unmask_requests_running") + server.metric(
+            "unmask_requests_waiting"
+        )
+        # Only the parent is told to stop, since the harness would kill any strays with it.
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
+        strays = [p for p in psutil.wait_procs(seen, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
     print(
         f"{dict(verdicts)}; {restarts:.0f} restarts, {unfinished:.0f} unfinished, "
         f"{len(strays)} stray processes"

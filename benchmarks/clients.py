@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, workload
+from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, post, workload
 from model.demo import tasks
 
 
@@ -31,20 +31,23 @@ def main() -> None:
 
     flags = ("--model", model, *FLOAT32, "--self-speculation")
     with Server(*flags, "off") as off, Server(*flags, "auto") as auto:
-        solo = [off.post(body)["token_ids"] for body in bodies]
+        solo = [post(off, body)["token_ids"] for body in bodies]
         batches: dict[str, float] = {}
         differing = 0
 
         def serve(name: str, server: Server, clients: int) -> None:
             nonlocal differing
-            before = server.metric("batch_size_sum"), server.metric("batch_size_count")
+            before = (
+                server.metric("unmask_batch_size_sum"),
+                server.metric("unmask_batch_size_count"),
+            )
             with ThreadPoolExecutor(clients) as pool:
                 replies: list[Json] = list(
-                    pool.map(server.post, [bodies[n] for n in loads[clients]])
+                    pool.map(partial(post, server), [bodies[n] for n in loads[clients]])
                 )
             differing += sum(r["token_ids"] != ids for r, ids in zip(replies, solo, strict=False))
-            passes = server.metric("batch_size_count") - before[1]
-            batches[name] = (server.metric("batch_size_sum") - before[0]) / passes
+            passes = server.metric("unmask_batch_size_count") - before[1]
+            batches[name] = (server.metric("unmask_batch_size_sum") - before[0]) / passes
 
         cases = {
             f"{mode}, {n} clients": (s, n)

@@ -14,9 +14,10 @@ from functools import partial
 from typing import Any
 
 from benchmarks.checkpoints import SMOL, smol_llada
-from benchmarks.harness import FLOAT32, UNMASK, Json, Server, interleaved, machine
+from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, post
 from benchmarks.prompts import OPEN_ENDED, QUOTING
 from model.demo import tasks
+from tests.support.server import RUN
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -43,7 +44,9 @@ def servers(model: str, drafts: Mapping[str, Sequence[object]]) -> Iterator[dict
         flags = {"none": [], **{name: ["--draft", *rest] for name, rest in drafts.items()}}
         asks: dict[str, Ask] = {}
         for name, own in flags.items():
-            asks[name] = stack.enter_context(Server("--model", model, *FLOAT32, *own)).post
+            asks[name] = partial(
+                post, stack.enter_context(Server("--model", model, *FLOAT32, *own))
+            )
             asks[name]({"prompt": "Hello", "max_tokens": 2})
         yield asks
 
@@ -51,7 +54,7 @@ def servers(model: str, drafts: Mapping[str, Sequence[object]]) -> Iterator[dict
 @contextmanager
 def proposer(source: str) -> Iterator[str]:
     command = [
-        *UNMASK,
+        *RUN,
         "proposer",
         "--model",
         source,

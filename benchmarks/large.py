@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from benchmarks.checkpoints import random_8b
-from benchmarks.harness import Server, machine, peak_bytes, workload
+from benchmarks.harness import Server, machine, peak_bytes, post, workload
 
 if __name__ == "__main__":
     folder = random_8b()
@@ -22,8 +22,8 @@ if __name__ == "__main__":
             "--timeout",
             3600,
         )
-        with Server("--model", folder, *flags) as server:
-            reply = server.post(workload() | {"max_tokens": 32, "steps": 32, "ignore_eos": True})
+        with Server("--model", folder, *flags, load_seconds=3600) as server:
+            reply = post(server, workload() | {"max_tokens": 32, "steps": 32, "ignore_eos": True})
             health, peak = server.health(), peak_bytes(server.worker().pid)
             print(
                 f"quantize {quantize} ({health['dtype']}, {health['kernels']} kernels): ready in "

@@ -6,9 +6,9 @@ from benchmarks.harness import Client, Server, interleaved, machine
 
 if __name__ == "__main__":
     print(machine())
-    with Server("--mock", log_level="info") as server, Client(server.port) as client:
+    with Server("--mock") as server, Client(server.port) as client:
         seconds = interleaved({"request": lambda: client.post({"prompt": "Hello"})}, 3000)
-        decoding = server.metric("forward_seconds_total") / 3000
+        decoding = server.metric("unmask_forward_seconds_total") / 3000
         print(
             f"ready in {server.start_seconds:.2f} s; median request "
             f"{1000 * seconds['request']:.2f} ms; mean decoding {1000 * decoding:.2f} ms"

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from benchmarks.checkpoints import SMOL
-from benchmarks.harness import FLOAT32, Server, interleaved, machine
+from benchmarks.harness import FLOAT32, Server, interleaved, machine, post
 from benchmarks.prompts import OPEN_ENDED, TOPICS
 
 BERT = "answerdotai/ModernBERT-base"
@@ -46,10 +46,10 @@ def causal() -> None:
 
     def ours(prompt: str) -> None:
         replies["unmask"].append(
-            server.post({"prompt": prompt, "max_tokens": 64})["full_token_ids"]
+            post(server, {"prompt": prompt, "max_tokens": 64})["full_token_ids"]
         )
 
-    with Server("--model", SMOL, *FLOAT32) as server:
+    with Server("--model", SMOL, *FLOAT32, load_seconds=3600) as server:
         times = [
             interleaved(
                 {"transformers": partial(theirs, prompt), "unmask": partial(ours, prompt)}, 1
@@ -78,7 +78,7 @@ def masked() -> None:
         ),
     ]
     same = 0
-    with Server("--model", BERT, *FLOAT32) as server:
+    with Server("--model", BERT, *FLOAT32, load_seconds=3600) as server:
         for opening in openings:
             ids = tokenizer(opening)["input_ids"][:-1]
             logits = model(torch.tensor([ids + [tokenizer.mask_token_id] * 4])).logits[0, -4:]
@@ -89,14 +89,14 @@ def masked() -> None:
                 "steps": 1,
                 "ignore_eos": True,
             }
-            reply = server.post(body)
+            reply = post(server, body)
             same += sum(
                 a == b for a, b in zip(reply["token_ids"], logits.argmax(-1).tolist(), strict=True)
             )
             if opening is openings[0]:
                 print(f"{opening!r} -> {reply['full_text']!r}")
         for parts in GAPPED:
-            print(f"{parts} -> {server.post({'parts': parts}, '/infill')['text']!r}")
+            print(f"{parts} -> {post(server, {'parts': parts}, '/infill')['text']!r}")
     print(f"{BERT}: {same} of {4 * len(openings)} predictions at masks are equal")
 
 

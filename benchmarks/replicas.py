@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Server, interleaved, machine, workload
+from benchmarks.harness import FLOAT32, Server, interleaved, machine, post, workload
 from tests.support.cluster import two_nodes
 
 # Sampled, since this model's greedy reply is one token, repeated.
@@ -25,7 +25,7 @@ def main() -> None:
     def serve(name: str, server: Server) -> None:
         with ThreadPoolExecutor(8) as pool:
             replies.setdefault(name, []).append(
-                [r["token_ids"] for r in pool.map(server.post, BODIES)]
+                [r["token_ids"] for r in pool.map(partial(post, server), BODIES)]
             )
 
     with Server(*flags) as single:

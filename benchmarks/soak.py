@@ -34,7 +34,7 @@ def send(port: int, number: int) -> int | str:
 
 
 if __name__ == "__main__":
-    with Server("--model", "demo", log_level="info") as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with Server("--model", "demo") as server, ThreadPoolExecutor(CLIENTS) as pool:
         worker, statuses = server.worker(), Counter[int | str]()
         for done in range(0, ROUNDS * REQUESTS, REQUESTS):
             statuses.update(pool.map(partial(send, server.port), range(done, done + REQUESTS)))

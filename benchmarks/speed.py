@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Server, interleaved, machine, workload
+from benchmarks.harness import FLOAT32, Server, interleaved, machine, post, workload
 from model.baseline import Baseline
 
 SETTINGS = {
@@ -35,13 +35,13 @@ def main() -> None:
         tokens["baseline"] = baseline.generate(**request)[0]
 
     def run_ours(name: str, server: Server) -> None:
-        tokens[name] = server.post(request | {"ignore_eos": True})["token_ids"]
+        tokens[name] = post(server, request | {"ignore_eos": True})["token_ids"]
 
     runs: dict[str, Callable[[], None]] = {"baseline": run_baseline}
     with ExitStack() as servers:
         for name, flags in SETTINGS.items():
             server = servers.enter_context(Server("--model", folder, *FLOAT32, *flags))
-            server.post(request | {"max_nfe": 4})
+            post(server, request | {"max_nfe": 4})
             runs[name] = partial(run_ours, name, server)
             print(f"{name}: {server.health()['kernels']} kernels", flush=True)
         seconds = interleaved(runs, options.rounds)

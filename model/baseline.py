@@ -1,16 +1,12 @@
-"""The published LLaDA decoding algorithm in plain PyTorch: the baseline for speed and tokens.
+"""The baseline for speed and tokens is LLaDA's published decoding algorithm in plain PyTorch.
 
 It works as the research code does: one request, separate projections, the vocabulary head and
-a float64 softmax at every position, and no early exit. Greedy decoding only.
-
-    baseline.py FOLDER [PROMPT_TOKENS [MAX_TOKENS]]    prints tokens per second
+a float64 softmax at every position, and no early exit. It decodes greedily.
 """
 
 from __future__ import annotations
 
 import json
-import sys
-import time
 from pathlib import Path
 
 import torch
@@ -50,7 +46,10 @@ class Baseline:
         return (x * self.cos[span] + torch.cat([-second, first], -1) * self.sin[span]).to(x.dtype)
 
     def forward(self, canvas: torch.Tensor, span: slice, cache: Cache) -> torch.Tensor:
-        """Logits for `span`, whose keys and values fill an empty cache or overwrite a full one."""
+        """Give the logits [span, vocabulary] for a span of `canvas` [positions].
+
+        The span's keys and values fill an empty cache, or overwrite their part of a full one.
+        """
         x = self.weights["wte"][canvas[span]]
         for layer in range(self.config["n_layers"]):
             block = f"blocks.{layer}."
@@ -63,8 +62,8 @@ class Baseline:
             else:
                 cache[layer][0][:, span], cache[layer][1][:, span] = k, v
             k, v = cache[layer]
-            mixed = F.scaled_dot_product_attention(q[None], k[None], v[None], enable_gqa=True)[0]
-            x = x + F.linear(mixed.transpose(0, 1).flatten(1), self.weights[block + "attn_out"])
+            attended = F.scaled_dot_product_attention(q[None], k[None], v[None], enable_gqa=True)[0]
+            x = x + F.linear(attended.transpose(0, 1).flatten(1), self.weights[block + "attn_out"])
             h = self.norm(x, block + "ff_norm")
             gate = F.silu(F.linear(h, self.weights[block + "ff_proj"]))
             up = F.linear(h, self.weights[block + "up_proj"])
@@ -81,7 +80,7 @@ class Baseline:
         cache: str = "dual",
         threshold: float | None = None,
     ) -> tuple[list[int], int]:
-        """The filled canvas after the prompt, and the number of forward passes."""
+        """Give the filled canvas after the prompt, and the number of forward passes."""
         mask = self.config["mask_token_id"]
         canvas = torch.tensor(prompt + [mask] * max_tokens, device=self.device)
         quota, remainder = divmod(block_length, steps // (max_tokens // block_length))
@@ -107,13 +106,3 @@ class Baseline:
                 canvas[start + chosen] = candidates[rows][chosen]
                 passes += 1
         return canvas[len(prompt) :].tolist(), passes
-
-
-if __name__ == "__main__":
-    model = Baseline(Path(sys.argv[1]))
-    prompt_tokens, max_tokens = map(int, [*sys.argv[2:], "128", "128"][:2])
-    prompt = list(range(100, 100 + prompt_tokens))
-    model.generate(prompt, 4, 4, 4)
-    began = time.perf_counter()
-    model.generate(prompt, max_tokens, steps=max_tokens)
-    print(f"{max_tokens / (time.perf_counter() - began):.2f} tokens/s")

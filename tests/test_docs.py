@@ -7,9 +7,8 @@ import re
 import pytest
 
 import engine
-from api.cli.options import BatchOptions, GenerateOptions, ProposerOptions
+from api.cli.options import BatchOptions, BenchOptions, GenerateOptions, ProposerOptions
 from api.settings import ServerOptions
-from benchmarks.options import BenchOptions
 from engine.params.adaptive_config import check_config
 from engine.params.options import EngineOptions
 from engine.worker.speculation.controller import AdaptiveController

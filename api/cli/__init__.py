@@ -14,7 +14,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit("unmask does not run on Windows itself. Use WSL2: https://aka.ms/wsl")
     from api.cli import options as own
     from api.settings import ServerOptions, add_flags, read_options
-    from benchmarks.options import BenchOptions
     from engine import EngineError, InvalidRequest
     from engine.params.options import EngineOptions, Options
 
@@ -41,8 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "answer a file of prompts, and resume if it was stopped",
         ),
         "bench": (
-            [EngineOptions, BenchOptions],
-            "benchmarks.bench",
+            [EngineOptions, own.BenchOptions],
+            "api.cli.bench",
             "measure this machine's speed with a model",
         ),
         "proposer": ([own.ProposerOptions], "api.cli.proposer", "serve drafts over gRPC"),

@@ -1,4 +1,4 @@
-"""Real servers to test against."""
+"""Tests and benchmarks start real servers with this one harness."""
 
 import json
 import os
@@ -45,14 +45,24 @@ def environment(**variables):
 
 
 class Server:
-    def __init__(self, *flags, command=RUN, env=None, cwd=ROOT, ready=True):
+    """A server runs as a process group on a free loopback port, with its output in `log`.
+
+    `root` is the checkout to run, and `command` replaces its `run.py`. With `ready`, this waits
+    up to `load_seconds` for the model, and raises RuntimeError with the cause if it fails to load.
+    """
+
+    def __init__(
+        self, *flags, root=ROOT, command=None, env=None, cwd=None, ready=True, load_seconds=180
+    ):
+        command = command or [sys.executable, str(Path(root, "run.py").resolve())]
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
+        began = time.perf_counter()
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, flags)],
                 env=environment(UNMASK_PORT="0", **(env or {})),
-                cwd=cwd,
+                cwd=cwd or root,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -61,8 +71,10 @@ class Server:
             self.url, port = wait_for(self._address).groups()
             self.port = int(port)
             if ready:
-                wait_for(lambda: self.health()["status"] != "loading", 180)
-                assert self.health()["status"] == "ok", self.log
+                wait_for(lambda: self.health()["status"] != "loading", load_seconds)
+                self.start_seconds = time.perf_counter() - began
+                if (health := self.health())["status"] != "ok":
+                    raise RuntimeError(health["error"])
         except BaseException:
             self.__exit__()
             raise
@@ -92,6 +104,9 @@ class Server:
         master = psutil.Process(self.process.pid)
         return [master, *master.children(recursive=True)]
 
+    def worker(self):
+        return psutil.Process(wait_for(lambda: self.health()["worker_pid"]))
+
     def call(self, method, path, **options):
         return requests.request(method, self.url + path, timeout=120, **options)
 
@@ -111,7 +126,7 @@ class Server:
         return [json.loads(line[6:]) for line in lines[:-1] if not line.startswith(":")]
 
     def send_only(self, body):
-        """A connection on which a request has been sent, and nothing read."""
+        """Send a request, read nothing, and give the open connection."""
         payload = json.dumps(body).encode()
         head = (
             f"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"

@@ -1,28 +1,30 @@
-"""`unmask bench`: this machine's speed with this model, for each setting, beside the baseline."""
+"""`unmask bench` measures a model's speed on this machine, in each setting and as published."""
 
 from __future__ import annotations
 
 import json
 import logging
-import multiprocessing
+import os
+import platform
+import re
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import psutil
 from tqdm import tqdm
 
-from benchmarks.harness import Json, machine
-from benchmarks.options import BenchOptions
+from api.cli.options import BenchOptions
 from engine import EngineUnavailable, LLMEngine, SamplingParams
 from engine.frontend.requests.generation import Generation
 from engine.messages import Job, ModelInfo
 from engine.params.options import EngineOptions
+
+Json = dict[str, Any]
 
 RULES: dict[str, Json] = {"threshold 0.9": {"threshold": 0.9}, "factor 1": {"factor": 1.0}}
 
@@ -44,14 +46,15 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
                     info, job = engine.model_info, _job(engine, options)
                     for rule, fields in _rules(info, options).items():
                         bar.set_description(f"{info.kernels}, {rule}")
-                        row = _time(partial(_generate, engine, options, fields), options.runs)
+                        row = _time(engine, options, fields)
                         weights = info.dtype if quantize == "none" else quantize
                         rows.append(
                             {"setting": f"{weights}, {rule}", "kernels": info.kernels} | row
                         )
                         bar.update()
             except EngineUnavailable as error:
-                if not rows and ("memory" not in str(error) or quantize == formats[-1]):
+                may_suit_another = "memory" in str(error) or "--kernels" in str(error)
+                if not rows and (quantize == formats[-1] or not may_suit_another):
                     raise
                 notes.append(f"--quantize {quantize} was left out: {error}")
         if not options.no_baseline:
@@ -76,6 +79,17 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
     print(json.dumps(report) if options.json else _table(report))
 
 
+def machine() -> str:
+    """Describe this machine's CPU, with the instruction sets that decide its speed."""
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    fields = dict(re.findall(r"^(model name|cpu family|flags)\s*: (.*)$", info, re.MULTILINE))
+    notable = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_tile")
+    features = [flag for flag in notable if flag in fields.get("flags", "").split()]
+    name = fields.get("model name", platform.processor() or platform.machine())
+    family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
+    return ", ".join([name + family, f"{os.cpu_count()} threads", *features])
+
+
 def _rules(info: ModelInfo, options: BenchOptions) -> dict[str, Json]:
     if info.attention == "causal":
         return {"one token a step": {}}
@@ -83,28 +97,24 @@ def _rules(info: ModelInfo, options: BenchOptions) -> dict[str, Json]:
 
 
 def _job(engine: LLMEngine, options: BenchOptions) -> Job:
-    """Also a warm-up, of two steps."""
+    """Warm the engine up for two steps, and give the job, which has the prompt's tokens."""
     params = SamplingParams(prompt=options.prompt, max_tokens=options.max_tokens, max_nfe=2)
     request = engine.submit_request(None, params)
     request.result()
     return cast(Generation, request).job
 
 
-def _generate(engine: LLMEngine, options: BenchOptions, rule: Json) -> tuple[list[int], int]:
+def _time(engine: LLMEngine, options: BenchOptions, rule: Json) -> Json:
     params = SamplingParams(
         prompt=options.prompt, max_tokens=options.max_tokens, ignore_eos=True, **rule
     )
-    reply = engine.submit_request(None, params).result()
-    return reply.token_ids, reply.nfe
-
-
-def _time(generate: Callable[[], tuple[list[int], int]], runs: int) -> Json:
     seconds = []
-    for _ in range(runs):
+    for _ in range(options.runs):
         began = time.perf_counter()
-        token_ids, passes = generate()
+        reply = engine.submit_request(None, params).result()
         seconds.append(time.perf_counter() - began)
-    return {"seconds": statistics.median(seconds), "passes": passes, "token_ids": token_ids}
+    median = statistics.median(seconds)
+    return {"seconds": median, "passes": reply.nfe, "token_ids": reply.token_ids}
 
 
 def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
@@ -114,24 +124,29 @@ def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
     needed = stored * (2 if info.dtype == "float32" else 1)
     if info.device == "cpu" and needed > psutil.virtual_memory().available:
         raise MemoryError(f"it needs about {needed / 1e9:.0f} GB")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        row = pool.submit(_time_baseline, info, job, runs).result()
+    arguments = {
+        "folder": os.path.abspath(info.folder),
+        "dtype": info.dtype,
+        "device": info.device,
+        "prompt": job.prompt,
+        "max_tokens": job.max_tokens,
+        "runs": runs,
+    }
+    child = subprocess.run(
+        [sys.executable, "-m", "engine.worker.baseline"],
+        cwd=Path(__file__).parents[2],  # first on its path, ahead of any model.py of the user's
+        input=json.dumps(arguments),
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode:
+        last_line = child.stderr.strip().rpartition("\n")[2]
+        raise RuntimeError(f"it exited with status {child.returncode}. {last_line}")
+    row = json.loads(child.stdout.splitlines()[-1])
     return {"setting": f"baseline: {info.dtype}, one token a step", "kernels": "torch"} | row
 
 
-def _time_baseline(info: ModelInfo, job: Job, runs: int) -> Json:
-    import torch
-
-    from model.baseline import Baseline
-
-    model = Baseline(Path(str(info.folder)), getattr(torch, info.dtype), info.device)
-    model.generate(list(job.prompt), 2, 2, 2)
-    return _time(
-        lambda: model.generate(list(job.prompt), job.max_tokens, steps=job.max_tokens), runs
-    )
-
-
-def _table(report: dict[str, Any]) -> str:
+def _table(report: Json) -> str:
     lines = [
         "{model} on {device} ({cpu})".format(**report),
         "{prompt_tokens} prompt tokens, {max_tokens} generated\n".format(**report),

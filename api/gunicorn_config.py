@@ -1,4 +1,4 @@
-"""For `gunicorn -c python:api.gunicorn_config 'api:create_app()'`. It reads UNMASK_* too."""
+"""`gunicorn -c python:api.gunicorn_config 'api:create_app()'` gets its settings from UNMASK_*."""
 
 from api.cli.serve import gunicorn_settings
 from api.settings import ServerOptions, read_options

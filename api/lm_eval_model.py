@@ -1,6 +1,7 @@
-"""lm-evaluation-harness through a server: python -m api.lm_eval_model --model unmask --tasks ...
+"""This module lets lm-evaluation-harness evaluate the model of a running server.
 
-Importing this module registers the model `unmask`, so `lm_eval.simple_evaluate` can name it too.
+Run `python -m api.lm_eval_model --model unmask --tasks ...`. Importing the module registers the
+model `unmask`, so `lm_eval.simple_evaluate` can name it too.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _CHAT = "\0chat\0"  # begins a prompt that holds messages
 
 @register_model("unmask")
 class UnmaskLM(LM):
-    """Further keywords are decoding fields for generation, such as `threshold=0.8`."""
+    """This model asks a server. Further keywords are decoding fields, such as `threshold=0.8`."""
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class UnmaskLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """The server has the template, so the chat travels in the prompt's place."""
+        """Pack the chat into the prompt's place, since only the server has the chat template."""
         if not add_generation_prompt:
             raise ValueError("a task with gen_prefix cannot use --apply_chat_template here")
         return _CHAT + json.dumps(chat_history)

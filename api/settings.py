@@ -1,4 +1,4 @@
-"""The server's options, and how any table of options is read from flags and the environment."""
+"""This module has the server's options, and reads any options from flags and the environment."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def start_logging(level: str) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser, table: type[Options], title: str) -> None:
-    """A column may add `argparse` keywords, a `short` flag, or be `positional`."""
+    """Add a flag for each option, which may be `positional`, or have `short` or `argparse` keys."""
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(table):
         kind, about = field.metadata["kind"], field.metadata["about"]
@@ -83,7 +83,7 @@ def add_flags(parser: argparse.ArgumentParser, table: type[Options], title: str)
 
 
 def read_options(table: type[Table], flags: argparse.Namespace | None = None) -> Table:
-    """A flag wins over its variable. An error names whichever was at fault."""
+    """Read each option from its flag, or else its variable. An error names the one at fault."""
     values = {}
     for field in dataclasses.fields(table):
         kind, variable = field.metadata["kind"], f"UNMASK_{field.name.upper()}"

@@ -1,1 +1,1 @@
-"""Speed, memory and endurance measurements. docs/performance.md has the results."""
+"""These programs measure speed, memory and endurance. docs/performance.md has the results."""

@@ -1,4 +1,4 @@
-"""Speed against accuracy on seeded demo tasks, one request at a time, with each gain's cause."""
+"""This benchmark sets speed against accuracy on seeded demo tasks, one request at a time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`unmask batch` on the demo's tasks: killed and resumed, and against the engine's own speed.
+"""This benchmark kills and resumes `unmask batch`, and times it against the engine alone.
 
 python -m benchmarks.batch [ROWS]
 """
@@ -27,7 +27,7 @@ VARYING = ("timings", "nfe")  # self-speculation follows the clock, and changes 
 
 
 def run_command(source: Path, output: Path, kill_at: int | None = None) -> tuple[float, int]:
-    """The seconds from a loaded model to the last row, and the parent's peak memory."""
+    """Give the seconds from a loaded model to the last row, and the parent's peak memory."""
     flags = [f"--{name}={value}".replace("_", "-") for name, value in (ENGINE | DECODING).items()]
     command = [sys.executable, "run.py", "batch", str(source), "-o", str(output), *flags]
     output.touch()
@@ -51,7 +51,7 @@ def run_command(source: Path, output: Path, kill_at: int | None = None) -> tuple
 
 
 def run_engine(prompts: list[str], rows: list[Json]) -> float:
-    """The Python API, with as many requests submitted as it admits."""
+    """Run the rows through the Python API, with as many requests submitted as it admits."""
     with LLMEngine(**ENGINE, max_queue=4096) as engine:
         began, requests = time.perf_counter(), deque[Request[Reply]]()
         for prompt, row in zip(prompts, rows, strict=True):

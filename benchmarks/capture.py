@@ -1,4 +1,4 @@
-"""Records the playground on the demo model, for the README: python -m benchmarks.capture"""
+"""This program records the playground on the demo model, for the README."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""2,000 mixed requests from 32 clients, while the worker is killed or frozen ten times."""
+"""This test sends 2,000 requests from 32 clients, and kills or freezes the worker ten times."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def catalogue() -> list[Json]:
 
 
 def judge(status: int, body: str, expected: str) -> str:
-    """What one response came to. Names in capitals are faults."""
+    """Name the outcome of one response. Names in capitals are faults."""
     if status == 503:
         return "worker lost" if "worker_lost" in body else "refused"
     if status != 200:

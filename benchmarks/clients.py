@@ -1,4 +1,4 @@
-"""Throughput with 1 and 16 clients, with self-speculation off and on auto."""
+"""This benchmark measures throughput with 1 and 16 clients, with and without self-speculation."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Speculative decoding. Each request is sent once to each server, in turns, so no cache helps."""
+"""This benchmark times speculative decoding. No server sees a request twice, so no cache helps."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def in_runs(requests: Sequence[Json], size: int) -> list[Sequence[Json]]:
 
 @contextmanager
 def servers(model: str, drafts: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Ask]]:
-    """One with no drafter, and one for each value of --draft with its further flags."""
+    """Start one server with no drafter, and one for each value of --draft with its flags."""
     with ExitStack() as stack:
         flags = {"none": [], **{name: ["--draft", *rest] for name, rest in drafts.items()}}
         asks: dict[str, Ask] = {}
@@ -107,7 +107,7 @@ def compare(
 
 
 def acceptance() -> None:
-    """Tokens for each pass of the target, the prompt's own pass included."""
+    """Measure the tokens for each pass of the target model, counting the prefill as a pass."""
     fixed = ("--draft-length", 15, "--draft-steps", 4)
     with servers(
         "demo-causal", {name: (name, *fixed) for name in ("demo", "demo-dflash", "ngram")}
@@ -148,7 +148,7 @@ def quoting() -> None:
 
 
 def cost(clients: int = 1) -> None:
-    """Where drafting gains little, under the default controller."""
+    """Measure what drafting costs where it gains little, under the default controller."""
     with proposer(SMOL) as remote:
         drafts = {
             "ngram": ["ngram"],
@@ -169,7 +169,7 @@ def batch_cost() -> None:
 
 
 def demo_cost() -> None:
-    """The same on a model so small that all overhead shows."""
+    """Measure what drafting costs on a model so small that all overhead shows."""
     with proposer("demo") as remote:
         drafts = {
             "ngram": ["ngram"],

@@ -1,4 +1,4 @@
-"""Runs schemathesis on /openapi.json, against the demo model with a short context.
+"""This test runs schemathesis on /openapi.json, against the demo model with a short context.
 
 With its own 4,096, a request for 64 whole contexts is valid, and takes minutes.
 """

@@ -1,4 +1,4 @@
-"""LLaDA-8B's shape on the CPU: load time, peak memory and speed, over one block."""
+"""This benchmark measures load time, peak memory and speed at LLaDA-8B's shape on the CPU."""
 
 from __future__ import annotations
 

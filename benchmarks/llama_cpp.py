@@ -1,4 +1,4 @@
-"""The peer: llama.cpp's diffusion example, on the same weights and the same amount of work."""
+"""This module runs llama.cpp's diffusion example on the same weights and amount of work."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _NAMES = {
 
 
 def seconds(program: Path, folder: Path, kind: str) -> float:
-    """Its own measure of the generation, which leaves out loading. `kind` is f32 or q8_0."""
+    """Give llama.cpp's own time for the generation, without loading. `kind` is f32 or q8_0."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "model.gguf")
         _write(folder, file, gguf.GGMLQuantizationType[kind.upper()])

@@ -1,4 +1,4 @@
-"""What HTTP and the queues cost: whole requests under --mock, on one kept-alive connection."""
+"""This benchmark times whole requests under --mock, to show what HTTP and the queues cost."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Prompts for real chat models."""
+"""The benchmarks send these prompts to real chat models."""
 # ruff: noqa: E501
 
 TOPICS = ("gravity", "a black hole", "photosynthesis", "a hash table", "the Roman Empire")

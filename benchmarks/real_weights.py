@@ -1,4 +1,4 @@
-"""Real checkpoints against transformers: SmolLM2's replies and speed, and ModernBERT's masks."""
+"""This benchmark compares SmolLM2 and ModernBERT, with their real weights, to transformers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One replica against two, each with one thread on its own node of a local Ray cluster."""
+"""This benchmark times one replica against two, each on a one-core node of a local Ray cluster."""
 
 from __future__ import annotations
 

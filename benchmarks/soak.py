@@ -1,4 +1,4 @@
-"""20,000 mixed requests to the demo model, watching both processes for growth."""
+"""This test sends 20,000 varied requests to the demo, and watches both processes for growth."""
 
 from __future__ import annotations
 

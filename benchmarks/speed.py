@@ -1,4 +1,4 @@
-"""The headline: one request over HTTP against the baseline, on smol-llada."""
+"""This benchmark times one request over HTTP against the baseline, on smol-llada."""
 
 from __future__ import annotations
 

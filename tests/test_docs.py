@@ -27,8 +27,16 @@ def flags(*tables):
 
 
 def missing(page, words):
-    text = (ROOT / "docs" / page).read_text()
-    return [word for word in words if not re.search(rf"`{word}\b", text)]
+    return unnamed((ROOT / "docs" / page).read_text(), words)
+
+
+def unnamed(text, words):
+    return [word for word in words if not re.search(rf"`{word}(?![\w-])", text)]
+
+
+def test_a_longer_name_does_not_stand_for_a_shorter_one():
+    text = "`--draft-length`, `top_p` and `--mock --port 0`"
+    assert unnamed(text, ["--draft", "--draft-length", "top", "--mock"]) == ["--draft", "top"]
 
 
 def test_every_field_flag_and_name_is_documented():

@@ -1,30 +1,35 @@
-"""Imports run one way, and the parent process stays free of the model."""
+"""Imports run one way and never in a circle, and each process loads only what it needs."""
 
 import ast
 import subprocess
 import sys
+import tomllib
+from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
 from tests.support.fixtures import ROOT
 
-# For each folder, the parts of this project that it may import. The first match counts.
+PACKAGES = ["api", "engine", "model"]
+# For each part of the project, the parts that it may import. The first match counts.
 ALLOWED = {
-    "model": ("model",),
-    "engine/worker": ("engine", "model"),
-    "engine": ("engine",),
-    "api/cli/__init__.py": ("api", "engine", "benchmarks.options"),
-    "api": ("api", "engine"),
-    "run.py": ("api",),
+    "model": ["model"],
+    "engine.worker": ["engine", "engine.worker", "model"],
+    "engine.frontend": ["engine", "engine.frontend"],
+    "engine": ["engine", "engine.frontend"],
+    "api": ["api", "engine", "engine.frontend"],
+    "run": ["api"],
+    "tests": ["tests", *PACKAGES, "engine.frontend", "engine.worker"],
+    "benchmarks": ["benchmarks", "tests", *PACKAGES, "engine.frontend", "engine.worker"],
 }
-OURS = ("api", "engine", "model", "benchmarks", "tests")
-SOURCES = [
-    ROOT / "run.py",
-    *(file for top in ("api", "engine", "model") for file in (ROOT / top).rglob("*.py")),
-]
 
 
-def imports(file):
+def is_within(module, package):
+    return f"{module}.".startswith(f"{package}.")
+
+
+def imported_names(file):
+    """Give every name that a file imports, also inside functions and under TYPE_CHECKING."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -33,19 +38,81 @@ def imports(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_run_one_way():
-    wrong = []
-    for file in SOURCES:
-        path = str(file.relative_to(ROOT))
-        allowed = next(names for folder, names in ALLOWED.items() if path.startswith(folder))
-        for name in imports(file):
-            if name.startswith("engine.worker") and not path.startswith("engine/worker"):
-                is_right = (path, name) == ("engine/frontend/process.py", "engine.worker.entry")
-            else:
-                is_right = name.partition(".")[0] not in OURS or name.startswith(allowed)
-            if not is_right:
-                wrong.append((path, name))
-    assert len(SOURCES) > 100 and wrong == []
+def import_graph(root):
+    """Map each of the project's modules to those of them that it imports."""
+    paths = [
+        *root.glob("run.py"),
+        *(file for top in ALLOWED for file in root.glob(f"{top}/**/*.py")),
+    ]
+    files = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in paths
+    }
+
+    def module_of(name):
+        return name if not name or name in files else module_of(name.rpartition(".")[0])
+
+    return {name: set(map(module_of, imported_names(file))) - {""} for name, file in files.items()}
+
+
+def wrong_way(graph):
+    def part(module):
+        return next(name for name in ALLOWED if is_within(module, name))
+
+    def is_allowed(module, target):
+        # The names that `engine` itself exports are the frontend's.
+        return ("engine.frontend" if target == "engine" else part(target)) in ALLOWED[part(module)]
+
+    edges = ((module, target) for module in graph for target in graph[module])
+    return sorted(edge for edge in edges if not is_allowed(*edge))
+
+
+def cycle(graph):
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return sorted(set(error.args[1]))
+    return []
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return import_graph(ROOT)
+
+
+def test_imports_run_one_way_but_for_the_start_of_the_worker(graph):
+    assert wrong_way(graph) == [("engine.frontend.process", "engine.worker.entry")]
+
+
+def test_no_import_runs_in_a_circle(graph):
+    assert cycle(graph) == []
+
+
+def test_planted_faults_are_found(tmp_path):
+    for name, source in {
+        "api/a.py": "def later():\n    from api import b",
+        "api/b.py": "if TYPE_CHECKING:\n    from api.c import Name",
+        "api/c.py": "import json, api.a, model.d",
+        "model/d.py": "",
+        "engine/frontend/e.py": "",
+        "engine/worker/f.py": "import model.d, engine.frontend.e",
+        "benchmarks/g.py": "import api.a",
+        "tests/h.py": "from benchmarks import g",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(source)
+    planted = import_graph(tmp_path)
+    assert cycle(planted) == ["api.a", "api.b", "api.c"]
+    assert wrong_way(planted) == [
+        ("api.c", "model.d"),
+        ("engine.worker.f", "engine.frontend.e"),
+        ("tests.h", "benchmarks.g"),
+    ]
+
+
+def test_the_wheel_holds_the_product_alone():
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    assert build["targets"]["wheel"] == {"packages": PACKAGES}
 
 
 @pytest.mark.parametrize(
@@ -55,11 +122,12 @@ def test_imports_run_one_way():
             "api.cli.serve, api.cli.proposer, api.cli.chat, engine.frontend.replicas.engine",
             {"torch", "model", "ray"},
         ),
+        # These are all that --mock needs to start.
+        ("api.cli.serve, engine.worker.loop", {"numpy", "grpc", "jsonschema", "rich", "pydantic"}),
         (
-            "api.cli.serve, engine.worker.loop",
-            {"numpy", "grpc", "jsonschema", "rich"},
-        ),  # all that --mock runs
-        ("engine.worker.startup, benchmarks.bench", {"flask", "pydantic", "grpc", "jsonschema"}),
+            "engine.worker.startup, engine.worker.baseline, api.cli.bench, api.settings",
+            {"flask", "pydantic", "grpc", "jsonschema"},
+        ),
     ],
 )
 def test_a_process_loads_only_what_it_needs(modules, absent):

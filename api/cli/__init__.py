@@ -1,4 +1,4 @@
-"""The `unmask` command."""
+"""The `unmask` command reads its flags here, and passes them to a subcommand's `main`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Draws a reply that is being denoised."""
+"""This module draws a reply in the terminal while it is being denoised."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _HALF_CHARACTER = "\ufffd"  # its other bytes are still masked
 
 
 class Canvas:
-    """Holds the newest snapshot. It is drawn only as often as the screen is."""
+    """A canvas holds the newest snapshot's tokens, and draws them when the screen refreshes."""
 
     def __init__(self) -> None:
         self.tokens: Sequence[Mapping[str, Any]] = ()

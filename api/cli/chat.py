@@ -1,4 +1,4 @@
-"""`unmask chat`: a conversation in which each answer is seen as it is filled in."""
+"""`unmask chat` holds a conversation, and shows each answer as it is filled in."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One way to ask a model, whether it is behind `--url` or in an engine of our own."""
+"""A client asks a model in the same way, whether it is behind `--url` or in our own engine."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ Client = Local | Remote
 
 @contextmanager
 def connect(options: ClientOptions, engine_options: EngineOptions) -> Iterator[Client]:
-    """Waits until the model serves."""
+    """Give the client that the options ask for, once its model is serving."""
     if not options.url:
         with own_engine(engine_options) as engine:
             yield Local(engine)

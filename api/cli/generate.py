@@ -1,4 +1,4 @@
-"""`unmask generate`: one answer on standard output, and all else on standard error."""
+"""`unmask generate` prints one answer on standard output, and all else on standard error."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _standard_input(raw: bool) -> str:
 
 
 def _write(text: str) -> None:
-    """A pipe gets the model's text exactly, in UTF-8 whatever the locale."""
+    """Write the model's text in UTF-8. A pipe gets it exactly, and a terminal gets it escaped."""
     try:
         sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())
         sys.stdout.buffer.flush()

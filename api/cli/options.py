@@ -1,4 +1,4 @@
-"""The commands' own flags, apart so that the command line stays light."""
+"""Each command's own flags are declared here, so that `--help` need not import the commands."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from engine.params.options import EngineOptions, Options
 
 
 def _flags_for(name: str, fields: Iterable[str]) -> type[Options]:
-    """Request fields as flags. They have no defaults here, because each model has its own."""
+    """Make flags of request fields. They have no defaults, because each model has its own."""
     columns = [
         (
             field,

@@ -1,4 +1,4 @@
-"""Runs the app under gunicorn, whose one threaded worker is the engine's parent process."""
+"""`unmask serve` runs the app under gunicorn, whose one worker is the engine's parent process."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def gunicorn_settings(engine_options: EngineOptions, options: ServerOptions) -> 
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Bind before anything loads. gunicorn would retry, and print ten lines."""
+    """Bind the port before anything loads. Left to itself, gunicorn would retry noisily."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -87,7 +87,7 @@ def _after_start(worker: Any) -> None:
 
 
 def _stop_engine_with(worker: Any, engine: Engine, drain: float) -> None:
-    """Running requests get `drain` seconds after SIGTERM, and none after Ctrl-C."""
+    """Stop the engine with gunicorn: up to `drain` seconds after SIGTERM, or at once on Ctrl-C."""
 
     def hurry(*_: object) -> None:
         # Only flags: Ctrl-C arrives twice, once by way of the master, and gunicorn's own

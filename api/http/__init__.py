@@ -1,1 +1,5 @@
-"""What all routes share: the app, its guards and errors, and the tie to a connection."""
+"""This package is the HTTP server.
+
+`routes/` has the endpoints, `protocols/` adapts other servers' bodies to the engine, and `static/`
+is the playground. The modules beside them are shared by all routes.
+"""

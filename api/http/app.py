@@ -1,4 +1,4 @@
-"""Puts the Flask app together."""
+"""This module builds the Flask app, and starts the engine that it serves."""
 
 from __future__ import annotations
 
@@ -70,7 +70,10 @@ def require_ray(options: ServerOptions) -> None:
 
 
 def _refuse_unfit_gunicorn() -> None:
-    """Found on the stack, because a check in our config would miss those who do not use it."""
+    """Exit if gunicorn's settings cannot serve this app.
+
+    They are read from the stack, since a check in our config would miss those who do not use it.
+    """
     frame = inspect.currentframe()
     while frame and not frame.f_globals.get("__name__", "").startswith("gunicorn.app"):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Reads a request's body as JSON, whatever its Content-Type says."""
+"""A request's body is read as JSON, whatever its Content-Type says."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def read_object() -> dict[str, Any]:
 
 
 def _integer(digits: str) -> int:
-    """Python refuses thousands of digits. No field takes 40, and its own check can name it."""
+    """Cut a huge integer to 40 digits, so that its field refuses it before Python's parser does."""
     return int(digits[:40])
 
 

@@ -1,4 +1,4 @@
-"""Notices that a client has gone, while its own thread is waiting for the engine."""
+"""The watcher notices that a client has gone while its request's thread waits for the engine."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 
 class DisconnectWatcher:
-    """One thread for all connections, so a full queue costs no polling."""
+    """A watcher has one thread for all connections, so a full queue costs no polling."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -42,7 +42,7 @@ class DisconnectWatcher:
 
 
 def _is_closed(connection: socket.socket) -> bool:
-    """A readable socket holds an end of file, or else the client's next request."""
+    """Tell whether a readable socket holds an end of file, and not the client's next request."""
     try:
         return not socket.socket.recv(connection, 1, socket.MSG_PEEK)  # beneath TLS, if any
     except OSError:

@@ -1,4 +1,4 @@
-"""One shape for every error, on every route: OpenAI's."""
+"""Every route reports its errors in OpenAI's shape."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HEADERS = {
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status, and the value of the body's `error`."""
+    """Give an error's HTTP status, and the value of `error` in the response's body."""
     if isinstance(error, EngineError):
         status, message, param, code = (
             _STATUSES.get(type(error), 500),

@@ -40,7 +40,7 @@ class Group:
 
 
 class Groups:
-    """This looks up and aborts groups by id, and passes any other id on to the engine."""
+    """The groups are looked up and aborted by id. Any other id is passed on to the engine."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.Lock()

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the checks that keep web pages from driving a local server."""
+"""The guards check the API key, and keep web pages from driving a local server."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _check_host(options: ServerOptions) -> None:
-    """A page can point its own name at 127.0.0.1, but the browser still sends that name."""
+    """Refuse an unknown Host header, which shows that a page has rebound its name to us."""
     allowed = {_host_name(name) for name in options.allowed_host}
     if "*" in allowed or not (allowed or is_loopback(request.environ["SERVER_NAME"])):
         return
@@ -90,7 +90,7 @@ def _check_key(key: str) -> None:
 
 
 def _host_name(host: str) -> str:
-    """Without its scheme, port or brackets."""
+    """Give a host's name without its scheme, port or brackets."""
     try:
         return (urlsplit(host if "://" in host else f"//{host}").hostname or host).rstrip(".")
     except ValueError:

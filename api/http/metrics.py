@@ -1,4 +1,4 @@
-"""Prometheus metrics."""
+"""This module keeps the server's Prometheus metrics, and adds the engine's stats to them."""
 
 from __future__ import annotations
 

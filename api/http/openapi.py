@@ -63,7 +63,7 @@ def _dataclass(declared: type, **narrower: Schema) -> Schema:
 
 
 def _body(model: type[BaseModel], components: Schema, **example: Any) -> Schema:
-    """Describe a protocol's request, and add the models that it refers to to `components`."""
+    """Describe a protocol's request, and put the models that it nests in `components`."""
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
     components |= schema.pop("$defs")
     return schema | {"examples": [example]}

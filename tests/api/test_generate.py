@@ -1,4 +1,4 @@
-"""The shape of /generate's replies, and its refusals."""
+"""/generate gives replies of the documented shape, and refuses bad requests by name."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""OpenAI's protocol, through its real clients."""
+"""OpenAI's protocol works with its real clients."""
 
 import json
 

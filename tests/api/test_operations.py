@@ -1,4 +1,4 @@
-"""Keys, origins, hosts, metrics, logs and the OpenAPI document."""
+"""These tests cover keys, origins, hosts, metrics, logs and the OpenAPI document."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The playground, driven in a real Chromium against real servers."""
+"""These tests drive the playground in a real Chromium, against real servers."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def slow():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a page. Any console error fails the test, but for the HTTP statuses it `expects`."""
+    """Open a page. Any console error fails the test, but for the HTTP statuses it `expects`."""
     contexts, faults = [], []
 
     def open_page(server, expects=(), prepare=None, path="/", **options):

@@ -1,4 +1,4 @@
-"""`unmask generate` and `unmask chat`, in pipes and at a terminal."""
+"""`unmask generate` and `unmask chat` work in pipes and at a terminal."""
 
 import json
 import os

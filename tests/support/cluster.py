@@ -1,4 +1,4 @@
-"""A Ray cluster of two one-core nodes on loopback. It prints its address, and ends with stdin."""
+"""This program runs a Ray cluster of two one-core nodes on loopback, until its stdin closes."""
 
 from __future__ import annotations
 

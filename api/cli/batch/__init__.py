@@ -1,1 +1,1 @@
-"""`unmask batch`: a file of prompts in, a line for each row out."""
+"""`unmask batch` reads a file of prompts, and writes one line of JSON for each row."""

@@ -1,4 +1,4 @@
-"""The output file, which is also the only record of how far a batch has come.
+"""The output file is also the only record of how far a batch has come.
 
 Whole lines are appended in the input's order, so after a kill only the last can be torn.
 docs/batch.md has the format.
@@ -32,7 +32,7 @@ class Output:
         self.rows = self.failures = 0
 
     def skip_finished(self, rows: Iterator[Row]) -> None:
-        """Takes from `rows` those that the file has, and checks that they are the same."""
+        """Consume the `rows` that the file already answers, and check that they are the same."""
         with open(self._file.fileno(), "rb", closefd=False) as lines:
             lines.seek(0)
             if not _OPENING.startswith(lines.read(len(_OPENING))):
@@ -47,7 +47,7 @@ class Output:
                     self._count(record, line)
 
     def begin(self, settings: Json) -> None:
-        """The last check. Until it has passed, the file is not changed."""
+        """Check that the settings are those of the earlier run, then drop a torn last line."""
         for name, now in json.loads(json.dumps(settings)).items():
             if self.rows and (before := self._settings.get(name)) != now:
                 raise InvalidRequest(

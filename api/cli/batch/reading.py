@@ -1,4 +1,4 @@
-"""Opens the input, finds its format, and reads JSON Lines and plain text."""
+"""This module opens a batch's input, finds its format, and reads JSON Lines and plain text."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")  # how `surrogateescape` keeps a byte
 
 
 class Input:
-    """Each iteration reads the rows from the start."""
+    """An input gives its rows from the start each time that it is iterated."""
 
     def __init__(self, file: TextIO, options: BatchOptions) -> None:
         self._file, self._name = file, options.input

@@ -1,4 +1,4 @@
-"""Reads CSV as spreadsheets save it. Its columns are named after the request's fields."""
+"""This module reads CSV as spreadsheets save it. Columns are named after a request's fields."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
 
 def find_header(lines: Iterable[str], prompt_column: str) -> Header | None:
-    """The first line that names the prompts' column. The separator is the one that shows it."""
+    """Find the first line that names the prompts' column, and the separator that it uses."""
     wanted = _field_name(prompt_column)
     markers = {wanted, "messages"} if wanted == "prompt" else {wanted}
     for number, line in enumerate(lines, 1):
@@ -91,7 +91,7 @@ class Table:
 def _records(
     lines: Iterator[str], separator: str, number: int
 ) -> Iterator[tuple[int, list[str], str | None]]:
-    """Line number, cells and fault. A stray quote spoils its own line, not those it swallowed."""
+    """Give each record's line number, cells and fault. A stray quote spoils only its own line."""
     again: deque[str] = deque()
     taken: list[str] = []
 
@@ -121,7 +121,7 @@ def _field_name(heading: str) -> str:
 
 
 def _value(name: str, cell: str) -> Any:
-    """What cannot be read stays text, which the field's own check then refuses by name."""
+    """Convert a cell to its field's type, or leave it as text for the field's check to refuse."""
     if name == "prompt" or name in LABELS:
         return cell
     kind = FIELDS[name]["kind"]

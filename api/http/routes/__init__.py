@@ -1,1 +1,1 @@
-"""The routes: parse, call the engine, format."""
+"""Each route parses its request, calls the engine, and formats the reply."""

@@ -1,4 +1,4 @@
-"""unmask's own routes."""
+"""These routes are unmask's own: generation, scoring, request status, health and metrics."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The web playground: static files that call the same routes as any other client."""
+"""These routes serve the web playground, which calls the same API as any other client."""
 
 from __future__ import annotations
 

@@ -255,8 +255,15 @@ def test_a_full_queue_is_a_rate_limit_error_and_admits_no_part_of_a_call():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # its own
 def test_langchain(demo):
-    model = ChatOpenAI(base_url=f"{demo.url}/v1", api_key="unused", model="demo", stream_usage=True)
-    try:
+    # LangChain shares one connection pool per address, so this test closes a pool of its own.
+    with openai.DefaultHttpxClient() as pool:
+        model = ChatOpenAI(
+            base_url=f"{demo.url}/v1",
+            api_key="unused",
+            model="demo",
+            stream_usage=True,
+            http_client=pool,
+        )
         reply = model.invoke("Count from 3 to 9.")
         assert (reply.content, reply.usage_metadata["output_tokens"]) == (COUNTED, 13)
         assert "".join(chunk.content for chunk in model.stream("Count from 3 to 9.")) == COUNTED
@@ -264,5 +271,3 @@ def test_langchain(demo):
             ["Write JSON: Ada is 36 years old and lives in Oslo.", "Repeat: tea"]
         )
         assert (json.loads(person.content)["name"], word.content) == ("Ada", "tea")
-    finally:
-        model.root_client.close()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from engine import Reply, SamplingParams
+from engine import Reply
 
 Json = dict[str, Any]
 
@@ -38,14 +38,12 @@ class Conversation:
     messages: Sequence[Json]
     tools: Sequence[Tool] = ()
 
-    def request(self, settings: SamplingParams) -> SamplingParams:
-        """Make the engine request that asks for the next turn."""
+    def engine_fields(self) -> Json:
+        """Give the fields of the engine request that asks for the next turn."""
         if not self.tools:
-            return replace(settings, messages=self.messages)
+            return {"messages": self.messages}
         # A call is sent whole, so there is nothing to stream.
-        return replace(
-            settings, messages=self._with_tools(), json_schema=self._call_schema(), stream=False
-        )
+        return {"messages": self._with_tools(), "json_schema": self._call_schema(), "stream": False}
 
     def answer(self, reply: Reply) -> Answer:
         """Read the engine's reply as text or as a call. A call that was cut short stays text."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, create_model
@@ -20,7 +19,7 @@ log = logging.getLogger("unmask.api")
 
 MAX_CHOICES = 64  # n times the number of prompts
 DEFAULT_GAP = 16  # tokens before a suffix. A diffusion model must fill them all
-_ENGINE_FIELDS = (*DECODING_FIELDS, "model", "stream", "json_schema", "regex")
+_ENGINE_FIELDS = {*DECODING_FIELDS, "model", "stream", "json_schema", "regex"}
 # What we cannot honour, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprobs": (False,),
@@ -109,7 +108,7 @@ def _from_table(name: str) -> Any:
 _EngineFields: Any = create_model(
     "EngineFields",
     __base__=Body,
-    **{name: _from_table(name) for name in (*_ENGINE_FIELDS, "request_id")},
+    **{name: _from_table(name) for name in FIELDS if name in {*_ENGINE_FIELDS, "request_id"}},
 )
 
 
@@ -146,25 +145,21 @@ class OpenAIRequest(_EngineFields):
 
     def choices(self) -> list[SamplingParams]:
         """Make the engine's requests: n for the first prompt, then n for the next."""
-        if self.json_schema is not None and self.schema_field() != "json_schema":
+        fields = {name: getattr(self, name) for name in self.model_fields_set & _ENGINE_FIELDS}
+        if "json_schema" in fields and self.schema_field() != "json_schema":
             problem = f"give {self.schema_field()} or json_schema, not both"
             raise InvalidRequest(problem, "json_schema")
-        fields = {name: getattr(self, name) for name in _ENGINE_FIELDS}
-        fields["max_tokens"] = self.max_completion_tokens or self.max_tokens
-        if self.schema_field() == "response_format":
-            fields["json_schema"] = self.response_format and self.response_format.reply_schema()
-        prompts = self._prompts(
-            SamplingParams(**fields, open_ended=True, stream_mode="block_append")
-        )
+        if self.response_format and (schema := self.response_format.reply_schema()) is not None:
+            fields["json_schema"] = schema
+        limit = self.max_completion_tokens or self.max_tokens
+        fields |= {"max_tokens": limit, "open_ended": True, "stream_mode": "block_append"}
+        prompts = self._prompts(limit)
         if self.n * len(prompts) > MAX_CHOICES:
             problem = f"n times the number of prompts must be at most {MAX_CHOICES}"
             raise InvalidRequest(problem, "n")
         # The choices of one prompt differ, yet a seed fixes them all.
-        return [
-            params if self.seed is None else replace(params, seed=(self.seed + index) % 2**63)
-            for params in prompts
-            for index in range(self.n)
-        ]
+        seeds = [None if self.seed is None else (self.seed + i) % 2**63 for i in range(self.n)]
+        return [SamplingParams(**fields | own | {"seed": s}) for own in prompts for s in seeds]
 
     def schema_field(self) -> str:
         """Name the field that gives the reply's JSON Schema."""
@@ -178,7 +173,8 @@ class OpenAIRequest(_EngineFields):
     def answer(self, reply: Reply) -> Answer:
         raise NotImplementedError
 
-    def _prompts(self, settings: SamplingParams) -> list[SamplingParams]:
+    def _prompts(self, max_tokens: int | None) -> list[Json]:
+        """Give, for each prompt, the engine fields that are that prompt's own."""
         raise NotImplementedError
 
 
@@ -217,8 +213,8 @@ class ChatRequest(OpenAIRequest):
     def answer(self, reply: Reply) -> Answer:
         return self.conversation().answer(reply)
 
-    def _prompts(self, settings: SamplingParams) -> list[SamplingParams]:
-        return [self.conversation().request(settings)]
+    def _prompts(self, max_tokens: int | None) -> list[Json]:
+        return [self.conversation().engine_fields()]
 
 
 class CompletionRequest(OpenAIRequest):
@@ -232,17 +228,17 @@ class CompletionRequest(OpenAIRequest):
     def answer(self, reply: Reply) -> Answer:
         return Answer(reply.fills[0] if reply.fills else reply.text)
 
-    def _prompts(self, settings: SamplingParams) -> list[SamplingParams]:
+    def _prompts(self, max_tokens: int | None) -> list[Json]:
         is_text = all(isinstance(prompt, str) for prompt in self.prompt)
         if self.suffix:
             if self.echo or not is_text:
                 raise InvalidRequest("suffix needs a prompt of text, and no echo", "suffix")
-            gap = {"tokens": min(self.gap_tokens, settings.max_tokens or self.gap_tokens)}
-            infill = replace(settings, max_tokens=None, open_ended=False, stream=False)
-            return [replace(infill, parts=[text, gap, self.suffix]) for text in self.prompt]
+            gap = {"tokens": min(self.gap_tokens, max_tokens or self.gap_tokens)}
+            infill = {"max_tokens": None, "open_ended": False, "stream": False}
+            return [infill | {"parts": [text, gap, self.suffix]} for text in self.prompt]
         if self.echo and not is_text:
             raise InvalidRequest("echo needs a prompt of text, not of token ids", "echo")
-        return [replace(settings, prompt=prompt, raw=True) for prompt in self.prompt]
+        return [{"prompt": prompt, "raw": True} for prompt in self.prompt]
 
 
 @functools.cache

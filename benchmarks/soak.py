@@ -1,4 +1,4 @@
-"""20,000 mixed requests to the demo model, watching both processes for growth."""
+"""This test sends 20,000 varied requests to the demo, and watches both processes for growth."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def send(port: int, number: int) -> int | str:
 
 
 if __name__ == "__main__":
-    with Server("--model", "demo", log_level="info") as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with Server("--model", "demo") as server, ThreadPoolExecutor(CLIENTS) as pool:
         worker, statuses = server.worker(), Counter[int | str]()
         for done in range(0, ROUNDS * REQUESTS, REQUESTS):
             statuses.update(pool.map(partial(send, server.port), range(done, done + REQUESTS)))

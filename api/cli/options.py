@@ -1,4 +1,4 @@
-"""The commands' own flags, apart so that the command line stays light."""
+"""Each command's own flags are declared here, so that `--help` need not import the commands."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from engine.params.options import EngineOptions, Options
 
 
 def _flags_for(name: str, fields: Iterable[str]) -> type[Options]:
-    """Request fields as flags. They have no defaults here, because each model has its own."""
+    """Make flags of request fields. They have no defaults, because each model has its own."""
     columns = [
         (
             field,
@@ -103,6 +103,15 @@ class BatchEngineOptions(EngineOptions):
         "seconds that a row may take",
         1e6,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(Options):
+    prompt: str = column(text(1), "what to ask", "Tell me a story about a fox.")
+    max_tokens: int = column(integer(32, 2**20), "tokens to generate; all are decoded", 128)
+    runs: int = column(integer(1, 1000), "runs of each setting, whose median is shown", 3)
+    no_baseline: bool = column(BOOLEAN, "leave out the published algorithm, which is slow", False)
+    json: bool = column(BOOLEAN, "print JSON instead of a table", False)
 
 
 def _as_in(table: Any, name: str) -> Any:

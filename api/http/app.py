@@ -1,4 +1,4 @@
-"""Puts the Flask app together."""
+"""This module builds the Flask app, and starts the engine that it serves."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from flask import Flask
 
 from api.http import errors, guards
 from api.http.disconnects import DisconnectWatcher
+from api.http.groups import Groups
 from api.http.metrics import Metrics
 from api.http.routes import native, openai, playground
 from api.http.state import State
@@ -25,7 +26,9 @@ def build_app(engine: Engine, options: ServerOptions) -> Flask:
     app = Flask("unmask", root_path=os.path.dirname(__file__), static_folder=None)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
-    app.extensions["unmask"] = State(engine, options, Metrics(engine), DisconnectWatcher())
+    app.extensions["unmask"] = State(
+        engine, options, Metrics(engine), DisconnectWatcher(), Groups(engine)
+    )
     app.before_request(guards.check_request)
     app.after_request(guards.add_headers)
     app.register_error_handler(Exception, errors.respond)
@@ -67,7 +70,10 @@ def require_ray(options: ServerOptions) -> None:
 
 
 def _refuse_unfit_gunicorn() -> None:
-    """Found on the stack, because a check in our config would miss those who do not use it."""
+    """Exit if gunicorn's settings cannot serve this app.
+
+    They are read from the stack, since a check in our config would miss those who do not use it.
+    """
     frame = inspect.currentframe()
     while frame and not frame.f_globals.get("__name__", "").startswith("gunicorn.app"):
         frame = frame.f_back

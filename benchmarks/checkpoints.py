@@ -12,18 +12,9 @@ import torch
 from safetensors.torch import save_file
 
 from model.checkpoint.files import BUNDLED, Checkpoint
+from tests.support.fixtures import EIGHT_B
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EIGHT_B = {
-    "d_model": 4096,
-    "n_layers": 32,
-    "n_heads": 32,
-    "n_kv_heads": 32,
-    "mlp_hidden_size": 12288,
-    "vocab_size": 126464,
-    "embedding_size": 126464,
-    "rope_theta": 500000.0,
-}
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unmask" / "benchmarks"
 
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Server, interleaved, machine, peak_bytes, workload
+from benchmarks.harness import FLOAT32, Server, interleaved, machine, peak_bytes, post, workload
 from model.batch import Description
 from model.checkpoint.files import Checkpoint
 from model.runtime.runner import DecoderRunner
@@ -69,7 +69,9 @@ def scaling() -> None:
             | {"max_tokens": length, "suffix_window": window}
             for length, window in ((288, 256), (4096, 256), (4096, None))
         }
-        seconds = interleaved({name: partial(server.post, body) for name, body in cases.items()}, 3)
+        seconds = interleaved(
+            {name: partial(post, server, body) for name, body in cases.items()}, 3
+        )
         for name, value in seconds.items():
             print(f"{name}: {1000 * value / 32:.0f} ms a step, over the first block")
 
@@ -84,7 +86,9 @@ def scaling() -> None:
         idle = peak_bytes(pid)
         for prompt in (128, 1280):
             began = time.perf_counter()
-            server.post(workload() | {"prompt": list(range(100, 100 + prompt)), "ignore_eos": True})
+            post(
+                server, workload() | {"prompt": list(range(100, 100 + prompt)), "ignore_eos": True}
+            )
             print(
                 f"prompt of {prompt}: {time.perf_counter() - began:.1f} s, "
                 f"{(peak_bytes(pid) - idle) / 1e6:.0f} MB over idle, "

@@ -14,7 +14,7 @@ from itertools import cycle, islice
 from jsonschema import Draft202012Validator
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine
+from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, post
 from benchmarks.step import block_step
 from engine.constraints.helper import compile_constraint
 from engine.messages import OPEN
@@ -28,9 +28,9 @@ def validity(name: str, server: Server, rules: list[Json]) -> None:
     compiling = []
     for schema in SCHEMAS.values():
         began = time.perf_counter()
-        timings = server.post({"prompt": [9], "json_schema": schema, "max_tokens": 64, "steps": 2})[
-            "timings"
-        ]
+        timings = post(
+            server, {"prompt": [9], "json_schema": schema, "max_tokens": 64, "steps": 2}
+        )["timings"]
         compiling.append(time.perf_counter() - began - timings["generate_s"])
     rng = random.Random(0)
     requests = [
@@ -39,7 +39,7 @@ def validity(name: str, server: Server, rules: list[Json]) -> None:
         for seed, schema in enumerate(islice(cycle(SCHEMAS.values()), 9 * len(SCHEMAS)))
     ]
     with ThreadPoolExecutor(8) as pool:
-        texts = [reply["text"] for reply in pool.map(server.post, requests)]
+        texts = [reply["text"] for reply in pool.map(partial(post, server), requests)]
     valid = sum(
         Draft202012Validator(body["json_schema"]).is_valid(json.loads(text))
         for body, text in zip(requests, texts, strict=True)
@@ -80,7 +80,7 @@ def ranking(server: Server) -> None:
             words[rng.randrange(len(words))] = rng.choice(other.answer.split())
             wrong = " ".join(words)
         body = {"prompt": example.prompt, "continuations": [example.answer, wrong], "seed": 0}
-        right, worse = (each["log_likelihood"] for each in server.post(body, "/score")["scores"])
+        right, worse = (each["log_likelihood"] for each in post(server, body, "/score")["scores"])
         wins += right > worse
     print(f"demo: /score ranks the right answer first in {wins} of 100 tasks", flush=True)
 

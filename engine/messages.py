@@ -116,7 +116,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Started:
-    """This is sent before their first pass, so that a job that kills the worker is not run again."""
+    """This precedes their first pass, so that a job that kills the worker is not run again."""
 
     keys: tuple[int, ...]
 

@@ -23,9 +23,7 @@ class Baseline:
         self.config = json.loads((folder / "config.json").read_text())
         self.device = device
         self.weights = {
-            name.removeprefix("model.transformer.").removesuffix(".weight"): t.to(
-                device, dtype
-            )
+            name.removeprefix("model.transformer.").removesuffix(".weight"): t.to(device, dtype)
             for file in folder.glob("*.safetensors")
             for name, t in load_file(file).items()
         }

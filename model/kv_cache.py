@@ -1,4 +1,4 @@
-"""The K/V cache owns the tensors behind the pages. The worker's page manager hands the pages out."""
+"""The K/V cache owns the tensors behind the pages. The page manager hands the pages out."""
 
 from __future__ import annotations
 

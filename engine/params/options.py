@@ -1,4 +1,4 @@
-"""This is the table of engine options: the keywords of `LLMEngine`, and the flags that start one."""
+"""This table of engine options gives the keywords of `LLMEngine`, and the flags that start one."""
 
 from __future__ import annotations
 

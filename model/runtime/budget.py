@@ -47,8 +47,9 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
 
     if (wanted := plan.cache_tokens or 1) > room:
         raise LoadError(
-            f"not enough memory: --cache-tokens {wanted} needs {wanted * token_bytes / 1e9:.1f} GB, "
-            f"but the weights leave room for {room} tokens. Lower it, or free some"
+            f"not enough memory: --cache-tokens {wanted} needs "
+            f"{wanted * token_bytes / 1e9:.1f} GB, but the weights leave room for {room} tokens. "
+            "Lower it, or free some"
         )
     # Half is left to the rest of the machine. A GPU first takes enough for one long request.
     least = min(room, MOST_ROWS) if plan.device.type == "cuda" else 1

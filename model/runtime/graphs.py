@@ -85,15 +85,7 @@ class Graphs:
         `step_shapes` has the most spans for each number of rows that a usual step can have.
         """
         longest = min(network.architecture.context, cache.capacity)
-        shapes = [
-            Padding(spans, rows, keys)
-            for rows, most_spans in sorted(step_shapes.items())
-            for spans in SPAN_COUNTS
-            for keys in KEY_COUNTS
-            if rows <= STEP_ROWS and spans // 2 < most_spans
-            if spans * rows <= limits.rows and spans * keys <= limits.keys
-            if keys // 2 < longest or keys == KEY_COUNTS[0]
-        ]
+        shapes = graph_shapes(step_shapes, limits, longest)
         for layer in cache.layers:
             layer[:, FIRST_PAGE : FIRST_PAGE + min(longest, KEY_COUNTS[-1])].normal_()
         problems = []
@@ -131,6 +123,18 @@ class Graphs:
             if shape.spans >= spans and shape.rows >= rows and shape.keys >= keys:
                 return graph
         return None
+
+
+def graph_shapes(step_shapes: Mapping[int, int], limits: Limits, longest: int) -> list[Padding]:
+    return [
+        Padding(spans, rows, keys)
+        for rows, most_spans in sorted(step_shapes.items())
+        for spans in SPAN_COUNTS
+        for keys in KEY_COUNTS
+        if rows <= STEP_ROWS and spans // 2 < most_spans
+        if spans * rows <= limits.rows and spans * keys <= limits.keys
+        if keys // 2 < longest or keys == KEY_COUNTS[0]
+    ]
 
 
 def _check(graph: Graph, keys: int, eager: Eager) -> None:

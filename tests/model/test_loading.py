@@ -20,14 +20,12 @@ from model.errors import LoadError
 from model.runtime import hardware
 from model.runtime.plan import Plan, make_plan
 from model.spans import Span
-from tests.support.fixtures import CONFIGS, DEMO, RANDOM_LLADA, ROOT, edit_config
+from tests.support.fixtures import CONFIGS, DEMO, EIGHT_B, RANDOM_LLADA, ROOT, edit_config
 from tests.support.models import load_runner
 from tests.support.server import Server, wait_for
 
 HEAD = "model.transformer.ff_out.weight"
 SPANS = [Span(list(range(10, 30)), 0, wanted=range(20))]
-EIGHT_B = {"d_model": 4096, "n_layers": 32, "n_heads": 32, "n_kv_heads": 32}
-EIGHT_B |= {"mlp_hidden_size": 12288, "embedding_size": 126464}
 
 
 @pytest.fixture
@@ -186,6 +184,17 @@ def test_a_card_that_torch_cannot_use_is_an_error_not_a_reason_for_the_demo(monk
         hardware.choose_device("auto", insist_on_gpu=True)
     assert hardware.choose_device("auto").type == "cpu"
     assert "Running on the CPU" in caplog.text
+
+
+def test_a_driver_that_is_too_old_is_named_with_the_one_that_is_needed(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(LoadError, match=r"too old .*driver 580 or later.*sm_75"):
+        hardware.choose_device("cuda")
 
 
 class Hub(BaseHTTPRequestHandler):

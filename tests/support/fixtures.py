@@ -11,6 +11,16 @@ QWEN, DFLASH = FIXTURES / "random-qwen3", FIXTURES / "random-dflash"
 DEMO = ROOT / "model" / "demo" / "llada"
 END, END_OF_TURN, MASK = 1, 4, 5
 ALL_IDS = frozenset(range(799))
+EIGHT_B = {  # LLaDA-8B's shape
+    "d_model": 4096,
+    "n_layers": 32,
+    "n_heads": 32,
+    "n_kv_heads": 32,
+    "mlp_hidden_size": 12288,
+    "vocab_size": 126464,
+    "embedding_size": 126464,
+    "rope_theta": 500000.0,
+}
 GOLDENS = json.loads((FIXTURES / "llada.json").read_text())
 
 

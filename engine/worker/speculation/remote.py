@@ -74,7 +74,7 @@ class PipelinedProposer(Proposer):
         return min(max(worth, LEAST_PATIENCE), MOST_PATIENCE)
 
     def _time_pass(self) -> float:
-        """Time the target's last pass. An idle spell looks like one, so the estimate rises slowly."""
+        """Time the target's last pass. Idling looks like one, so the estimate rises slowly."""
         seconds = time.monotonic() - self._left_at
         self._pass_seconds = min(seconds, 2 * self._pass_seconds + 0.01)
         return seconds

@@ -35,7 +35,7 @@ class Compiler:
     ) -> None:
         self._spellings, self._stop_ids = spellings, stop_ids
         self._results: OrderedDict[str, Future[Any]] = OrderedDict()
-        self._lock, self._turns = threading.Lock(), threading.Semaphore(_AT_ONCE)
+        self._lock, self._slots = threading.Lock(), threading.Semaphore(_AT_ONCE)
         self._waiting = 0
 
     def compile(self, field: str, source: Any) -> Any:
@@ -67,7 +67,7 @@ class Compiler:
 
     def _run(self, source: Any) -> Any:
         task = pickle.dumps((source, self._spellings(), self._stop_ids))
-        with self._turns:
+        with self._slots:
             try:
                 output = subprocess.run(
                     [sys.executable, "-m", "engine.constraints.helper"],

@@ -16,6 +16,7 @@ from urllib.parse import unquote
 from jsonschema import Draft202012Validator, SchemaError
 from outlines_core.json_schema import build_regex_from_schema
 from referencing import Registry
+from referencing.jsonschema import DRAFT202012
 
 from engine.constraints.bounds import BOUNDS, number_regex
 from engine.constraints.regex import Piece, too_large
@@ -61,6 +62,7 @@ def schema_to_regex(schema: Schema) -> tuple[str, dict[str, Piece]]:
     except SchemaError as error:
         raise InvalidRequest(f"{error.json_path} is not valid: {error.message[:200]}") from None
     simplifier = _Simplifier(schema)
+    simplifier.check_references(schema, set())
     regex = build_regex_from_schema(json.dumps(simplifier.value(schema, ())))
     return re.sub('"([\U000f0000-\U000fffff])"', r"\1", regex), simplifier.pieces
 
@@ -131,10 +133,13 @@ class _Simplifier:
 
     def look_up(self, ref: str) -> Any:
         found: Any = self.root
-        origin, *steps = ref.split("/")
+        has_id = False
+        origin, *steps = unquote(ref).split("/")
         try:
-            for step in (unquote(s).replace("~1", "/").replace("~0", "~") for s in steps):
+            for step in (s.replace("~1", "/").replace("~0", "~") for s in steps):
                 found = found[int(step) if isinstance(found, list) else step]
+                # An $id on the way would change what the references below it mean.
+                has_id |= isinstance(found, dict) and isinstance(found.get("$id"), str)
             Draft202012Validator.check_schema(found)
         except (LookupError, TypeError, ValueError, SchemaError):
             origin = ""
@@ -142,7 +147,18 @@ class _Simplifier:
             raise InvalidRequest(
                 f"$ref {ref[:100]} is no schema within this one, like #/$defs/Name"
             )
-        return found
+        return _refuse("$id below the top") if has_id else found
+
+    def check_references(self, schema: Schema | bool, seen: set[str]) -> None:
+        """Look up each reference that a reply's last check can meet, even where no regex does."""
+        if not isinstance(schema, dict):
+            return
+        parts = list(DRAFT202012.subresources_of({k: schema[k] for k in schema.keys() - _NOTES}))
+        if (ref := schema.get("$ref")) is not None and ref not in seen:
+            seen.add(ref)
+            parts.append(self.look_up(ref))
+        for part in parts:
+            self.check_references(part, seen)
 
     def typed(self, kind: str, schema: Schema, refs: tuple[str, ...], depth: int) -> Schema:
         if kind == "object":

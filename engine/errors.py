@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
 
 class EngineError(Exception):
     """The base of all, and by itself a fault in the engine rather than in the request."""
 
     code = "internal_error"
+    # `Engine.generate` sets these: the item at fault, each item's reply or None, and every failure.
+    index: int | None = None
+    replies: Sequence[Any] = ()
+    errors: Mapping[int, EngineError] = MappingProxyType({})
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

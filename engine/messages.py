@@ -88,6 +88,7 @@ class ModelInfo:
     draft_folder: str | None = None
     vocabulary: str | None = None  # a fingerprint of its tokens
     weight_bytes: int = 0
+    cache_bytes: int = 0
     row_bytes: int = 0  # the activations for each token in a pass, worked out from the shape
     # As in the model's `Family`.
     family: str = "LLaDA"

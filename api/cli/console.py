@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import signal
 import sys
@@ -14,7 +13,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from engine import EngineUnavailable, LLMEngine
+from engine import LLMEngine
+from engine.frontend.dispatcher import load_log
+from engine.frontend.status import STARTING, unavailable
 from engine.params.options import EngineOptions
 
 stderr = Console(stderr=True)
@@ -33,24 +34,20 @@ def note(message: str) -> None:
 
 def wait_for_model(health: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]:
     report = health()
-    if report["status"] in ("loading", "restarting"):
+    if report["status"] in STARTING:
         with stderr.status("") as status:
-            while report["status"] in ("loading", "restarting"):
+            while report["status"] in STARTING:
                 status.update(Text(printable(f"{report['status']}: {report.get('error')}")))
                 time.sleep(0.05)
                 report = health()
     if report["status"] != "ok":
-        state = "failed to load" if report["status"] == "failed" else f"is {report['status']}"
-        raise EngineUnavailable(f"the model {state}: {report.get('error')}")
+        raise unavailable(report["status"], str(report.get("error")))
     return report
 
 
 @contextmanager
 def own_engine(options: EngineOptions) -> Iterator[LLMEngine]:
-    # A failed load is raised below, and need not be logged too.
-    logging.getLogger("unmask.engine").addFilter(
-        lambda record: not record.getMessage().startswith("cannot load")
-    )
+    load_log.disabled = True  # a failed load is raised below, and need not be logged too
     # As after Ctrl-C, the worker is stopped and its queues are freed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     engine = LLMEngine(**vars(options))

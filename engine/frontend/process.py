@@ -37,10 +37,10 @@ class WorkerProcess:
         self._commands._ignore_epipe = True
         reports = context.SimpleQueue()
         logs = context.SimpleQueue()
-        self.pulse: Heartbeat = context.RawValue(Heartbeat)
+        self.heartbeat: Heartbeat = context.RawValue(Heartbeat)
         self._process = context.Process(
             target=entry.main,
-            args=(options, previous, self._commands, reports, logs, self.pulse),
+            args=(options, previous, self._commands, reports, logs, self.heartbeat),
             name="unmask-worker",
         )
         with _spawning, _without_main_module(), _signals_blocked():

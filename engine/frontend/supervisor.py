@@ -1,15 +1,15 @@
-"""Keeps a worker running: starts it, notices its death or a freeze, and starts another."""
+"""The supervisor starts a worker, notices when it dies or freezes, and starts another."""
 
 from __future__ import annotations
 
 import logging
 import threading
 import time
-from typing import Protocol
 
 from engine.errors import EngineError
+from engine.frontend.dispatcher import Dispatcher
 from engine.frontend.process import WorkerProcess
-from engine.messages import LoadFailed, Loading, ModelInfo, Ready, Report, Started, Tick
+from engine.messages import LoadFailed, Loading, ModelInfo, Ready, Report, Tick
 from engine.params.options import EngineOptions
 
 log = logging.getLogger("unmask.engine")
@@ -21,19 +21,10 @@ FIRST_RESTART_SECONDS, LAST_RESTART_SECONDS = 0.1, 30.0  # after a crash, doubli
 HEALTHY_SECONDS = 60.0
 
 
-class Owner(Protocol):
-    def worker_ready(self, worker: WorkerProcess, info: ModelInfo) -> None: ...
-    def worker_absent(self, detail: str) -> None: ...
-    def worker_reported(self, report: Started | Tick) -> None: ...
-    def worker_lost(self, cause: str, *, while_loading: bool) -> None: ...
-    def expire_requests(self) -> None: ...
-    def has_requests(self) -> bool: ...
-
-
 class Supervisor(threading.Thread):
-    def __init__(self, options: EngineOptions, owner: Owner) -> None:
+    def __init__(self, options: EngineOptions, dispatcher: Dispatcher) -> None:
         super().__init__(name="unmask-supervisor", daemon=True)
-        self._options, self._owner = options, owner
+        self._options, self._dispatcher = options, dispatcher
         self._stopping = False
         self._woken = threading.Event()
         self._info: ModelInfo | None = None
@@ -53,7 +44,9 @@ class Supervisor(threading.Thread):
             try:
                 seconds_ready = self._run_worker()
             except OSError as error:  # out of processes, files or shared memory
-                self._owner.worker_lost(f"cannot start the worker: {error}", while_loading=True)
+                self._dispatcher.worker_lost(
+                    f"cannot start the worker: {error}", while_loading=True
+                )
                 seconds_ready = None
             if seconds_ready is None:
                 delay = min(max(2 * delay, FIRST_RETRY_SECONDS), LAST_RETRY_SECONDS)
@@ -66,7 +59,7 @@ class Supervisor(threading.Thread):
                 self._pause()
 
     def _run_worker(self) -> float | None:
-        """One worker's whole life. Gives the time for which it was ready, if it ever was."""
+        """Run one worker until it is gone, and give the seconds it was ready, if it ever was."""
         worker = WorkerProcess(self._options, self._info, self._receive, self._woken.set)
         while worker.is_alive and not self._load_result and not self._stopping:
             self._pause()
@@ -74,7 +67,7 @@ class Supervisor(threading.Thread):
         cause, ready_at = None, None
         if isinstance(self._load_result, Ready) and not self._stopping:
             try:
-                self._owner.worker_ready(worker, self._load_result.info)
+                self._dispatcher.worker_ready(worker, self._load_result.info)
             except EngineError as error:
                 cause = str(error)
             else:
@@ -82,25 +75,25 @@ class Supervisor(threading.Thread):
                 cause = self._watch(worker)
 
         if ready_at:  # said before the wait below: a large process can take seconds to go
-            self._owner.worker_absent(cause or "the worker has died")
+            self._dispatcher.worker_absent(cause or "the worker has died")
         grace = 0 if cause or (self._stopping and not ready_at) else STOP_GRACE_SECONDS
         death = worker.close(grace)
         if isinstance(self._load_result, LoadFailed):
             cause = self._load_result.cause
         if not self._stopping:
-            self._owner.worker_lost(cause or f"the worker {death}", while_loading=not ready_at)
+            self._dispatcher.worker_lost(cause or f"the worker {death}", while_loading=not ready_at)
         return ready_at and time.monotonic() - ready_at
 
     def _watch(self, worker: WorkerProcess) -> str | None:
-        """Returns when the worker must go: with the cause if it froze."""
-        progress, stalled = worker.pulse.beats, 0.0
+        """Watch the heartbeat until the worker must go, and give the cause if it froze."""
+        progress, stalled = worker.heartbeat.beats, 0.0
         while worker.is_alive and not self._stopping:
             # Only time that we saw pass counts, so a suspended machine is not a stall.
             waited = min(self._pause(), 4 * POLL_SECONDS)
-            if worker.pulse.beats != progress:
-                progress, stalled = worker.pulse.beats, 0.0
-            elif self._owner.has_requests():  # it adds up over clients that each give up sooner
-                stalled += waited
+            if worker.heartbeat.beats != progress:
+                progress, stalled = worker.heartbeat.beats, 0.0
+            elif self._dispatcher.jobs_in_worker():
+                stalled += waited  # which adds up over clients that each give up sooner
             if stalled > self._options.stall_timeout:
                 return f"the worker made no progress for {self._options.stall_timeout:g} s"
         return None
@@ -109,16 +102,16 @@ class Supervisor(threading.Thread):
         began = time.monotonic()
         self._woken.wait(POLL_SECONDS)
         self._woken.clear()
-        self._owner.expire_requests()
+        self._dispatcher.requests.expire()
         return time.monotonic() - began
 
     def _receive(self, report: Report) -> None:
         if isinstance(report, Loading):
             log.info("%s", report.detail)
-            self._owner.worker_absent(report.detail)
+            self._dispatcher.worker_absent(report.detail)
         elif isinstance(report, Ready | LoadFailed):
             self._load_result = report
             self._woken.set()
         else:
             self._has_served |= isinstance(report, Tick) and report.totals.passes > 0
-            self._owner.worker_reported(report)
+            self._dispatcher.worker_reported(report)

@@ -7,7 +7,7 @@ import difflib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import InvalidRequest
 from engine.params import kinds
@@ -183,6 +183,13 @@ class ScoreParams:
 
 
 SCORE_FIELDS = _table(ScoreParams)
+
+
+class Masking(NamedTuple):
+    """A score is estimated from this many random maskings, which are drawn from this seed."""
+
+    samples: int
+    seed: int
 
 
 def check_fields(values: Mapping[str, Any], known: Mapping[str, Any] = FIELDS) -> dict[str, Any]:

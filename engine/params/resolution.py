@@ -14,6 +14,7 @@ from engine.params.fields import (
     FIELDS,
     SCORE_FIELDS,
     Decoding,
+    Masking,
     SamplingParams,
     ScoreParams,
     check_fields,
@@ -66,14 +67,15 @@ def resolve(
     return SamplingParams(**values), decoding
 
 
-def resolve_score(params: ScoreParams) -> ScoreParams:
+def resolve_score(params: ScoreParams) -> tuple[ScoreParams, Masking]:
+    """Give what the request asks to have scored, checked, and how it is to be masked."""
     given = check_fields(vars(params), SCORE_FIELDS)
     values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | given
     _check_prompt(values, required=not values["raw"])
     if not values["continuations"]:
         raise InvalidRequest("continuations is required", "continuations")
-    values["seed"] = _seed(given)
-    return ScoreParams(**values)
+    masking = Masking(values.pop("samples"), _seed(given))
+    return ScoreParams(**values), masking
 
 
 def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, Any]:

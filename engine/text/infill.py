@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from engine.messages import OPEN
-from engine.text.transcript import Passage, Transcript
+from engine.text.reader import Passage, Reader
 
 # (a given text, whether a gap follows it, whether it is the first) ->
 # its tokens, and the end that they leave unspelled
@@ -50,37 +50,48 @@ def lay_out(parts: Sequence[Any], encode: EncodePart, closing: Sequence[int] = (
     return Template((*ids, *closing), len(ids), tuple(gaps), text)
 
 
-@dataclass(frozen=True)
 class InfillTranscript:
-    """As `Transcript`. Given text is never decoded, so no tokenizer can change it."""
+    """This is `Transcript` for a text with gaps. It never decodes, or changes, the given text.
 
-    plain: Transcript  # reads each gap, which ends early at a stop token or string
-    template: Template
+    A gap ends early at a stop token or a stop string, and the reply goes on after it.
+    """
 
-    def has_stopped(self, canvas: Sequence[int]) -> bool:
+    def __init__(self, reader: Reader, template: Template) -> None:
+        self._reader, self._template = reader, template
+        self._given = [*(gap.before for gap in template.gaps), template.after]
+        self._streamed_gaps = self._streamed_tokens = 0
+        self._unstreamed = self._given[0]
+
+    def has_stopped(self, canvas: Sequence[int], settled: int) -> bool:
         return False
 
-    def answer(self, canvas: Sequence[int]) -> Passage:
-        fills = self._fills(canvas, self.plain.answer)
-        ids = [token for token in canvas[: self.template.size] if token != OPEN]
-        return Passage(ids, self._join(fills), len(ids) == self.template.size, fills)
+    def next_append(self, canvas: Sequence[int], settled: int) -> Passage:
+        """Give what is new since the last call, up to the first gap that is not all settled."""
+        gaps, number = self._template.gaps, self._streamed_gaps
+        text, self._unstreamed = self._unstreamed, ""
+        while number < len(gaps) and gaps[number].at.stop <= settled:
+            text += _fill(canvas, gaps[number], self._reader.answer) + self._given[number + 1]
+            self._streamed_gaps = number = number + 1
+        if not text:
+            return Passage([], "")
+        start = self._streamed_tokens
+        self._streamed_tokens = gaps[number].at.start if number < len(gaps) else self._template.size
+        return Passage(list(canvas[start : self._streamed_tokens]), text)
 
-    def certain(self, canvas: Sequence[int]) -> Passage:
-        """Up to the first gap that is not full."""
-        fills = self._fills(canvas, self.plain.answer)
-        for number, gap in enumerate(self.template.gaps):
-            if OPEN in canvas[gap.at]:
-                return Passage(list(canvas[: gap.at.start]), self._join(fills[:number]))
-        return self.answer(canvas)
+    def answer(self, canvas: Sequence[int], settled: int) -> Passage:
+        """Read every gap as far as it is filled, since gaps do not fill from left to right."""
+        fills = [_fill(canvas, gap, self._reader.answer) for gap in self._template.gaps]
+        ids = [token for token in canvas[: self._template.size] if token != OPEN]
+        return Passage(ids, self._join(fills), len(ids) == self._template.size, fills)
 
     def picture(self, canvas: Sequence[int]) -> Passage:
-        ids = [self.plain.mask_id if t == OPEN else t for t in canvas[: self.template.size]]
-        return Passage(ids, self._join(self._fills(canvas, self.plain.picture)))
-
-    def _fills(self, canvas: Sequence[int], read: Callable[[Sequence[int]], Passage]) -> list[str]:
-        return [read(canvas[gap.at]).text.removeprefix(gap.lent) for gap in self.template.gaps]
+        ids = [self._reader.mask_id if t == OPEN else t for t in canvas[: self._template.size]]
+        fills = [_fill(canvas, gap, self._reader.picture) for gap in self._template.gaps]
+        return Passage(ids, self._join(fills))
 
     def _join(self, fills: Sequence[str]) -> str:
-        """Those fills, each between its given texts."""
-        given = [*(gap.before for gap in self.template.gaps), self.template.after]
-        return "".join(text + fill for text, fill in zip(given, [*fills, ""], strict=False))
+        return "".join(text + fill for text, fill in zip(self._given, [*fills, ""], strict=True))
+
+
+def _fill(canvas: Sequence[int], gap: Gap, read: Callable[[Sequence[int]], Passage]) -> str:
+    return read(canvas[gap.at]).text.removeprefix(gap.lent)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from engine.constraints.compiler import Compiler, constraint_field
 from engine.params.fields import Decoding, SamplingParams, ScoreParams
 from engine.text.infill import Template, lay_out
+from engine.text.reader import Decode
 from engine.text.tokenizer import Tokenizer
-from engine.text.transcript import Decode
 
 if TYPE_CHECKING:
     from engine.constraints.automaton import Automaton

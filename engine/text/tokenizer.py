@@ -110,13 +110,15 @@ class Tokenizer:
 
     def decode_more(self, ids: Sequence[int], specials: bool = False) -> str:
         """SentencePiece and WordPiece drop the space before a text's first word."""
-        return self.decode([*self._anchor, *ids], specials)[
-            len(self.decode(self._anchor, specials)) :
-        ]
+        return self.decode([*self._anchor, *ids], specials)[self._anchor_length :]
 
     @cached_property
     def _anchor(self) -> tuple[int, ...]:
         return _encode(self._backend, "a")
+
+    @cached_property
+    def _anchor_length(self) -> int:
+        return len(self.decode(self._anchor))
 
     def _id_of(self, token: int | str | None) -> int | None:
         return self._backend.token_to_id(token) if isinstance(token, str) else token

@@ -1,117 +1,96 @@
-"""Reads a canvas as text: where it ends, and how much of it is certain. Free of I/O."""
+"""A transcript follows a reply as it settles, at a cost that is linear in the reply's length."""
 
 from __future__ import annotations
 
-import bisect
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Protocol
 
-from engine.messages import OPEN
-
-_HALF_CHARACTER = "\ufffd"  # what bytes decode to while the rest of their character is missing
+from engine.text.reader import HALF_CHARACTER, Passage, Reader
 
 
-class Decode(Protocol):
-    def __call__(self, ids: Sequence[int], specials: bool = False) -> str: ...
-
-
-def spell(canvas: Sequence[int], decode: Decode) -> list[str | None]:
-    """Each position's text, and None for a mask. A character belongs to its last token."""
-    texts: list[str | None] = []
-    pending: list[int] = []
-    for token in canvas:
-        if token == OPEN:
-            texts.append(None)
-            pending = []
-            continue
-        pending.append(token)
-        text = decode(pending)
-        if text.endswith(_HALF_CHARACTER) and len(pending) < 8:
-            texts.append("")
-        else:
-            texts.append(text)
-            pending = []
-    return texts
-
-
-@dataclass(frozen=True)
-class Passage:
-    ids: list[int]
-    text: str
-    stopped: bool = False  # by a stop token or a stop string
-    fills: list[str] | None = None
-
-
-@dataclass(frozen=True)
 class Transcript:
-    decode: Decode
-    mask_id: int
-    max_tokens: int
-    stop_ids: Sequence[int]
-    stop_strings: Sequence[str]
+    """A transcript finds stop strings, and the text that is safe to stream, in settled tokens.
 
-    def has_stopped(self, canvas: Sequence[int]) -> bool:
-        """At a stop string, of which the worker knows nothing."""
-        return bool(self.stop_strings) and self.answer(canvas, final=False).stopped
+    Each method takes the canvas and the number of its leading positions that will never change.
+    A token's text depends on its neighbours, so each is decoded after the piece before it. A piece
+    is the fewest tokens that end on a whole character.
+    """
 
-    def answer(self, canvas: Sequence[int], *, final: bool = True) -> Passage:
-        """All before the first mask, stop token or stop string, or max_tokens if that is first."""
-        ids, stopped = [], False
-        for token in canvas[: self.max_tokens]:
-            if token == OPEN or (stopped := token in self.stop_ids):
-                break
-            ids.append(token)
-        text = self.decode(ids)
-        cut = self._stop_at(text if final else text.rstrip(_HALF_CHARACTER))
-        if cut is None:
-            return Passage(ids, text, stopped)
-        # The fewest tokens that spell the text. The last may reach into the stop string.
-        count = bisect.bisect_left(
-            range(len(ids)), True, key=lambda n: self.decode(ids[:n]).startswith(text[:cut])
-        )
-        return Passage(ids[:count], text[:cut], stopped=True)
+    def __init__(self, reader: Reader) -> None:
+        self.picture, self._reader = reader.picture, reader
+        self._position = 0  # of the next token to decode
+        self._has_stopped = False
+        self._is_silent: dict[int, bool] = {}  # by token: it adds no text wherever it stands
+        self._context: list[int] = []  # the last piece
+        self._context_text = ""  # as it decodes by itself
+        self._partial: list[int] = []  # the tokens after it
+        self._partial_text = ""  # their whole characters
+        # A piece waits here, with the position of its end, while it may begin a stop string.
+        self._held: deque[tuple[int, str]] = deque()
+        self._safe_tokens = self._safe_characters = self._streamed_tokens = 0
+        self._unstreamed: list[str] = []
 
-    def certain(self, canvas: Sequence[int]) -> Passage:
-        """The whole tokens that the answer is sure to begin with, whatever is decoded next."""
-        answer = self.answer(canvas, final=False)
-        safe = self._without_doubtful_end(answer.text)
-        ids, text = answer.ids, self.decode(answer.ids)
-        while not safe.startswith(text) or text.endswith(_HALF_CHARACTER):
-            ids = ids[:-1]
-            text = self.decode(ids)
-        # Tokens with no text might yet be cut off along with a stop string.
-        while self.stop_strings and ids and self.decode(ids[:-1]) == text:
-            ids = ids[:-1]
+    def has_stopped(self, canvas: Sequence[int], settled: int) -> bool:
+        """Say whether the reply has ended, in a request with stop strings. The worker cannot."""
+        if self._reader.stop_strings:
+            self._advance(canvas, settled)
+        return self._has_stopped
+
+    def next_append(self, canvas: Sequence[int], settled: int) -> Passage:
+        """Give the whole tokens, since the last call, that the answer is sure to contain."""
+        self._advance(canvas, settled)
+        if not (text := "".join(self._unstreamed)):
+            return Passage([], "")
+        ids = list(canvas[self._streamed_tokens : self._safe_tokens])
+        self._streamed_tokens, self._unstreamed = self._safe_tokens, []
         return Passage(ids, text)
 
-    def picture(self, canvas: Sequence[int]) -> Passage:
-        """The canvas with its masks spelled out, less half characters and stop strings."""
-        canvas = canvas[: self.max_tokens]
-        mask, pieces = self.decode([self.mask_id], specials=True), []
-        for is_open, run in groupby(canvas, lambda token: token == OPEN):
-            ids = list(run)
-            if is_open:
-                pieces.append(mask * len(ids))
-                continue
-            text = self.decode(ids).lstrip(_HALF_CHARACTER) if pieces else self.decode(ids)
-            if (cut := self._stop_at(text)) is not None:
-                pieces.append(text[:cut])
-                break
-            pieces.append(self._without_doubtful_end(text))
-        return Passage([self.mask_id if t == OPEN else t for t in canvas], "".join(pieces))
+    def answer(self, canvas: Sequence[int], settled: int) -> Passage:
+        return self._reader.answer(canvas[:settled], least=self._safe_tokens)
 
-    def _stop_at(self, text: str) -> int | None:
-        """The start of the stop string that ends first, which no later text can change."""
-        found = [(text.find(stop), len(stop)) for stop in self.stop_strings]
-        ends = [(start + length, start) for start, length in found if start >= 0]
-        return min(ends)[1] if ends else None
+    def _advance(self, canvas: Sequence[int], settled: int) -> None:
+        reader = self._reader
+        if self._has_stopped or self._position >= min(settled, reader.max_tokens):
+            return
+        for token in canvas[self._position : min(settled, reader.max_tokens)]:
+            if token in reader.stop_ids:
+                self._has_stopped = True
+                return
+            self._decode(token, canvas)
+            self._position += 1
+        text = "".join(piece for _, piece in self._held) + self._partial_text
+        if reader.stop_at(text) is not None:
+            # The whole text decides: SentencePiece garbles a run of bytes until all of it is valid.
+            self._has_stopped = reader.stop_at(self._whole_text(canvas[:settled])) is not None
+            return
+        room = len(reader.without_open_end(text))
+        while self._held and len(self._held[0][1]) <= room:
+            self._safe_tokens, piece = self._held.popleft()
+            self._unstreamed.append(piece)
+            self._safe_characters += len(piece)
+            room -= len(piece)
 
-    def _without_doubtful_end(self, text: str) -> str:
-        text = text.rstrip(_HALF_CHARACTER)
-        longest = max(map(len, self.stop_strings), default=0)
-        for start in range(max(0, len(text) - longest + 1), len(text)):
-            if any(stop.startswith(text[start:]) for stop in self.stop_strings):
-                return text[:start]
-        return text
+    def _decode(self, token: int, canvas: Sequence[int]) -> None:
+        decode, end = self._reader.decode, self._position + 1
+        if token not in self._is_silent:  # twice, because a text's first space may be dropped
+            self._is_silent[token] = not decode([token, token])
+        if self._is_silent[token]:
+            if not self._partial and not self._reader.stop_strings:  # which might cut it off
+                self._held.append((end, ""))
+            return
+        self._partial.append(token)
+        text = decode([*self._context, *self._partial])
+        piece = text[len(self._context_text) :]
+        if text.endswith(HALF_CHARACTER):
+            self._partial_text = piece.rstrip(HALF_CHARACTER)
+            return
+        if not text.startswith(self._context_text):  # a stray byte has spoiled the bytes before it
+            piece = self._whole_text(canvas[:end])[self._safe_characters :]
+            self._held.clear()
+        if piece:
+            self._held.append((end, piece))
+        self._context, self._context_text = self._partial, decode(self._partial)
+        self._partial, self._partial_text = [], ""
+
+    def _whole_text(self, ids: Sequence[int]) -> str:
+        return self._reader.decode(ids[: self._reader.max_tokens]).rstrip(HALF_CHARACTER)

@@ -15,6 +15,7 @@ from api.cli.batch.reading import open_input
 from api.cli.batch.rows import Row
 from api.cli.options import BatchOptions
 from engine import InvalidRequest, LLMEngine
+from engine.frontend import feeder
 from tests.support.server import LONG, RUN, environment, wait_for
 
 SLOW = ("--mock-delay", "0.01", "--max-batch", "8")
@@ -232,17 +233,17 @@ def test_what_is_not_this_batchs_output_is_left_as_it_is(batch):
 
 
 def test_rows_behind_a_slow_one_run_on_but_only_so_far(monkeypatch):
-    monkeypatch.setattr(running, "WINDOW", 20)
+    monkeypatch.setattr(feeder, "WINDOW", 20)
     rows = iter([Row(1, LONG | {"max_tokens": 256}), *[Row(2, {"prompt": "x"})] * 99])
     with LLMEngine(is_mock=True, mock_delay=0.002, max_batch=4) as engine:
-        with closing(running.Runner(engine).results(rows, 1)) as results:
+        with closing(running.results(engine, rows, 1)) as results:
             assert next(results)[0].line == 1
             assert not engine.has_requests()
     assert len(list(rows)) == 80
 
 
 def test_a_row_that_kills_the_worker_fails_alone(monkeypatch):
-    monkeypatch.setattr(running, "_TRIES", 1)
+    monkeypatch.setattr(feeder, "_TRIES", 1)
     rows = [Row(1, LONG | {"max_tokens": 128}), Row(2, LONG | {"prompt": "poison"})]
     with LLMEngine(is_mock=True, mock_delay=0.005) as engine:
         submit = engine.submit_request
@@ -255,5 +256,5 @@ def test_a_row_that_kills_the_worker_fails_alone(monkeypatch):
             return request
 
         monkeypatch.setattr(engine, "submit_request", submit_and_die)
-        (_, innocent), (_, guilty) = running.Runner(engine).results(rows, 1)
+        (_, innocent), (_, guilty) = running.results(engine, rows, 1)
     assert innocent["finish_reason"] == "length" and guilty["error"]["code"] == "worker_lost"

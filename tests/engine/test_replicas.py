@@ -49,6 +49,7 @@ def test_two_replicas_share_the_load_and_give_one_engines_replies(replicas, demo
     wait_for(lambda: [each["turns"] > 0 for each in replicas.health()["replicas"]] == [True, True])
     turns, passes = (replicas.metric(f"unmask_batch_size_{part}") for part in ("sum", "count"))
     assert turns > passes > 0
+    assert replicas.health()["memory"]["weights_bytes"] > 0
 
 
 @needs_ray

@@ -180,3 +180,13 @@ def test_restarts_back_off_while_no_worker_serves(monkeypatch):
             if len(born) < 5:
                 await_replacement(engine, worker)
     assert born[4] - born[3] > 1.9  # 0.25, 0.5, 1, 2: a slow machine only adds to it
+
+
+def test_health_and_the_ready_line_give_the_memory_once_it_is_known(caplog):
+    caplog.set_level(logging.INFO, "unmask")
+    engine = LLMEngine("demo", device="cpu")
+    assert engine.health()["memory"] is None
+    with engine:
+        info, memory = engine.model_info, engine.health()["memory"]
+    assert memory == {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes}
+    assert info.weight_bytes and f"weights: {info.weight_bytes / 1e6:.1f} MB" in caplog.text

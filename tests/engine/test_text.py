@@ -5,11 +5,14 @@ import random
 import shutil
 
 import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers
 
 from engine import InvalidRequest, SamplingParams
 from engine.messages import OPEN
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
+from engine.text.reader import Reader
 from engine.text.tokenizer import Tokenizer
 from engine.text.transcript import Transcript
 from tests.support.fixtures import DEMO, END, END_OF_TURN, MASK
@@ -25,8 +28,56 @@ def ids(text):
     return encode(prompt=text, raw=True)
 
 
-def transcript(*stops, max_tokens=999):
-    return Transcript(TOKENIZER.decode, MASK, max_tokens, (END, END_OF_TURN), stops)
+def reader(*stops, max_tokens=9999, decode=TOKENIZER.decode):
+    return Reader(decode, MASK, max_tokens, (END, END_OF_TURN), stops)
+
+
+def certain(reader, canvas):
+    return Transcript(reader).next_append(canvas, len(canvas))
+
+
+def read_whole(reader, ids):
+    """The reference: whether the text has stopped, and else the tokens that are safe to stream."""
+    text = reader.decode(ids).rstrip("\ufffd")
+    if reader.stop_at(text) is not None:
+        return True, None
+    safe, text = reader.without_open_end(text), reader.decode(ids)
+    while not safe.startswith(text) or text.endswith("\ufffd"):
+        ids = ids[:-1]
+        text = reader.decode(ids)
+    while reader.stop_strings and ids and reader.decode(ids[:-1]) == text:
+        ids = ids[:-1]
+    return False, ids
+
+
+def sentencepiece():
+    """Llama 2's kind: a text's first space is dropped, and unknown characters become bytes."""
+    pieces = ["▁", "1", "2", "▁tea", "▁t", "able", "ea", "é"]
+    tokens = [*(f"<s{n}>" for n in range(6)), *(f"<0x{n:02X}>" for n in range(256)), *pieces]
+    backend = tokenizers.Tokenizer(
+        models.Unigram([(token, -1.0) for token in tokens], unk_id=0, byte_fallback=True)
+    )
+    backend.add_special_tokens(["<s0>", "<s1>", "<s2>", "<|start_header_id|>"])
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    return (lambda text: backend.encode(text).ids), lambda ids: backend.decode(list(ids))
+
+
+KINDS = {"bytes": (ids, TOKENIZER.decode), "sentencepiece": sentencepiece()}
+
+
+def random_case(rng, encode):
+    pieces = ["1", "2", " tea", " table", "世", "👋", "é", " ", "<|start_header_id|>"]
+    text = "".join(rng.choices(pieces, k=12))
+    stops = ["".join(rng.choices([*pieces[:7], "ea", " t"], k=2)) for _ in range(rng.randint(0, 4))]
+    return encode(text), stops
 
 
 def with_template(tmp_path, template):
@@ -68,34 +119,90 @@ def test_a_template_that_refuses_is_a_bad_request(tmp_path):
     ("limit", "kept", "stopped"), [(9, 2, True), (3, 2, True), (2, 2, False), (1, 1, False)]
 )
 def test_the_cut_is_at_the_stop_token_or_max_tokens_whichever_is_first(limit, kept, stopped):
-    answer = transcript(max_tokens=limit).answer([30, 31, END_OF_TURN, 32])
+    answer = reader(max_tokens=limit).answer([30, 31, END_OF_TURN, 32])
     assert (answer.ids, answer.stopped) == ([30, 31][:kept], stopped)
 
 
 def test_half_a_character_and_half_a_stop_string_are_held_back():
-    assert transcript().certain(ids("a世")[:-1]).text == "a"
-    assert transcript().picture([*ids("a世")[:-1], OPEN]).text == "a<|mdm_mask|>"
-    assert transcript("12").certain(ids("31")).text == "3"
-    assert transcript("12").certain(ids("313")).text == "313"
-    assert transcript("12").picture([*ids("3124"), OPEN]).text == "3"
-    assert transcript("12").answer(ids("31")).text == "31"
+    assert certain(reader(), ids("a世")[:-1]).text == "a"
+    assert reader().picture([*ids("a世")[:-1], OPEN]).text == "a<|mdm_mask|>"
+    assert certain(reader("12"), ids("31")).text == "3"
+    assert certain(reader("12"), ids("313")).text == "313"
+    assert reader("12").picture([*ids("3124"), OPEN]).text == "3"
+    assert reader("12").answer(ids("31")).text == "31"
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_what_is_certain_always_begins_the_answer(seed):
     rng = random.Random(seed)
-    pieces = ["1", "2", " tea", " table", "世", "👋", "é", "<|start_header_id|>"]
-    text = "".join(rng.choices(pieces, k=12))
-    stops = ["".join(rng.choices([*pieces[:7], "ea", " t"], k=2)) for _ in range(rng.randint(0, 4))]
-    canvas, reader = ids(text), transcript(*stops)
+    canvas, stops = random_case(rng, ids)
     canvas.insert(rng.randrange(len(canvas)), rng.randrange(6, 262))  # perhaps a stray byte
-    answer = reader.answer(canvas)
+    answer, transcript = reader(*stops).answer(canvas), Transcript(reader(*stops))
     assert not any(stop in answer.text for stop in stops)
+    text, tokens = "", []
     for length in range(len(canvas)):
-        partial = [*canvas[:length], OPEN]
-        if (early := reader.answer(partial, final=False)).stopped:
-            assert early == answer
+        if transcript.has_stopped(canvas, length):
+            assert transcript.answer(canvas, length) == answer
             break
-        certain = reader.certain(partial)
-        assert answer.text.startswith(certain.text)
-        assert answer.ids[: len(certain.ids)] == certain.ids
+        new = transcript.next_append(canvas, length)
+        text, tokens = text + new.text, tokens + new.ids
+        assert answer.text.startswith(text)
+        assert answer.ids[: len(tokens)] == tokens
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_decoding_by_pieces_agrees_with_reading_the_whole_text(kind):
+    encode, decode = KINDS[kind]
+    for seed in range(1000):
+        rng = random.Random(seed)
+        canvas, stops = random_case(rng, encode)
+        if kind == "bytes":
+            canvas.insert(rng.randrange(len(canvas)), rng.randrange(6, 262))
+        plain = reader(*stops, decode=decode)
+        transcript, settled, text, tokens, safest = Transcript(plain), 0, "", [], []
+        while settled < len(canvas):
+            settled = min(settled + rng.choice([1, 1, 2, 5]), len(canvas))
+            stopped, safe = read_whole(plain, canvas[:settled])
+            assert transcript.has_stopped(canvas, settled) == stopped
+            if stopped:
+                assert transcript.answer(canvas, settled) == plain.answer(canvas[:settled])
+                break
+            new = transcript.next_append(canvas, settled)
+            text, tokens = text + new.text, tokens + new.ids
+            safest = safe if len(decode(safe)) > len(decode(safest)) else safest
+            # Half a character hides SentencePiece's whole run of bytes from the reference.
+            if kind == "bytes" or not decode(canvas[:settled]).endswith("\ufffd"):
+                assert text == decode(safest) == decode(tokens)
+                assert tokens == (safest if kind == "bytes" else canvas[: len(tokens)])
+
+
+def test_a_stray_byte_that_spoils_the_bytes_before_it_is_read_as_the_whole_text_has_it():
+    encode, decode = KINDS["sentencepiece"]
+    canvas = [*encode("1世世"), encode("世")[0], *encode("2 tea")]
+    assert (
+        certain(reader(decode=decode), canvas).text
+        == decode(canvas)
+        == "1" + "\ufffd" * 7 + "2 tea"
+    )
+    assert not Transcript(reader("世", decode=decode)).has_stopped(canvas, len(canvas))
+
+
+@pytest.mark.parametrize("filler", [" tea", "世", "<|start_header_id|>"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_ten_times_the_tokens_take_ten_times_the_decoding(filler, streamed):
+    def tokens_decoded(length):
+        counts = []
+
+        def decode(ids):
+            counts.append(len(ids))
+            return TOKENIZER.decode(ids)
+
+        canvas = [*ids("1"), *ids(filler) * (length // len(ids(filler))), *ids("2 stop")]
+        transcript, settled = Transcript(reader(" stop", " tea table", decode=decode)), 0
+        while not transcript.has_stopped(canvas, settled := settled + 1):
+            if streamed:
+                transcript.next_append(canvas, settled)
+        assert transcript.answer(canvas, settled).text.endswith("2")
+        return sum(counts)
+
+    assert tokens_decoded(4000) < 11 * tokens_decoded(400)

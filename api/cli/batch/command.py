@@ -10,10 +10,10 @@ from pathlib import Path
 
 from rich import progress
 
+from api.cli.batch import running
 from api.cli.batch.output import Output, open_output
 from api.cli.batch.reading import open_input
 from api.cli.batch.rows import Json, Row
-from api.cli.batch.running import Runner
 from api.cli.console import note, own_engine, stderr
 from api.cli.options import BatchOptions, given
 from engine import EngineError, InvalidRequest, LLMEngine
@@ -82,7 +82,7 @@ def _run(engine: LLMEngine, rows: Iterator[Row], total: int, output: Output) -> 
     )
     task = bar.add_task("", total=total, completed=output.rows, failures=output.failures)
     last_shown = output.failures + _ERRORS_SHOWN
-    with bar, closing(Runner(engine).results(rows, output.rows + 1)) as results:
+    with bar, closing(running.results(engine, rows, output.rows + 1)) as results:
         for row, result in results:
             output.append(row, result)
             if "error" in result and output.failures <= last_shown:

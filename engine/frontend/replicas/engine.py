@@ -10,11 +10,11 @@ from contextlib import suppress
 from typing import Any
 
 from engine.frontend.base import Engine
-from engine.frontend.llm_engine import UNDESCRIBED
 from engine.frontend.replicas import cluster
 from engine.frontend.replicas.replica import LOAD_FAILED, Replica
 from engine.frontend.replicas.request import RemoteRequest
 from engine.frontend.requests.request import Request
+from engine.frontend.served import UNDESCRIBED
 from engine.messages import Counters, Gauges
 from engine.params.fields import SamplingParams, ScoreParams
 from engine.params.options import EngineOptions
@@ -30,7 +30,7 @@ class ReplicatedEngine(Engine):
     def __init__(
         self, options: EngineOptions, replicas: int, address: str | None, name: str
     ) -> None:
-        super().__init__(options, replicas * options.request_limit)
+        super().__init__(options, replicas)
         self._replicas, self._address, self._name = replicas, address, name
         self._stopping = threading.Event()
         # On Linux a local cluster dies with the thread that started it.
@@ -41,7 +41,7 @@ class ReplicatedEngine(Engine):
         self._counts: dict[tuple[int, str], dict[str, float]] = {}  # of dead replicas too
 
     def start(self) -> None:
-        self._status, self._cause = "loading", "starting Ray"
+        self._status.begin("starting Ray")
         self._thread.start()
 
     def stop(self) -> None:
@@ -50,7 +50,7 @@ class ReplicatedEngine(Engine):
         self._thread.join(8 if self._handle else 0)
 
     def stats(self) -> dict[str, float]:
-        with self._lock:
+        with self._status.lock:
             live, every = [report["stats"] for report in self._reports], self._counts.values()
             stats = {key: max((each[key] for each in live), default=0) for key in vars(Gauges())}
             stats |= {key: sum(each[key] for each in live) for key in _SUMMED}
@@ -58,16 +58,11 @@ class ReplicatedEngine(Engine):
             stats["restarts"] += max(0, len(every) - self._replicas)
             return stats
 
-    def _submit(self, request_id: str, params: SamplingParams | ScoreParams) -> Request[Any]:
-        request = RemoteRequest(request_id, self._forget, self._handle, params)
-        with self._lock:
-            self._register(request)
+    def _submit(self, id_: str, key: int, params: SamplingParams | ScoreParams) -> Request[Any]:
+        request = RemoteRequest(id_, key, self._requests.retire, self._handle, params)
+        self._requests.add(request)
         request.send()
         return request
-
-    def _forget(self, request: Request[Any]) -> None:
-        with self._lock:
-            self._retire(request)
 
     def _describe(self) -> dict[str, Any]:
         replicas = [
@@ -86,12 +81,11 @@ class ReplicatedEngine(Engine):
             _, found, cause = self._deployment_messages().rpartition(LOAD_FAILED)
             cause = cause.partition("\n")[0] if found else f"Ray: {str(error).strip()[-500:]}"
             log.error("cannot start the replicas: %s", cause)
-            with self._lock:
-                self._set_status("failed", cause)
+            self._status.set("failed", cause)
         while not self._stopping.is_set():
             if self._handle:
                 self._poll()
-            self.expire_requests()
+            self._requests.expire()
             self._stopping.wait(_POLL_SECONDS)
         self._leave()
 
@@ -115,8 +109,7 @@ class ReplicatedEngine(Engine):
             max_constructor_retry_count=1,
             logging_config=quiet,
         )
-        with self._lock:
-            self._set_status("loading", f"loading the model on {self._replicas} replicas")
+        self._status.set("loading", f"loading the model on {self._replicas} replicas")
         serve.start(proxy_location="Disabled", logging_config=quiet)  # Flask is the one way in
         application = deployment.bind(_absolute(self.options), log.getEffectiveLevel())
         return serve.run(application, name=self._name, route_prefix=None)
@@ -139,16 +132,16 @@ class ReplicatedEngine(Engine):
             )
         except Exception:  # there is no replica to ask
             answers = []
-        with self._lock:
+        with self._status.lock:
             self._reports = [answer for answer in answers if isinstance(answer, dict)]
             for report in self._reports:
                 self._counts[report["pid"], report["host"]] = report["stats"]
             healths = [report["health"] for report in self._reports]
             if serving := next((health for health in healths if health["model_loaded"]), None):
                 self._description = {key: serving[key] for key in ("model", *UNDESCRIBED)}
-                self._set_status("ok")
+                self._status.set("ok")
             else:
-                self._set_status(
+                self._status.set(
                     "restarting", healths[0]["error"] if healths else "no replica answers"
                 )
 

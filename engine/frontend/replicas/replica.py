@@ -14,10 +14,11 @@ from engine.errors import EngineError
 from engine.frontend.llm_engine import LLMEngine
 from engine.frontend.requests.replies import Update
 from engine.frontend.requests.request import Request, merged_events
+from engine.frontend.status import unavailable
 from engine.params.fields import SamplingParams, ScoreParams
 from engine.params.options import EngineOptions
 
-LOAD_FAILED = "the model failed to load: "  # how that error begins
+LOAD_FAILED = str(unavailable("failed", ""))  # what comes before the cause in that error
 _STATUS_SECONDS = 0.2
 
 
@@ -61,12 +62,12 @@ class Replica:
             yield error  # as a value, which Ray neither wraps nor logs
         finally:
             self._requests.pop(ticket, None)
-            if request:
-                request.cancel()
+            if request and not request.outcome:
+                self._threads.submit(request.cancel)  # it makes a reply, so not on the event loop
 
     async def cancel(self, ticket: str) -> None:
         if request := self._requests.get(ticket):
-            request.cancel()
+            self._threads.submit(request.cancel)
 
     async def report(self) -> dict[str, Any]:
         return {

@@ -23,13 +23,14 @@ class RemoteRequest(Request[Any]):
     def __init__(
         self,
         id_: str,
+        key: int,
         on_end: Callable[[Any], None],
         handle: Any,
         params: SamplingParams | ScoreParams,
     ) -> None:
-        super().__init__(id_, on_end)
+        super().__init__(id_, key, on_end)
         self._handle, self._params = handle, params
-        self._ticket = uuid.uuid4().hex  # never used twice, unlike its id
+        self._ticket = uuid.uuid4().hex  # unique among all of a cluster's callers
         self._updates: list[Update] = []
         self._remote_status, self._is_admitted, self._is_cancelled = "running", False, False
         self._stream: Any = None

@@ -10,6 +10,7 @@ from engine.params.fields import (
     DEFAULT_BLOCK_LENGTH,
     DEFAULT_MAX_TOKENS,
     Decoding,
+    Masking,
     SamplingParams,
     ScoreParams,
 )
@@ -59,20 +60,16 @@ def make_job(
     )
 
 
-def make_score_job(key: int, params: ScoreParams, texts: Candidates, info: ModelInfo) -> ScoreJob:
+def make_score_job(
+    key: int, params: ScoreParams, masking: Masking, texts: Candidates, info: ModelInfo
+) -> ScoreJob:
     _check_ids(_prompt_field(params), texts.prompt, info)
     for index, ids in enumerate(texts.continuations):
         _check_ids(f"continuations[{index}]", ids, info)
     longest = len(texts.prompt) + max(map(len, texts.continuations)) + len(texts.closing)
     _check_fit("continuations", longest, *_limit("none", info))
     block_length = info.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
-    return ScoreJob(
-        key,
-        **vars(texts),
-        samples=params.samples or 1,
-        seed=params.seed or 0,
-        block_length=block_length,
-    )
+    return ScoreJob(key, texts.prompt, texts.continuations, texts.closing, *masking, block_length)
 
 
 def _prompt_field(params: SamplingParams | ScoreParams) -> str:

@@ -1,4 +1,4 @@
-"""A request for text: the engine writes its canvas, and the caller reads events from it.
+"""A generation is a request for text: reports write its canvas, and the caller reads events.
 
 Events are made as they are read, from the canvas as it then is. So a slow reader gets fewer and
 larger ones, and nothing piles up.
@@ -7,83 +7,82 @@ larger ones, and nothing piles up.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from engine.constraints.compiler import constraint_field, violation
 from engine.errors import EngineError
+from engine.frontend.requests.local import Host, LocalRequest
 from engine.frontend.requests.replies import Append, Event, Reply, Snapshot
-from engine.frontend.requests.request import Request
+from engine.frontend.requests.request import as_engine_error
 from engine.messages import OPEN, Job, ModelInfo, Progress, Round, TokenDetail
 from engine.params.fields import SamplingParams
 from engine.text.infill import InfillTranscript
 from engine.text.prompter import Prompt
-from engine.text.transcript import Passage, Transcript, spell
+from engine.text.reader import Passage, Reader, spell
+from engine.text.transcript import Transcript
 
 
-class Generation(Request[Reply]):
+class Generation(LocalRequest[Reply, Progress]):
+    job: Job
+
     def __init__(
         self,
         id_: str,
-        on_end: Callable[[Any], None],
+        host: Host,
         job: Job,
         params: SamplingParams,
         prompt: Prompt,
         info: ModelInfo,
-        is_drafting: Callable[[], bool],
     ) -> None:
-        super().__init__(id_, on_end)
+        super().__init__(id_, job.key, host)
         self.job, self._params, self._prompt, self._info = job, params, prompt, info
-        self._is_drafting = is_drafting
         self._transcript = _transcript_for(job, params, prompt, info)
-        self._canvas = list(job.template)  # replaced whole, so a reader can keep it unlocked
-        self._marks: list[TokenDetail | None] = [None] * len(job.template)
+        self._canvas = list(job.template)
+        self._details: list[TokenDetail | None] = [None] * len(job.template)
         self._rounds: list[Round] = []
+        self._last = Progress(job.key, 0, (), settled=0, nfe=0, finished=False)  # that was taken
         self._is_read = True
-        self._appended = Passage([], "")
-        self._cached_tokens = 0
-        self.left_worker = False  # whether the worker is known to be done with it
+        self._appended_tokens = self._appended_characters = 0
 
-    def cancel(self) -> None:
-        self._finish(aborted=True)
-
-    def update(self, progress: Progress) -> None:
-        start, stop = progress.offset, progress.offset + len(progress.tokens)
-        canvas = [*self._canvas[:start], *progress.tokens, *self._canvas[stop:]]
-        with self._changed:
-            if self.outcome:
-                return
-            self._canvas, self.nfe, self.left_worker = canvas, progress.nfe, progress.finished
-            self._cached_tokens = progress.cached_tokens
-            self._rounds += progress.rounds
-            if progress.details:
-                self._marks = [*self._marks[:start], *progress.details, *self._marks[stop:]]
-        if self.first_text_at is None and canvas[0] != OPEN:
+    def _note(self, report: Progress) -> bool:
+        self.left_worker = report.finished
+        if self.first_text_at is None and report.settled:
             self.first_text_at = time.monotonic()
-        if progress.finished or self._transcript.has_stopped(canvas):
-            self._finish()
-        elif self._params.stream:
+        return report.finished or self.job.report_steps
+
+    def _take(self, report: Progress) -> bool:
+        place = slice(report.offset, report.offset + len(report.tokens))
+        self._canvas[place], self._last = report.tokens, report
+        self._rounds += report.rounds
+        if report.details:
+            self._details[place] = report.details
+        if report.finished or self._transcript.has_stopped(self._canvas, report.settled):
+            return True
+        if self._params.stream and self._is_read:
+            self._is_read = False
             with self._changed:
-                self._is_read = False
                 self._wake()
+        return False
 
     def _activity(self) -> str:
         if not self._info.draft:
             return "running"
-        return "prefill" if not self.nfe else "drafting" if self._is_drafting() else "verifying"
+        if not self.nfe:
+            return "prefill"
+        return "drafting" if self._host.is_drafting() else "verifying"
 
-    def _finish(self, aborted: bool = False) -> None:
-        with self._changed:  # so that no newer canvas is streamed than the reply holds
-            if self.outcome:
-                return
-            reply, schema = self._reply(self._canvas, aborted), self._params.json_schema
-            problem = schema is not None and not aborted and violation(schema, reply.text)
-            self.end(EngineError(f"the reply breaks its schema: {problem}") if problem else reply)
+    def _result(self, aborted: bool) -> Reply | EngineError:
+        reply, schema = self._reply(aborted), self._params.json_schema
+        problem = schema is not None and not aborted and violation(schema, reply.text)
+        return EngineError(f"the reply breaks its schema: {problem}") if problem else reply
 
-    def _reply(self, canvas: list[int], aborted: bool) -> Reply:
-        answer, now = self._transcript.answer(canvas), time.monotonic()
-        decoded = [token for token in canvas if token != OPEN]
+    def _reply(self, aborted: bool) -> Reply:
+        canvas, last = self._canvas, self._last
+        answer, now = self._transcript.answer(canvas, last.settled), time.monotonic()
         template = self._prompt.template
+        shown = canvas[: last.settled] if aborted and not template else canvas
+        decoded = [token for token in shown if token != OPEN]
         given = template.given if template else 0
         prompt_tokens, count = len(self.job.prompt) + given, len(answer.ids) - given
         started_at = self.started_at or now
@@ -96,8 +95,8 @@ class Generation(Request[Reply]):
             token_ids=answer.ids,
             full_text=self._prompt.decode(decoded, specials=True),
             full_token_ids=decoded,
-            nfe=self.nfe,
-            cached_tokens=self._cached_tokens,
+            nfe=last.nfe,
+            cached_tokens=last.cached_tokens,
             finish_reason="abort" if aborted else "stop" if is_whole else "length",
             usage={
                 "prompt_tokens": prompt_tokens,
@@ -111,49 +110,61 @@ class Generation(Request[Reply]):
             },
             params=vars(self.job.decoding) | {"stop": list(self.job.decoding.stop)},
             fills=answer.fills,
-            tokens=self._details(
-                canvas[: template.size if template else len(answer.ids)], self._marks
-            ),
+            tokens=self._spell(template.size if template else len(answer.ids)),
             speculation=_speculation(self._rounds) if self._info.draft else None,
         )
 
-    def _details(
-        self, canvas: Sequence[int], marks: Sequence[TokenDetail | None]
-    ) -> list[dict[str, Any]] | None:
+    def _spell(self, length: int) -> list[dict[str, Any]] | None:
+        """Give the token details of the canvas's first positions, if they were asked for."""
         if not self.job.token_details:
             return None
+        texts = spell(self._canvas[:length], self._prompt.decode_more)
         return [
-            {"text": text, **mark._asdict()}
-            if mark
+            {"text": text, **detail._asdict()}
+            if detail
             else {"text": text, "confidence": None, "step": None if text is None else 0}
-            for text, mark in zip(spell(canvas, self._prompt.decode_more), marks, strict=False)
+            for text, detail in zip(texts, self._details, strict=False)
         ]
 
-    def _read(self) -> list[Event]:
-        with self._changed:
-            outcome, canvas, marks, nfe = self.outcome, self._canvas, self._marks, self.nfe
-            is_new, self._is_read = not self._is_read, True
-        if isinstance(outcome, EngineError):
-            raise outcome
-        if not self._params.stream or not (is_new or outcome):
-            return [outcome] if outcome else []
+    def _read(self) -> Sequence[Event]:
+        make = self._snapshot if self._params.stream_mode == "denoise" else self._append
+        if not self.outcome and not self._is_read:
+            try:
+                with self._working:
+                    self._is_read = True
+                    if not self.outcome and not self._is_over:
+                        return make(None)
+            except Exception as error:
+                self.end(as_engine_error(self.id, error))
+        if not self.outcome:
+            return []
+        reply = self.result()
+        return [*make(reply), reply] if self._params.stream else [reply]
 
-        last = Passage(outcome.token_ids, outcome.text) if outcome else None
-        events: list[Event] = []
-        if self._params.stream_mode == "denoise":
-            shown, start = last or self._transcript.picture(canvas), len(self.job.prompt)
-            tokens = outcome.tokens if outcome else self._details(canvas[: len(shown.ids)], marks)
-            place = (start, start + len(shown.ids))
-            events.append(
-                Snapshot(self.id, 0, shown.text, shown.ids, nfe, bool(last), *place, tokens)
-            )
+    def _snapshot(self, reply: Reply | None) -> list[Event]:
+        if reply:
+            ids, text, nfe, tokens = reply.token_ids, reply.text, reply.nfe, reply.tokens
         else:
-            before, now = self._appended, last or self._transcript.certain(canvas)
-            if last or len(now.text) > len(before.text):
-                text, ids = now.text[len(before.text) :], now.ids[len(before.ids) :]
-                events.append(Append(self.id, len(before.ids), text, ids, nfe, bool(last)))
-                self._appended = now
-        return [*events, outcome] if outcome else events
+            shown = self._transcript.picture(self._canvas)
+            ids, text, nfe, tokens = (
+                shown.ids,
+                shown.text,
+                self._last.nfe,
+                self._spell(len(shown.ids)),
+            )
+        start = len(self.job.prompt)
+        return [Snapshot(self.id, 0, text, ids, nfe, bool(reply), start, start + len(ids), tokens)]
+
+    def _append(self, reply: Reply | None) -> list[Event]:
+        offset = self._appended_tokens
+        if reply:
+            new = Passage(reply.token_ids[offset:], reply.text[self._appended_characters :])
+        else:
+            new = self._transcript.next_append(self._canvas, self._last.settled)
+        self._appended_tokens += len(new.ids)
+        self._appended_characters += len(new.text)
+        append = Append(self.id, offset, new.text, new.ids, self._last.nfe, bool(reply))
+        return [append] if reply or new.text else []
 
 
 def _transcript_for(
@@ -162,8 +173,8 @@ def _transcript_for(
     stop_ids = info.stop_ids if prompt.template else job.stop_ids
     runs_on = job.decoding.ignore_eos or constraint_field(params)
     stops = (*job.decoding.stop, *(() if runs_on else info.stop_strings))
-    plain = Transcript(prompt.decode, info.mask_id or 0, job.max_tokens, stop_ids, stops)
-    return InfillTranscript(plain, prompt.template) if prompt.template else plain
+    reader = Reader(prompt.decode, info.mask_id or 0, job.max_tokens, stop_ids, stops)
+    return InfillTranscript(reader, prompt.template) if prompt.template else Transcript(reader)
 
 
 def _speculation(rounds: Sequence[Round]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""A request as its caller holds it. Subclasses say where its events come from."""
+"""`Request` is what a caller holds. Its subclasses say where its events come from."""
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +15,10 @@ Result = TypeVar("Result", Reply, Scores)
 
 
 class Request(Generic[Result]):
-    """Made by `LLMEngine.submit_request`. It ends exactly once: in a result or in an error."""
+    """A request comes from `submit_request`, and ends exactly once, in a result or an error."""
 
-    def __init__(self, id_: str, on_end: Callable[[Any], None]) -> None:
-        self.id, self._on_end = id_, on_end
+    def __init__(self, id_: str, key: int, on_end: Callable[[Any], None]) -> None:
+        self.id, self.key, self._on_end = id_, key, on_end
         self._changed = threading.Condition()
         self._listeners: list[threading.Event] = []
         self.outcome: Result | EngineError | None = None
@@ -28,7 +29,7 @@ class Request(Generic[Result]):
 
     @property
     def status(self) -> str:
-        """waiting, running (or its phase, with a drafter), completed, cancelled or failed."""
+        """The status is waiting, running (or a drafter's phase), completed, cancelled or failed."""
         if self.outcome is None:
             return "waiting" if self.started_at is None else self._activity()
         if isinstance(self.outcome, EngineError):
@@ -37,6 +38,11 @@ class Request(Generic[Result]):
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the end. After `timeout` this raises TimeoutError, and decoding goes on."""
+        if timeout is None:  # a caller with a deadline takes on no work, which might outlast it
+            woken = self.listen(threading.Event())
+            while not self.outcome:
+                self._sleep(woken, None)
+                woken.clear()
         with self._changed:
             outcome = self._changed.wait_for(lambda: self.outcome, timeout)
         if outcome is None:
@@ -46,42 +52,54 @@ class Request(Generic[Result]):
         return outcome
 
     def cancel(self) -> None:
-        """End it now. Its result has what there is so far, and `finish_reason` abort."""
+        """End the request now. Its result has what is settled, and `finish_reason` abort."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Update | Result]:
-        """With `stream`, updates as they come. Then the result, or its error is raised."""
+        """Give a stream's updates as they come, and then the result, or raise its error."""
         return (event for _, event in filter(None, merged_events([self])))
+
+    def listen(self, woken: threading.Event) -> threading.Event:
+        """Have `woken` set whenever the request has something new to read."""
+        self._listeners.append(woken)
+        if self.outcome:
+            woken.set()
+        return woken
 
     def end(self, outcome: Result | EngineError) -> None:
         with self._changed:
             if self.outcome:
                 return
             self.outcome = outcome
-            # Before the caller wakes, so that it finds the id and the place in the queue free.
-            self._on_end(self)
-            self._wake()
+            try:  # before the caller wakes, so that it finds the id and its place in the queue free
+                self._on_end(self)
+            finally:
+                self._wake()
 
     def _wake(self) -> None:
         self._changed.notify_all()
         for listener in self._listeners:
             listener.set()
 
+    def _sleep(self, woken: threading.Event, timeout: float | None) -> None:
+        """Wait for `woken`. A subclass may use the waiting thread for this request's work."""
+        woken.wait(timeout)
+
     def _activity(self) -> str:
         return "running"
 
     def _read(self) -> Sequence[Update | Result]:
-        """What is new since the last call."""
+        """Give the events that are new since the last call."""
         return [self.result()] if self.outcome else []
 
 
 def merged_events(
     requests: Sequence[Request[Result]], silence: float | None = None
 ) -> Iterator[tuple[int, Update | Result] | None]:
-    """Each event with its request's index, and None after each `silence` seconds without one."""
+    """Give each event with its request's index, and None after `silence` seconds without one."""
     woken, unfinished = threading.Event(), dict(enumerate(requests))
     for request in requests:
-        request._listeners.append(woken)
+        request.listen(woken)
     spoke_at = time.monotonic()
     while unfinished:
         woken.clear()
@@ -95,4 +113,11 @@ def merged_events(
             yield None
             spoke_at = time.monotonic()
         if unfinished:
-            woken.wait(None if silence is None else spoke_at + silence - time.monotonic())
+            timeout = None if silence is None else spoke_at + silence - time.monotonic()
+            next(iter(unfinished.values()))._sleep(woken, timeout)
+
+
+def as_engine_error(request_id: str, error: Exception) -> EngineError:
+    """Log an exception that nothing foresaw, and give the error that ends its request."""
+    logging.getLogger("unmask.engine").error("request %s failed", request_id, exc_info=error)
+    return EngineError(f"{type(error).__name__}: {str(error)[:200]}")

@@ -1,0 +1,116 @@
+"""The dispatcher stands between the requests and whichever worker the supervisor has running."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from typing import Any
+
+from engine.errors import EngineError, EngineUnavailable
+from engine.frontend.process import WorkerProcess
+from engine.frontend.registry import Registry
+from engine.frontend.requests.local import LocalRequest
+from engine.frontend.served import ServedModel
+from engine.frontend.status import Status
+from engine.messages import Abort, Counters, Failed, Gauges, ModelInfo, Started, Tick
+from engine.params.options import EngineOptions
+
+log = logging.getLogger("unmask.engine")
+load_log = log.getChild("load")  # a command that raises a failed load turns this one off
+
+
+class Dispatcher:
+    """The dispatcher sends jobs to the worker, and hands its reports to their requests.
+
+    The supervisor calls the `worker_` methods, on threads that all requests depend on. So none of
+    them does a request's own work.
+    """
+
+    def __init__(
+        self, options: EngineOptions, status: Status, requests: Registry[LocalRequest[Any, Any]]
+    ) -> None:
+        self._options, self._status, self._lock = options, status, status.lock
+        self.requests = requests
+        self.worker: WorkerProcess | None = None
+        self.model: ServedModel | None = None  # which outlives a worker
+        self._counters: Counter[str] = Counter(dict.fromkeys([*vars(Counters()), "restarts"], 0))
+        self._gauges = Gauges()
+
+    def send(self, request: LocalRequest[Any, Any]) -> None:
+        with self._lock:
+            self.requests.add(request)
+            assert self.worker, "there is one while the status is ok"
+            self.worker.send(request.job)
+
+    def forget(self, request: LocalRequest[Any, Any]) -> None:
+        with self._lock:
+            self.requests.retire(request)
+            if self.worker and not request.left_worker:
+                self.worker.send(Abort(request.key))
+
+    def jobs_in_worker(self) -> list[LocalRequest[Any, Any]]:
+        """Give the requests that need the worker, which one that is making its reply does not."""
+        return [request for request in self.requests.unfinished() if not request.left_worker]
+
+    def is_drafting(self) -> bool:
+        worker = self.worker
+        return bool(worker and worker.heartbeat.is_drafting)
+
+    def stats(self) -> dict[str, float]:
+        with self._lock:
+            requests = self.requests.unfinished()
+            started = sum(request.started_at is not None for request in requests)
+            return {
+                **self._counters,
+                **vars(self._gauges),
+                "running": started,
+                "waiting": len(requests) - started,
+                "cache_used": self._gauges.cache_used if requests else 0,
+                "cache_tokens": self.model.info.cache_tokens if self.model else 0,
+            }
+
+    def worker_ready(self, worker: WorkerProcess, info: ModelInfo) -> None:
+        model = ServedModel(info, self._options, self.model)
+        model.announce()
+        with self._lock:
+            self.worker, self.model = worker, model
+            for request in self.jobs_in_worker():  # those that the last worker never started
+                worker.send(request.job)
+            self._status.set("ok")
+
+    def worker_absent(self, detail: str) -> None:
+        with self._lock:
+            self.worker, self._gauges = None, Gauges()
+            if self._status.name != "failed":  # which stands, with its cause, until a load succeeds
+                self._status.set("restarting" if self.model else "loading", detail)
+
+    def worker_lost(self, cause: str, *, while_loading: bool) -> None:
+        with self._lock:
+            is_news = (self._status.name, self._status.cause) != ("failed", cause)
+            self._counters["restarts"] += not while_loading
+            self._status.set("failed" if while_loading else "restarting", cause)
+            doomed = [r for r in self.jobs_in_worker() if while_loading or r.started_at]
+        if while_loading:
+            level = logging.ERROR if is_news else logging.DEBUG
+            load_log.log(level, "cannot load the model: %s", cause)
+        else:
+            log.error("%s; starting another", cause)
+        for request in doomed:
+            request.end(EngineUnavailable(f"{cause}; send the request again", code="worker_lost"))
+
+    def worker_reported(self, report: Started | Tick) -> None:
+        if isinstance(report, Started):
+            for request in filter(None, map(self.requests.by_key, report.keys)):
+                request.started_at = time.monotonic()
+            return
+        with self._lock:
+            self._counters.update(vars(report.totals))
+            self._gauges = report.levels
+        for event in report.events:
+            if not (target := self.requests.by_key(event.key)):
+                continue  # it was aborted while this was on its way
+            if isinstance(event, Failed):
+                target.end(EngineError(event.cause))
+            else:
+                target.deliver(event)

@@ -1,0 +1,55 @@
+"""The parent knows a loaded model by its description and its prompter, and holds no weights."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from engine.messages import ModelInfo
+from engine.params.options import EngineOptions
+from engine.params.resolution import default_values, unused_fields
+from engine.text.mock import MockPrompter
+from engine.text.prompter import Prompter
+from engine.text.tokenizer import Tokenizer
+
+log = logging.getLogger("unmask.engine")
+
+_COPIED = ("family", "attention", "device", "dtype", "kernels", "cache_tokens", "draft")
+UNDESCRIBED = dict.fromkeys([*_COPIED, "context_length", "chat_template", "defaults", "memory"])
+
+
+class ServedModel:
+    def __init__(self, info: ModelInfo, options: EngineOptions, before: ServedModel | None) -> None:
+        """`before` is the same model in the last worker, whose tokenizer need not be read again."""
+        self.info, self.defaults = info, options.default_params or {}
+        self.prompter: Prompter | MockPrompter = before.prompter if before else _prompter_for(info)
+        self.description: dict[str, Any] = {
+            "model": info.name,
+            **{name: getattr(info, name) for name in _COPIED},
+            "context_length": info.context,
+            "chat_template": self.prompter.has_chat_template,
+            "defaults": default_values(self.defaults, info),
+            "memory": {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes},
+        }
+
+    def announce(self) -> None:
+        info = self.info
+        for name in set(self.defaults) & set(unused_fields(info)):
+            log.warning("--default-params: %s does not apply to %s models", name, info.family)
+        log.info(
+            "%s is ready (device: %s, dtype: %s, kernels: %s, weights: %s, cache: %d tokens in %s)",
+            *(info.name, info.device, info.dtype, info.kernels, _size(info.weight_bytes)),
+            *(info.cache_tokens, _size(info.cache_bytes)),
+        )
+
+
+def _prompter_for(info: ModelInfo) -> Prompter | MockPrompter:
+    if info.folder is None:
+        return MockPrompter()
+    tokenizer = Tokenizer(Path(info.folder), info.mask_id, info.stop_ids, info.template_options)
+    return Prompter(tokenizer, info.vocab_size)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

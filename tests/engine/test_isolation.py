@@ -1,0 +1,121 @@
+"""One request's faults and slow work in the parent reach no other request."""
+
+import threading
+
+import psutil
+import pytest
+
+from engine import EngineError, InvalidRequest, LLMEngine, SamplingParams
+from engine.constraints.compiler import violation
+from engine.constraints.helper import compile_constraint
+from engine.frontend.requests import generation
+from engine.text.mock import MockPrompter
+from engine.text.transcript import Transcript
+from tests.support.server import LONG, wait_for
+
+HELLO = SamplingParams(prompt="hello")
+SCHEMA = SamplingParams(prompt="hello", json_schema={"const": 1})
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with LLMEngine(is_mock=True, stall_timeout=1) as engine:
+        yield engine
+        assert engine.stats()["restarts"] == 0 and not engine.has_requests()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fields"),
+    [
+        (generation, "violation", {"json_schema": {"const": 1}}),
+        (generation, "spell", {"token_details": True}),
+        (Transcript, "_decode", {"stop": "never"}),
+        (Transcript, "next_append", LONG | {"stream": True, "stream_mode": "block_append"}),
+    ],
+)
+def test_what_one_request_raises_ends_it_alone(engine, monkeypatch, owner, name, fields):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    others = [engine.submit_request(None, HELLO) for _ in range(5)]
+    faulty = engine.submit_request("faulty", SamplingParams(**{"prompt": "hi"} | fields))
+    others += [engine.submit_request(None, HELLO) for _ in range(5)]
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        list(faulty)
+    assert engine.request_status("faulty")["status"] == "failed"
+    assert [request.result(60).finish_reason for request in others] == ["stop"] * 10
+
+
+def test_a_fault_at_admission_is_an_engine_error(engine, monkeypatch):
+    monkeypatch.setattr(MockPrompter, "encode", lambda *_: 1 / 0)
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        engine.submit_request(None, HELLO)
+
+
+def test_slow_checks_hold_up_no_request_and_no_abort_and_are_no_stall(engine, monkeypatch):
+    release, names = threading.Event(), []
+
+    def slow(*_):
+        names.append(threading.current_thread().name)
+        release.wait(60)
+
+    monkeypatch.setattr(generation, "violation", slow)
+    aborted, *stuck = (engine.submit_request(None, SCHEMA) for _ in range(8))
+    try:
+        wait_for(lambda: len(names) == 8)
+        assert engine.submit_request(None, HELLO).result(30).finish_reason == "stop"
+        aborted.cancel()
+        assert aborted.status == "cancelled"
+        with pytest.raises(psutil.TimeoutExpired):
+            psutil.Process(engine.health()["worker_pid"]).wait(1.5)
+    finally:
+        release.set()
+    assert [request.result(60).text for request in stuck] == ["1"] * 7
+    assert set(names) == {"unmask-requests"}
+
+
+def test_a_waiting_caller_does_its_own_work_and_ctrl_c_there_loses_nothing(monkeypatch):
+    def interrupted(*_):
+        if threading.current_thread() is caller:
+            raise KeyboardInterrupt
+
+    caller = threading.current_thread()
+    monkeypatch.setattr(generation, "violation", interrupted)
+    with LLMEngine(is_mock=True, mock_delay=0.3) as engine:
+        request = engine.submit_request(None, SCHEMA)
+        with pytest.raises(KeyboardInterrupt):
+            request.result()
+        assert request.result(60).text == "1"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_nobody_reads_stops_at_its_stop_string(engine, stream):
+    request = engine.submit_request("idle", SamplingParams(**LONG, stop=" for", stream=stream))
+    wait_for(lambda: engine.request_status("idle")["status"] == "completed")
+    assert (request.outcome.text, request.outcome.nfe) == ("Mock response", 3)
+    assert not engine.has_requests()
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        (
+            {
+                "$ref": "#/$defs/A/$defs/B",
+                "$defs": {
+                    "A": {"$id": "urn:a", "$defs": {"B": {"$ref": "#/$defs/C"}}},
+                    "C": {"const": 1},
+                },
+            },
+            r"\$id below the top",
+        ),
+        ({"$ref": "#/$defs/a%2Fb", "$defs": {"a/b": {"const": 1}}}, "no schema within"),
+        (
+            {"anyOf": [{"type": "null", "items": {"$ref": "#/no"}}, {"const": [1]}]},
+            "no schema within",
+        ),
+    ],
+)
+def test_a_reference_that_the_last_check_cannot_follow_is_refused(schema, words):
+    with pytest.raises(Exception, match="does not exist"):
+        violation(schema, "[1]")
+    with pytest.raises(InvalidRequest, match=words):
+        compile_constraint(schema, None, ())

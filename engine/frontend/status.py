@@ -40,6 +40,8 @@ class Status:
 
     def require_serving(self, timeout: float | None = 0) -> None:
         """Raise `EngineUnavailable` unless the model serves, or starts to within `timeout`."""
+        if self.name == "ok":
+            return
         with self.lock:
             self.lock.wait_for(lambda: self.name not in STARTING, timeout)
             if self.name != "ok":

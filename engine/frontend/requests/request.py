@@ -38,7 +38,8 @@ class Request(Generic[Result]):
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the end. After `timeout` this raises TimeoutError, and decoding goes on."""
-        if timeout is None:  # a caller with a deadline takes on no work, which might outlast it
+        # A caller with a deadline takes on no work, which might outlast it.
+        if timeout is None and not self.outcome:
             woken = self.listen(threading.Event())
             while not self.outcome:
                 self._sleep(woken, None)

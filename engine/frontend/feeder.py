@@ -84,7 +84,8 @@ class Feeder:
         """Submit what there is room for, and say whether that was everything."""
         while self._unsent:
             item = self._unsent[0]
-            depth = min(self._depth, item.depth, *(other.depth for other in self._submitted))
+            oldest = next(iter(self._submitted), item)  # one that must run alone is the only one
+            depth = min(self._depth, item.depth, oldest.depth)
             if len(self._submitted) >= depth or not self._submit(item):
                 return False
             item.depth, item.tries = depth, item.tries + 1

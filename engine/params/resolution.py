@@ -26,6 +26,7 @@ OPEN_ENDED_THRESHOLD = 0.9
 _PARALLEL_RULES = ("threshold", "factor", "entropy_bound")
 _RULES = ("steps", *_PARALLEL_RULES)
 _STEP_ORDERS = ("entropy", "margin")  # which give no confidence for a parallel rule to test
+_FALLBACKS = {name: field["fallback"] for name, field in FIELDS.items()}
 # What a request cannot have beside these. A server's default for one is passed over.
 _EXCLUDED = {
     "parts": ("max_tokens", "suffix_window", "ignore_eos", "open_ended"),
@@ -51,10 +52,9 @@ def resolve(
     family = dict(model.defaults) if model else {}
     if given.get("open_ended"):
         family = {"suffix_window": OPEN_ENDED_WINDOW, "threshold": OPEN_ENDED_THRESHOLD} | family
-    if model and any(rule in _overlay(family, chosen) for rule in _PARALLEL_RULES):
+    if model and _overlay(family, chosen).keys() & _PARALLEL_RULES:
         family |= model.parallel_defaults
-    values = {name: field["fallback"] for name, field in FIELDS.items()} | _overlay(family, chosen)
-    values |= dict.fromkeys(unused)
+    values = _FALLBACKS | _overlay(family, chosen) | dict.fromkeys(unused)
 
     _check_prompt(values, required=not values["parts"])
     if model and not model.cache_tokens and values["cache"] != "none":
@@ -124,9 +124,9 @@ def _seed(chosen: Mapping[str, Any]) -> int:
 
 def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """To name a rule is to replace the one below, not to add to it."""
-    if any(rule in above for rule in _RULES) or above.get("remasking") in _STEP_ORDERS:
+    if above.keys() & _RULES or above.get("remasking") in _STEP_ORDERS:
         below = {name: value for name, value in below.items() if name not in _RULES}
-    if any(rule in above for rule in _PARALLEL_RULES) and below.get("remasking") in _STEP_ORDERS:
+    if above.keys() & _PARALLEL_RULES and below.get("remasking") in _STEP_ORDERS:
         below = {name: value for name, value in below.items() if name != "remasking"}
     return {**below, **above}
 

@@ -22,6 +22,8 @@ from engine.text.prompter import Prompt
 from engine.text.reader import Passage, Reader, spell
 from engine.text.transcript import Transcript
 
+_NO_PROGRESS = Progress(key=0, offset=0, tokens=(), settled=0, nfe=0, finished=False)
+
 
 class Generation(LocalRequest[Reply, Progress]):
     job: Job
@@ -41,7 +43,7 @@ class Generation(LocalRequest[Reply, Progress]):
         self._canvas = list(job.template)
         self._details: list[TokenDetail | None] = [None] * len(job.template)
         self._rounds: list[Round] = []
-        self._last = Progress(job.key, 0, (), settled=0, nfe=0, finished=False)  # that was taken
+        self._last = _NO_PROGRESS  # the last report that was taken
         self._is_read = True
         self._appended_tokens = self._appended_characters = 0
 

@@ -38,7 +38,7 @@ class LocalRequest(Request[Result], Generic[Result, Report]):
     job: Job | ScoreJob
 
     def __init__(self, id_: str, key: int, host: Host) -> None:
-        super().__init__(id_, key, self._leave)
+        super().__init__(id_, key, host.on_end)
         self.left_worker = False  # whether the worker is known to be done with it
         self._host = host
         self._inbox: deque[Report] = deque()
@@ -65,14 +65,14 @@ class LocalRequest(Request[Result], Generic[Result, Report]):
     def cancel(self) -> None:
         self._work(abort=True)
 
-    def _leave(self, _: object) -> None:
+    def _leave(self) -> None:
         outcome, seconds = self.outcome, time.monotonic() - self.submitted_at
         if isinstance(outcome, Reply | Scores):
             self.nfe = outcome.nfe  # later reports may have come meanwhile
             result = f"{outcome.finish_reason}, {outcome.usage['completion_tokens']} tokens"
         else:
             result = f"failed ({outcome})"
-        self._host.on_end(self)
+        super()._leave()
         log.info(
             "request %s: %s from a prompt of %d, %d passes, %.3f s",
             *(self.id, result, len(self.job.prompt), self.nfe, seconds),

@@ -73,9 +73,12 @@ class Request(Generic[Result]):
                 return
             self.outcome = outcome
             try:  # before the caller wakes, so that it finds the id and its place in the queue free
-                self._on_end(self)
+                self._leave()
             finally:
                 self._wake()
+
+    def _leave(self) -> None:
+        self._on_end(self)
 
     def _wake(self) -> None:
         self._changed.notify_all()

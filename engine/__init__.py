@@ -1,4 +1,4 @@
-"""unmask from Python. The names in `__all__` are the public surface: see docs/python.md."""
+"""The names in `__all__` are unmask's public Python interface: see docs/python.md."""
 
 from typing import Any
 

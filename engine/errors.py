@@ -1,4 +1,4 @@
-"""The ways in which a request can fail."""
+"""These errors are the ways in which a request can fail."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class EngineError(Exception):
-    """The base of all, and by itself a fault in the engine rather than in the request."""
+    """This is the base of all errors. By itself it means a fault in the engine, not the request."""
 
     code = "internal_error"
     # `Engine.generate` sets these: the item at fault, each item's reply or None, and every failure.
@@ -23,7 +23,7 @@ class EngineError(Exception):
 
 
 class InvalidRequest(EngineError, ValueError):
-    """`param` names the field at fault."""
+    """The request is at fault, and `param` names the field."""
 
     code = "invalid_value"
 
@@ -43,4 +43,4 @@ class RequestTimeout(EngineError, TimeoutError):
 
 
 class RemoteProposerError(EngineError):
-    """`code` is gRPC's status by name, or WRONG_LENGTH."""
+    """A call to a proposer failed. `code` is gRPC's status by name, or WRONG_LENGTH."""

@@ -1,4 +1,4 @@
-"""What the commands share: safe text, notes on standard error, and the wait for a model."""
+"""The commands share this module's safe text, notes on standard error, and wait for a model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, with which a text could drive the terminal."""
+    """Spell out control characters, with which a text could drive the terminal."""
     return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
 
 

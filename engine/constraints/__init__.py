@@ -1,1 +1,1 @@
-"""Guaranteed structure: from a schema to a regex, to automata over bytes and then tokens."""
+"""A constraint goes from a schema to a regex, and then to automata over bytes and over tokens."""

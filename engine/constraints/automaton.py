@@ -1,4 +1,4 @@
-"""The automaton over tokens, and the guides that keep a span's predictions on it.
+"""An automaton says which tokens may follow, and its guides keep a span's predictions on it.
 
 Tokens that act alike in every state form a class. The classes that lead from one state to another
 form a group, which many edges share. So a search costs the same for any size of vocabulary.
@@ -44,7 +44,7 @@ class Automaton:
         return state
 
     def for_rows(self, state: int, draft: Sequence[int], left: int) -> RowGuide:
-        """A row for the next token, and one after each of the draft's while those are allowed."""
+        """Guide a row for the next token, and one after each allowed token of the draft."""
         states = [state]
         for token in draft:
             after = int(self.row(states[-1])[self.classes[token]])
@@ -57,7 +57,7 @@ class Automaton:
         return BlockGuide(self, state, tuple(block), left)
 
     def row(self, state: int) -> np.ndarray:
-        """For each class, the state that it leads to, or -1."""
+        """Give the state that each class of tokens leads to from `state`, or -1."""
         if state not in self._rows:
             row = self._rows[state] = np.full(self.class_count, -1, np.int16)
             for edge in np.flatnonzero(self.sources == state).tolist():
@@ -69,7 +69,7 @@ class Automaton:
 
     @cached_property
     def arrivals(self) -> tuple[np.ndarray, np.ndarray]:
-        """The states that edges lead to, and the first edge to each."""
+        """These are the states that edges lead to, and the first edge to each."""
         return np.unique(self.targets, return_index=True)
 
     @cached_property
@@ -79,7 +79,7 @@ class Automaton:
 
 @dataclass(frozen=True)
 class RowGuide:
-    """Left to right: each row may have any token that leaves a way to the end."""
+    """A row guide, for left-to-right decoding, allows any token that leaves a way to the end."""
 
     automaton: Automaton
     states: tuple[int, ...]  # before each row's token
@@ -97,7 +97,7 @@ class RowGuide:
 
 @dataclass(frozen=True)
 class BlockGuide:
-    """DINGO (arXiv 2505.23061): the best path through a block, with its committed tokens pinned.
+    """A block guide finds the best path through a block's committed tokens (arXiv 2505.23061).
 
     Any part of that path may be committed, since the rest of it is then still a way through.
     """
@@ -125,7 +125,7 @@ class BlockGuide:
         return allowed[is_open]
 
     def _best_path(self, scores: np.ndarray) -> list[int]:
-        """Viterbi. `scores` is [position, group], and the path is an edge for each position."""
+        """Find an edge for each position by Viterbi's algorithm. `scores` is [position, group]."""
         a = self.automaton
         reached, firsts = a.arrivals
         best = np.full((len(scores) + 1, len(a.distances)), -np.inf, np.float32)

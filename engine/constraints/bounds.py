@@ -1,4 +1,4 @@
-"""Regexes for JSON numbers within bounds."""
+"""This module writes regexes for JSON numbers within bounds."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _signed(low: int, high: int) -> list[str]:
 
 
 def _digits(low: int, high: int) -> list[str]:
-    """From the least up, each time the largest run whose last digits are free."""
+    """Cover `low` to `high` with regexes, each the largest run whose last digits are free."""
     options = []
     while low <= high:
         free = 0

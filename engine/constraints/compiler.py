@@ -1,4 +1,4 @@
-"""Compiles constraints in helper processes, which can be killed, and keeps the results."""
+"""The compiler runs in helper processes, which can be killed, and keeps their results."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def constraint_field(params: SamplingParams) -> str | None:
 
 
 class Compiler:
-    """Only the thread that asks waits. Those that ask for the same thing share one compilation."""
+    """A compiler blocks only its caller. Callers with the same constraint share a compilation."""
 
     def __init__(
         self, spellings: Callable[[], Sequence[bytes] | None], stop_ids: Sequence[int]
@@ -86,7 +86,7 @@ class Compiler:
 
 
 def violation(schema: Mapping[str, Any], text: str) -> str | None:
-    """A reply's last check. A `pattern` is left to the automaton, as `re` can take for ever."""
+    """Say how a reply breaks its schema, if it does. Patterns are skipped, as `re` can hang."""
     from jsonschema import Draft202012Validator, ValidationError, validators
     from referencing import Registry
 

@@ -1,4 +1,4 @@
-"""The process that compiles one constraint. Its limits hold even if its parent dies."""
+"""A helper process compiles one constraint. Its limits hold even if its parent dies."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MOST_SECONDS, MOST_BYTES = 20, 2 * 2**30
 def compile_constraint(
     source: Any, spellings: Sequence[bytes] | None, stop_ids: Sequence[int]
 ) -> Any:
-    """An automaton over those tokens, or with none, the shortest text that matches."""
+    """Compile an automaton over those tokens. With no tokens, give the shortest matching text."""
     from engine.constraints import regex, tokens  # after the limits are set
 
     try:

@@ -1,4 +1,4 @@
-"""From a regular expression in Python's syntax to the smallest automaton over its UTF-8 bytes."""
+"""This module compiles a regex in Python's syntax to the smallest automaton over UTF-8 bytes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Piece:
-    """A regex that one character of another stands for."""
+    """A piece is a regex that one character of another regex stands for."""
 
     pattern: str
     quoted: bool = False  # it is what a JSON string holds, and may not end that string
@@ -74,7 +74,7 @@ class _Scope:
 
 
 class _Graph:
-    """Thompson's construction. Each `add` goes on from a state, and gives the one reached."""
+    """This is Thompson's construction. Each `add` goes on from a state, and gives the next."""
 
     def __init__(self) -> None:
         self.moves: list[list[tuple[int, int, int]]] = []  # (least byte, greatest, state)
@@ -103,7 +103,7 @@ class _Graph:
         return self.add_characters(_QUOTE, inside)
 
     def add_all(self, nodes: Any, state: int, scope: _Scope, first: bool, last: bool) -> int:
-        """`first` and `last` say whether the nodes begin and end the text, as anchors need."""
+        """Add the nodes. For anchors, `first` and `last` say if they begin and end the text."""
         if scope.flags & re.IGNORECASE:
             raise InvalidRequest("the flag i is not supported; write [aA] for either case")
         for index, (kind, value) in enumerate(nodes):
@@ -204,7 +204,7 @@ def too_large() -> InvalidRequest:
 
 
 def _minimized(automaton: ByteAutomaton) -> ByteAutomaton:
-    """Moore's refinement, with a 64-bit hash for each state's row. DEAD stays first."""
+    """Merge equivalent states by Moore's refinement, hashing each row. DEAD stays first."""
     table = automaton.next
     weights = np.random.default_rng(0).integers(2**64, size=1 + table.shape[1], dtype=np.uint64)
     group, count = automaton.accepting.astype(np.uint64), 0
@@ -250,7 +250,7 @@ def _without(ranges: Ranges, holes: Sequence[tuple[int, int]]) -> Ranges:
 
 
 def _utf8(low: int, high: int) -> Iterator[tuple[tuple[int, int], ...]]:
-    """The characters from `low` to `high`, as sequences in which each byte has its own range."""
+    """Split the characters from `low` to `high` into sequences with a range for each byte."""
     cuts = [top for top in (0x7F, 0x7FF, 0xFFFF) if low <= top < high]
     for tail in (0x3F, 0xFFF, 0x3FFFF) if high > 0x7F else ():
         if low | tail != high | tail:

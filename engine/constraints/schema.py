@@ -1,4 +1,4 @@
-"""From a JSON Schema to a regex whose every match is valid under it.
+"""This module turns a JSON Schema into a regex whose every match is valid under it.
 
 outlines-core compiles the objects, arrays and unions. It passes over keywords that it does not
 know, so each keyword is first checked against our own list. It also lets a property's name or a
@@ -68,7 +68,7 @@ def schema_to_regex(schema: Schema) -> tuple[str, dict[str, Piece]]:
 
 
 class _Simplifier:
-    """`refs` are the references that are being followed."""
+    """The simplifier rewrites a schema for outlines-core. `refs` are the references it is in."""
 
     def __init__(self, root: Schema) -> None:
         self.root, self.nodes = root, 0
@@ -113,7 +113,7 @@ class _Simplifier:
     def resolved(
         self, schema: Schema | bool, refs: tuple[str, ...]
     ) -> tuple[Schema, tuple[str, ...]]:
-        """Without notes, references or an allOf."""
+        """Give the schema without its notes, and with its references and allOf merged in."""
         if not isinstance(schema, dict):
             return ({}, refs) if schema is True else _refuse("a schema of false")
         if "$id" in schema and schema is not self.root:
@@ -227,7 +227,7 @@ class _Simplifier:
         return character
 
     def require_distinct(self, options: list[Schema]) -> None:
-        """oneOf is anyOf when no value can be valid under two of its options."""
+        """Refuse a oneOf unless no value is valid under two options, which makes it an anyOf."""
         if not all(self.are_distinct(*pair, look_inside=True) for pair in combinations(options, 2)):
             _refuse("oneOf with options that may overlap (anyOf is)")
 
@@ -248,7 +248,7 @@ class _Simplifier:
 
 
 def _merged(a: Schema, b: Schema, keyword: str) -> Schema:
-    """Both at once, when neither changes what the other's keywords mean."""
+    """Merge two schemas, unless one changes what the other's keywords mean."""
     entangled = ({"properties", "additionalProperties"}, {"items", "prefixItems"})
     if any(a[key] != b[key] for key in a.keys() & b.keys()) or any(
         keys & a.keys() and keys & b.keys() for keys in entangled

@@ -1,4 +1,4 @@
-"""From an automaton over bytes to one over a model's tokens."""
+"""This module turns an automaton over bytes into one over a model's tokens."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_EDGES = 250_000  # each is visited for each position of each step
 def over_tokens(
     text: ByteAutomaton, spellings: Sequence[bytes], stop_ids: Sequence[int]
 ) -> Automaton:
-    """A token with an empty spelling is never allowed."""
+    """Build the automaton over tokens. A token with an empty spelling is never allowed."""
     classes, effects = _classify(text, spellings)
     classes[list(stop_ids)] = STOP
     ended = len(text.next)  # one more state, in which only stop tokens follow
@@ -55,7 +55,7 @@ def over_tokens(
 
 
 def _classify(text: ByteAutomaton, spellings: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's class, and [state, class] -> state. A class's tokens act alike in every state.
+    """Class the tokens that act alike in every state, and tabulate [state, class] -> state.
 
     There are few such effects, however large the vocabulary, so each byte of it costs one look-up.
     """

@@ -1,1 +1,1 @@
-"""The parent process's half of the engine: it admits requests and supervises the worker."""
+"""The frontend runs in the parent process, where it admits requests and supervises the worker."""

@@ -1,4 +1,4 @@
-"""One worker process, with its own queues and the threads that read them."""
+"""This module spawns one worker process, with its own queues and the threads that read them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _spawning = threading.Lock()
 
 
 class WorkerProcess:
-    """On Linux the process dies with the thread that made it, so that thread must outlive it."""
+    """On Linux a worker dies with the thread that made it, so that thread must outlive it."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class WorkerProcess:
         self._commands.put(command)
 
     def close(self, grace: float) -> str:
-        """Ask it to stop, kill it after `grace` seconds, and say how it died."""
+        """Ask the worker to stop, kill it after `grace` seconds, and say how it died."""
         with suppress(RuntimeError):  # the queue's thread cannot start while Python exits
             self.send(Stop())
         self._process.join(grace)
@@ -108,7 +108,7 @@ def _handle_log_record(record: logging.LogRecord) -> None:
 
 @contextmanager
 def _without_main_module() -> Iterator[None]:
-    """Spawning runs `__main__` again in the child if it can find its file. We need none of it."""
+    """Hide the file of `__main__`, which spawning would otherwise run again in the child."""
     main = sys.modules["__main__"]
     stand_in = types.ModuleType(
         "__main__"
@@ -123,7 +123,7 @@ def _without_main_module() -> Iterator[None]:
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """The child inherits the mask, so an early Ctrl-C waits until it can be ignored."""
+    """Block signals for the child to inherit, so an early Ctrl-C waits until it is ignored."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, entry.GROUP_SIGNALS)
     try:
         yield

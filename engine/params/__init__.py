@@ -1,1 +1,1 @@
-"""The tables of request fields and of options, and how their values are checked and resolved."""
+"""This package declares request fields and options, and checks and resolves their values."""

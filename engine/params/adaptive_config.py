@@ -1,4 +1,4 @@
-"""SGLang's config file for adaptive draft length: read, checked, and with its defaults applied."""
+"""This module reads and checks SGLang's config file for an adaptive draft length."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _KEYS = {
 
 
 def check_config(name: str, value: Any) -> dict[str, Any]:
-    """From a file's path or its content, to complete slots by their least batch size."""
+    """Turn a config, or its file's path, into complete slots keyed by their least batch size."""
     try:
         if isinstance(value, str | os.PathLike):
             value = _read(Path(value).expanduser())

@@ -1,4 +1,4 @@
-"""The one table of request parameters. Validation, defaults and OpenAPI all read it."""
+"""This is the one table of request parameters. Validation, defaults and OpenAPI all read it."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _table(declared: Any) -> dict[str, Mapping[str, Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """How a request is decoded, once its defaults are resolved.
+    """A decoding says how a request is decoded, once its defaults are resolved.
 
     The job carries this whole, a server can give each field a default, and a reply echoes it.
     A field that the model's decoding method has no use for is None.
@@ -126,7 +126,7 @@ DECODING_FIELDS = _table(Decoding)
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The fields of `/generate`. None stands for the default, which is resolved at admission."""
+    """These are the fields of `/generate`. None stands for a default, which admission resolves."""
 
     prompt: str | Sequence[int] | None = _request(PROMPT, "One user turn, or token ids.")
     messages: Sequence[Mapping[str, Any]] | None = _request(MESSAGES, "A chat, instead of prompt.")
@@ -170,7 +170,7 @@ FIELDS = _table(SamplingParams)
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreParams:
-    """The fields of `/score`."""
+    """These are the fields of `/score`."""
 
     prompt: str | Sequence[int] | None = _optional(FIELDS["prompt"])
     messages: Sequence[Mapping[str, Any]] | None = _optional(FIELDS["messages"])
@@ -193,7 +193,7 @@ class Masking(NamedTuple):
 
 
 def check_fields(values: Mapping[str, Any], known: Mapping[str, Any] = FIELDS) -> dict[str, Any]:
-    """The fields that are set, each checked by itself."""
+    """Give the fields that are set, each checked by itself, and refuse unknown ones."""
     for name in values:
         if name not in known:
             nearest = difflib.get_close_matches(name[:100].strip().lower(), known, 1, cutoff=0.5)

@@ -1,4 +1,4 @@
-"""The kinds of value that a request field or an option can have.
+"""Each request field and each option has a kind of value.
 
 A kind checks a value, reads it from a flag's text, and describes it in JSON Schema.
 """
@@ -23,12 +23,12 @@ class Kind:
 
 
 def column(kind: Kind, about: str, default: Any = None, **more: Any) -> Any:
-    """A dataclass field that is also a row in a table of parameters."""
+    """Declare a dataclass field that is also a row in a table of parameters."""
     return dataclasses.field(default=default, metadata={"kind": kind, "about": about, **more})
 
 
 def show(value: Any) -> str:
-    """A user's value, short and on one line, whatever it holds."""
+    """Show a user's value, short and on one line, whatever it holds."""
     if isinstance(value, list | tuple | dict):
         return (
             ("an object" if isinstance(value, dict) else "a list") if value else json.dumps(value)
@@ -45,7 +45,7 @@ def refuse(name: str, expected: str, value: Any) -> NoReturn:
 
 
 def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A JSON object, in which a later value never hides an earlier one."""
+    """Build a JSON object in which a later value never hides an earlier one."""
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found and found[name] != value:
@@ -73,7 +73,7 @@ def integer(low: int, high: int) -> Kind:
 
 
 def number(low: float, high: float, *, above: bool = False) -> Kind:
-    """With `above`, `low` itself is refused."""
+    """Accept a number from `low` to `high`. With `above`, `low` itself is refused."""
     bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
 
     def check(name: str, value: Any) -> float:
@@ -105,7 +105,7 @@ def matching(pattern: str, expected: str) -> Kind:
 
 
 def list_of(item: Kind, most: int) -> Kind:
-    """A list, for which one item alone may stand. In a flag, commas part the items."""
+    """Accept a list, or one item alone. In a flag, commas separate the items."""
 
     def check(name: str, value: Any) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The shapes that a prompt can take: text, token ids, chat messages, or a text with gaps."""
+"""A prompt can be text, token ids, chat messages, or a text with gaps."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gives every field of a request its value, and checks the fields against each other."""
+"""Resolution gives every field of a request its value, and checks the fields against each other."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def resolve(
         family = {"suffix_window": OPEN_ENDED_WINDOW, "threshold": OPEN_ENDED_THRESHOLD} | family
     if model and _overlay(family, chosen).keys() & _PARALLEL_RULES:
         family |= model.parallel_defaults
-    values = _FALLBACKS | _overlay(family, chosen) | dict.fromkeys(unused)
+    values: dict[str, Any] = _FALLBACKS | _overlay(family, chosen) | dict.fromkeys(unused)
 
     _check_prompt(values, required=not values["parts"])
     if model and not model.cache_tokens and values["cache"] != "none":
@@ -79,7 +79,7 @@ def resolve_score(params: ScoreParams) -> tuple[ScoreParams, Masking]:
 
 
 def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, Any]:
-    """What a request that names none gets, for each decoding field that the model has a use for."""
+    """Give the default of each decoding field that the model has a use for."""
     try:
         _, decoding = resolve(SamplingParams(prompt=[0]), defaults, model)
     except InvalidRequest:  # the server's defaults suit open-ended requests only
@@ -89,7 +89,7 @@ def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, A
 
 
 def validate_params(params: SamplingParams) -> str | None:
-    """What is wrong with `params`, as far as LLaDA's defaults can tell, or None."""
+    """Say what is wrong with `params`, as far as LLaDA's defaults can tell, or give None."""
     try:
         resolve(params, {})
     except InvalidRequest as error:
@@ -123,7 +123,7 @@ def _seed(chosen: Mapping[str, Any]) -> int:
 
 
 def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """To name a rule is to replace the one below, not to add to it."""
+    """Lay one set of values over another. A commit rule above replaces any rule below."""
     if above.keys() & _RULES or above.get("remasking") in _STEP_ORDERS:
         below = {name: value for name, value in below.items() if name not in _RULES}
     if above.keys() & _PARALLEL_RULES and below.get("remasking") in _STEP_ORDERS:

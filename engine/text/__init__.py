@@ -1,1 +1,1 @@
-"""From text to tokens and back, without torch."""
+"""This package turns text into tokens and back, without torch."""

@@ -1,4 +1,4 @@
-"""A text with gaps: how it lies on a canvas, and how that canvas is read. Free of I/O."""
+"""Infill lays a text with gaps out on a canvas, and reads the filled canvas back."""
 
 from __future__ import annotations
 

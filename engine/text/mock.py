@@ -1,4 +1,4 @@
-"""The mock's prompts and replies. A token is a word, and each request brings its own vocabulary."""
+"""The mock's prompter scripts each reply. A token is a word, in a vocabulary for each request."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class MockPrompter:
 
 
 def _read_prompt(params: SamplingParams | ScoreParams) -> tuple[tuple[int, ...], str]:
-    """Its tokens, and the text to echo."""
+    """Give the prompt's tokens, and the text that the reply echoes."""
     if isinstance(params.prompt, tuple):
         return params.prompt, str(list(params.prompt))
     messages = as_messages(params)

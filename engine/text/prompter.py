@@ -1,4 +1,4 @@
-"""From a request's fields to the tokens that the worker gets."""
+"""A prompter turns a request's fields into the tokens that the worker gets."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Candidates:
-    """Texts to be scored."""
+    """Candidates are the tokenized continuations to score, with their prompt."""
 
     prompt: tuple[int, ...]
     continuations: tuple[tuple[int, ...], ...]
@@ -48,6 +48,7 @@ class Prompter:
         )
 
     def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
+        """Tokenize the prompt and compile its constraint. Only the mock needs `decoding`."""
         prompt = self._encode_prompt(params)
         if not (field := constraint_field(params)):
             return prompt
@@ -93,7 +94,7 @@ class Prompter:
     def _open_prompt(
         self, params: SamplingParams | ScoreParams
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A prompt that given text will follow, and the tokens that must come after that text."""
+        """Encode a prompt that given text will follow, and the tokens that must close that text."""
         if _is_chat(params):
             return self._tokenizer.encode_chat(as_messages(params)), ()
         if isinstance(params.prompt, tuple):

@@ -1,4 +1,4 @@
-"""The bytes that each token adds to a text."""
+"""A token's spelling is the bytes that it adds to a text."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def spellings_of(tokenizer: Any, vocab_size: int) -> list[bytes]:
-    """By id. Added tokens and padding rows have none."""
+    """List the spellings by token id. Those of added tokens and padding rows are empty."""
     decoder = str(tokenizer.decoder)
     is_byte_level = "ByteLevel" in decoder
     if not is_byte_level and "\u2581" not in decoder:

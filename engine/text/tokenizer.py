@@ -1,4 +1,4 @@
-"""Text to token ids and back, without torch."""
+"""The tokenizer turns text into token ids and back, without torch."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     def fingerprint(self) -> str:
-        """Of the ordinary tokens alone, since a drafter adds a mask to its target's."""
+        """Hash the ordinary tokens alone, since a drafter adds a mask to its target's."""
         added = self._backend.get_added_tokens_decoder()
         tokens = sorted((id_, token) for token, id_ in self.ids().items() if id_ not in added)
         return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:32]
@@ -66,11 +66,11 @@ class Tokenizer:
         return spellings_of(self._backend, vocab_size)
 
     def encode(self, text: str) -> tuple[int, ...]:
-        """As a whole text, in which special tokens are special."""
+        """Encode a whole text, in which the spelling of a special token is that token."""
         return _encode(self._backend, text, framed=True)
 
     def encode_opening(self, text: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The start of a text, and the tokens that must come after its end."""
+        """Encode the start of a text, and give the tokens that must come after its end."""
         framed = self.encode("a")
         at = framed.index(self._anchor[0])
         ids = (*framed[:at], *_encode(self._backend, text))
@@ -82,7 +82,7 @@ class Tokenizer:
     def encode_part(
         self, text: str, before_gap: bool = False, opens: bool = False
     ) -> tuple[tuple[int, ...], str]:
-        """Part of a text, less a last space that belongs to the next token.
+        """Encode part of a text, and give back a last space that belongs to the next token.
 
         SentencePiece puts a space before it, which is right only if it `opens` the text.
         """
@@ -109,7 +109,7 @@ class Tokenizer:
         return tuple(token for token in after[:1] if token in self.stop_ids)
 
     def decode_more(self, ids: Sequence[int], specials: bool = False) -> str:
-        """SentencePiece and WordPiece drop the space before a text's first word."""
+        """Decode tokens that follow others, keeping the first space that `decode` may drop."""
         return self.decode([*self._anchor, *ids], specials)[self._anchor_length :]
 
     @cached_property
@@ -124,19 +124,19 @@ class Tokenizer:
         return self._backend.token_to_id(token) if isinstance(token, str) else token
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> tuple[int, ...]:
-        """The template's special tokens are special. The same spellings in a message are text."""
+        """Encode a chat. Special tokens count in the template, and are plain text in a message."""
         if not self.has_chat_template:
             lines = [f"{message['role']}: {message['content']}" for message in messages]
             return _encode(self._literal, "\n".join([*lines, "assistant:"]), framed=True)
         if not any(self._special.search(message["content"]) for message in messages):
             return _encode(self._backend, self._render(messages))
 
-        # Break the messages' spellings with a mark that no user can guess, find the template's
-        # own tokens, and take the marks out of the text between them.
-        mark = secrets.token_hex(16)
+        # Break the messages' spellings with a marker that no user can guess, find the template's
+        # own tokens, and take the markers out of the text between them.
+        marker = secrets.token_hex(16)
 
         def broken(content: str) -> str:
-            return self._special.sub(lambda hit: hit[0][0] + mark + hit[0][1:], content)
+            return self._special.sub(lambda hit: hit[0][0] + marker + hit[0][1:], content)
 
         rendered = self._render([{**m, "content": broken(m["content"])} for m in messages])
         ids: list[int] = []
@@ -144,7 +144,7 @@ class Tokenizer:
             if index % 2:
                 ids.append(self._specials[piece])
             else:
-                ids += _encode(self._literal, piece.replace(mark, ""))
+                ids += _encode(self._literal, piece.replace(marker, ""))
         return tuple(ids)
 
     def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
@@ -159,7 +159,7 @@ class Tokenizer:
 
     @cached_property
     def _literal(self) -> Any:
-        """A copy that knows no special spellings. One object with a switch would race."""
+        """This copy reads special spellings as text. One tokenizer with a switch would race."""
         literal = type(self._backend).from_str(self._backend.to_str())
         literal.encode_special_tokens = True
         return literal

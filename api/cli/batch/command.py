@@ -1,4 +1,4 @@
-"""`unmask batch` from its flags to its exit status."""
+"""This module runs `unmask batch`, from its flags to its exit status."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def main(options: BatchOptions, decoding: Options, engine_options: EngineOptions
 
 
 def _settings(engine: LLMEngine) -> Json:
-    """What decides the answers, besides the rows."""
+    """Give the settings that decide the answers, besides the rows."""
     info, options = engine.model_info, engine.options
     folder = Path(info.folder or "")
     is_local = info.folder and Path(info.name).resolve() == folder.resolve()

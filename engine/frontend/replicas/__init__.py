@@ -1,1 +1,1 @@
-"""Several engines as Ray Serve replicas. Ray places them, routes to them and restarts them."""
+"""Replicas are engines that Ray Serve places, routes requests to, and restarts."""

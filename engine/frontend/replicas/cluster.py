@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one that talks to nothing beyond this machine."""
+"""This module joins a Ray cluster, or starts one that talks to nothing beyond this machine."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from engine.errors import EngineError
 
 @contextmanager
 def private_ray(loopback: bool) -> Iterator[None]:
-    """For the first import of Ray, and the start of any cluster."""
+    """Keep Ray from calling out. This must surround its first import and any cluster's start."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start a cluster of its own
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or it would drop the lines of like requests
@@ -37,7 +37,7 @@ def connect(address: str | None) -> None:
 
 
 def share_of(nodes: list[dict[str, float]], replicas: int, wants_gpu: bool) -> dict[str, float]:
-    """What each replica reserves: a GPU where there are any, and an equal share of the cores."""
+    """Give each replica a GPU where there are any, and an equal share of the cores."""
     gpus = sum(node.get("GPU", 0) for node in nodes) if wants_gpu else 0
     if 0 < gpus < replicas:
         raise EngineError(

@@ -1,4 +1,4 @@
-"""The engine's four calls, over a Ray Serve handle."""
+"""`ReplicatedEngine` sends an engine's calls to its replicas, over a Ray Serve handle."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class ReplicatedEngine(Engine):
         return serve.run(application, name=self._name, route_prefix=None)
 
     def _deployment_messages(self) -> str:
-        """Serve keeps a replica's error here, and not in the one that it raises."""
+        """Read the replicas' errors from Serve's status, since the error it raises lacks them."""
         with suppress(Exception):  # it got no further than connecting
             import ray
             from ray import serve
@@ -156,7 +156,7 @@ class ReplicatedEngine(Engine):
 
 
 def _absolute(options: EngineOptions) -> EngineOptions:
-    """A replica has another working directory."""
+    """Make the models' paths absolute, because a replica has another working directory."""
     paths = {name: getattr(options, name) for name in ("model", "draft")}
     folders = {
         name: os.path.abspath(path) for name, path in paths.items() if path and os.path.isdir(path)

@@ -1,4 +1,4 @@
-"""What runs in a replica: an ordinary engine, whose calls Ray Serve carries."""
+"""A replica is an ordinary engine, whose calls Ray Serve carries."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ LOAD_FAILED = str(unavailable("failed", ""))  # what comes before the cause in t
 _STATUS_SECONDS = 0.2
 
 
-class Status(NamedTuple):
+class RequestStatus(NamedTuple):
     status: str
     nfe: int
 
@@ -42,13 +42,13 @@ class Replica:
     async def submit(
         self, ticket: str, request_id: str, params: SamplingParams | ScoreParams
     ) -> AsyncIterator[Any]:
-        """A `Status` once it is admitted and when that changes, its events, or else an error."""
+        """Run a request, and yield its status whenever that changes, and its events or error."""
         loop, request = asyncio.get_running_loop(), None
         try:
             request = await loop.run_in_executor(
                 self._threads, self._admit, ticket, request_id, params
             )
-            events, told = merged_events([request], _STATUS_SECONDS), Status("waiting", 0)
+            events, told = merged_events([request], _STATUS_SECONDS), RequestStatus("waiting", 0)
             yield told
             while True:
                 item = await loop.run_in_executor(self._threads, next, events)
@@ -56,7 +56,10 @@ class Replica:
                     yield item[1]
                     if not isinstance(item[1], Update):
                         return
-                elif not request.outcome and (now := Status(request.status, request.nfe)) != told:
+                elif (
+                    not request.outcome
+                    and (now := RequestStatus(request.status, request.nfe)) != told
+                ):
                     yield (told := now)
         except EngineError as error:
             yield error  # as a value, which Ray neither wraps nor logs

@@ -1,4 +1,4 @@
-"""A request that runs on a replica, and whose events arrive over a streaming handle."""
+"""A remote request runs on a replica, and its events arrive over a streaming handle."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from engine.errors import EngineError, EngineUnavailable, QueueFull
-from engine.frontend.replicas.replica import Status
+from engine.frontend.replicas.replica import RequestStatus
 from engine.frontend.requests.replies import Snapshot, Update
 from engine.frontend.requests.request import Request
 from engine.params.fields import SamplingParams, ScoreParams
@@ -36,7 +36,7 @@ class RemoteRequest(Request[Any]):
         self._stream: Any = None
 
     def send(self) -> None:
-        """Returns once a replica has admitted it, and raises if it was refused."""
+        """Wait until a replica has admitted the request, and raise if it was refused."""
         threading.Thread(target=self._follow, name="unmask-relay", daemon=True).start()
         with self._changed:
             self._changed.wait_for(lambda: self._is_admitted or self.outcome)
@@ -44,7 +44,7 @@ class RemoteRequest(Request[Any]):
             self.result()
 
     def cancel(self) -> None:
-        """Its replica has the text so far, and so must make the reply."""
+        """Ask the replica for the aborted reply, since only the replica has the text so far."""
         if self.outcome:
             return
         self._is_cancelled = True
@@ -61,7 +61,7 @@ class RemoteRequest(Request[Any]):
             self._stream.cancel()
 
     def _tell_replicas(self) -> None:
-        """All of them, because a handle cannot address one. Nobody waits for a frozen one."""
+        """Send the abort to all replicas, since a handle cannot address one, and do not wait."""
 
         def tell() -> None:
             with suppress(Exception):  # then its stream fails too
@@ -89,7 +89,7 @@ class RemoteRequest(Request[Any]):
             self._ticket, self.id, self._params
         )
         for item in self._stream:
-            if not isinstance(item, Status | Update):
+            if not isinstance(item, RequestStatus | Update):
                 if timings := getattr(item, "timings", None):
                     self.started_at = time.monotonic() - timings["generate_s"]
                     self.first_text_at = self.first_text_at or time.monotonic()
@@ -98,8 +98,8 @@ class RemoteRequest(Request[Any]):
             self._take(item)
         raise EOFError
 
-    def _take(self, item: Status | Update) -> None:
-        if self._is_cancelled and isinstance(item, Status):  # it had not arrived then
+    def _take(self, item: RequestStatus | Update) -> None:
+        if self._is_cancelled and isinstance(item, RequestStatus):  # it had not arrived then
             self._tell_replicas()
         with self._changed:
             self._is_admitted, self.nfe = True, item.nfe
@@ -108,7 +108,7 @@ class RemoteRequest(Request[Any]):
                 self._updates = [item] if isinstance(item, Snapshot) else [*self._updates, item]
             elif item.status != "waiting":
                 self._remote_status = item.status
-            if item != Status("waiting", 0):
+            if item != RequestStatus("waiting", 0):
                 self.started_at = self.started_at or time.monotonic()
             self._wake()
 

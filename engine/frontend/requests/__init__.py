@@ -1,1 +1,1 @@
-"""A request in the parent, from its admission to its reply."""
+"""This package follows a request in the parent, from its admission to its reply."""

@@ -1,4 +1,4 @@
-"""From a resolved request to a job: the checks that need the model."""
+"""Admission turns a resolved request into a job, after the checks that need the model."""
 
 from __future__ import annotations
 

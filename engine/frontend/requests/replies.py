@@ -1,4 +1,4 @@
-"""What a caller receives. Over HTTP these are the JSON bodies, field for field."""
+"""A caller receives these objects. Over HTTP they are the JSON bodies, field for field."""
 
 from __future__ import annotations
 
@@ -62,14 +62,14 @@ class Update:
 
 @dataclass(frozen=True)
 class Append(Update):
-    """Settled text. The pieces join to the reply's `text` and `token_ids`."""
+    """An append is newly settled text. The appends join to the reply's `text` and `token_ids`."""
 
     event: ClassVar[str] = "append"
 
 
 @dataclass(frozen=True)
 class Snapshot(Update):
-    """The canvas up to the end of the current block, masks included. It replaces the last one."""
+    """A snapshot is the canvas so far, with masks and unsettled tokens. It replaces the last."""
 
     event: ClassVar[str] = "buffer_snapshot"
 

@@ -1,4 +1,4 @@
-"""From a JSON Schema to a regex whose every match is valid under it.
+"""This module turns a JSON Schema into a regex whose every match is valid under it.
 
 outlines-core compiles the objects, arrays and unions. It passes over keywords that it does not
 know, so each keyword is first checked against our own list. It also lets a property's name or a
@@ -16,6 +16,7 @@ from urllib.parse import unquote
 from jsonschema import Draft202012Validator, SchemaError
 from outlines_core.json_schema import build_regex_from_schema
 from referencing import Registry
+from referencing.jsonschema import DRAFT202012
 
 from engine.constraints.bounds import BOUNDS, number_regex
 from engine.constraints.regex import Piece, too_large
@@ -61,12 +62,13 @@ def schema_to_regex(schema: Schema) -> tuple[str, dict[str, Piece]]:
     except SchemaError as error:
         raise InvalidRequest(f"{error.json_path} is not valid: {error.message[:200]}") from None
     simplifier = _Simplifier(schema)
+    simplifier.check_references(schema, set())
     regex = build_regex_from_schema(json.dumps(simplifier.value(schema, ())))
     return re.sub('"([\U000f0000-\U000fffff])"', r"\1", regex), simplifier.pieces
 
 
 class _Simplifier:
-    """`refs` are the references that are being followed."""
+    """The simplifier rewrites a schema for outlines-core. `refs` are the references it is in."""
 
     def __init__(self, root: Schema) -> None:
         self.root, self.nodes = root, 0
@@ -111,7 +113,7 @@ class _Simplifier:
     def resolved(
         self, schema: Schema | bool, refs: tuple[str, ...]
     ) -> tuple[Schema, tuple[str, ...]]:
-        """Without notes, references or an allOf."""
+        """Give the schema without its notes, and with its references and allOf merged in."""
         if not isinstance(schema, dict):
             return ({}, refs) if schema is True else _refuse("a schema of false")
         if "$id" in schema and schema is not self.root:
@@ -131,10 +133,13 @@ class _Simplifier:
 
     def look_up(self, ref: str) -> Any:
         found: Any = self.root
-        origin, *steps = ref.split("/")
+        has_id = False
+        origin, *steps = unquote(ref).split("/")
         try:
-            for step in (unquote(s).replace("~1", "/").replace("~0", "~") for s in steps):
+            for step in (s.replace("~1", "/").replace("~0", "~") for s in steps):
                 found = found[int(step) if isinstance(found, list) else step]
+                # An $id on the way would change what the references below it mean.
+                has_id |= isinstance(found, dict) and isinstance(found.get("$id"), str)
             Draft202012Validator.check_schema(found)
         except (LookupError, TypeError, ValueError, SchemaError):
             origin = ""
@@ -142,7 +147,18 @@ class _Simplifier:
             raise InvalidRequest(
                 f"$ref {ref[:100]} is no schema within this one, like #/$defs/Name"
             )
-        return found
+        return _refuse("$id below the top") if has_id else found
+
+    def check_references(self, schema: Schema | bool, seen: set[str]) -> None:
+        """Look up each reference that a reply's last check can meet, even where no regex does."""
+        if not isinstance(schema, dict):
+            return
+        parts = list(DRAFT202012.subresources_of({k: schema[k] for k in schema.keys() - _NOTES}))
+        if (ref := schema.get("$ref")) is not None and ref not in seen:
+            seen.add(ref)
+            parts.append(self.look_up(ref))
+        for part in parts:
+            self.check_references(part, seen)
 
     def typed(self, kind: str, schema: Schema, refs: tuple[str, ...], depth: int) -> Schema:
         if kind == "object":
@@ -211,7 +227,7 @@ class _Simplifier:
         return character
 
     def require_distinct(self, options: list[Schema]) -> None:
-        """oneOf is anyOf when no value can be valid under two of its options."""
+        """Refuse a oneOf unless no value is valid under two options, which makes it an anyOf."""
         if not all(self.are_distinct(*pair, look_inside=True) for pair in combinations(options, 2)):
             _refuse("oneOf with options that may overlap (anyOf is)")
 
@@ -232,7 +248,7 @@ class _Simplifier:
 
 
 def _merged(a: Schema, b: Schema, keyword: str) -> Schema:
-    """Both at once, when neither changes what the other's keywords mean."""
+    """Merge two schemas, unless one changes what the other's keywords mean."""
     entangled = ({"properties", "additionalProperties"}, {"items", "prefixItems"})
     if any(a[key] != b[key] for key in a.keys() & b.keys()) or any(
         keys & a.keys() and keys & b.keys() for keys in entangled

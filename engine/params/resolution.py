@@ -1,4 +1,4 @@
-"""Gives every field of a request its value, and checks the fields against each other."""
+"""Resolution gives every field of a request its value, and checks the fields against each other."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from engine.params.fields import (
     FIELDS,
     SCORE_FIELDS,
     Decoding,
+    Masking,
     SamplingParams,
     ScoreParams,
     check_fields,
@@ -25,6 +26,7 @@ OPEN_ENDED_THRESHOLD = 0.9
 _PARALLEL_RULES = ("threshold", "factor", "entropy_bound")
 _RULES = ("steps", *_PARALLEL_RULES)
 _STEP_ORDERS = ("entropy", "margin")  # which give no confidence for a parallel rule to test
+_FALLBACKS = {name: field["fallback"] for name, field in FIELDS.items()}
 # What a request cannot have beside these. A server's default for one is passed over.
 _EXCLUDED = {
     "parts": ("max_tokens", "suffix_window", "ignore_eos", "open_ended"),
@@ -50,10 +52,9 @@ def resolve(
     family = dict(model.defaults) if model else {}
     if given.get("open_ended"):
         family = {"suffix_window": OPEN_ENDED_WINDOW, "threshold": OPEN_ENDED_THRESHOLD} | family
-    if model and any(rule in _overlay(family, chosen) for rule in _PARALLEL_RULES):
+    if model and _overlay(family, chosen).keys() & _PARALLEL_RULES:
         family |= model.parallel_defaults
-    values = {name: field["fallback"] for name, field in FIELDS.items()} | _overlay(family, chosen)
-    values |= dict.fromkeys(unused)
+    values: dict[str, Any] = _FALLBACKS | _overlay(family, chosen) | dict.fromkeys(unused)
 
     _check_prompt(values, required=not values["parts"])
     if model and not model.cache_tokens and values["cache"] != "none":
@@ -66,18 +67,19 @@ def resolve(
     return SamplingParams(**values), decoding
 
 
-def resolve_score(params: ScoreParams) -> ScoreParams:
+def resolve_score(params: ScoreParams) -> tuple[ScoreParams, Masking]:
+    """Give what the request asks to have scored, checked, and how it is to be masked."""
     given = check_fields(vars(params), SCORE_FIELDS)
     values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | given
     _check_prompt(values, required=not values["raw"])
     if not values["continuations"]:
         raise InvalidRequest("continuations is required", "continuations")
-    values["seed"] = _seed(given)
-    return ScoreParams(**values)
+    masking = Masking(values.pop("samples"), _seed(given))
+    return ScoreParams(**values), masking
 
 
 def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, Any]:
-    """What a request that names none gets, for each decoding field that the model has a use for."""
+    """Give the default of each decoding field that the model has a use for."""
     try:
         _, decoding = resolve(SamplingParams(prompt=[0]), defaults, model)
     except InvalidRequest:  # the server's defaults suit open-ended requests only
@@ -87,7 +89,7 @@ def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, A
 
 
 def validate_params(params: SamplingParams) -> str | None:
-    """What is wrong with `params`, as far as LLaDA's defaults can tell, or None."""
+    """Say what is wrong with `params`, as far as LLaDA's defaults can tell, or give None."""
     try:
         resolve(params, {})
     except InvalidRequest as error:
@@ -121,10 +123,10 @@ def _seed(chosen: Mapping[str, Any]) -> int:
 
 
 def _overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """To name a rule is to replace the one below, not to add to it."""
-    if any(rule in above for rule in _RULES) or above.get("remasking") in _STEP_ORDERS:
+    """Lay one set of values over another. A commit rule above replaces any rule below."""
+    if above.keys() & _RULES or above.get("remasking") in _STEP_ORDERS:
         below = {name: value for name, value in below.items() if name not in _RULES}
-    if any(rule in above for rule in _PARALLEL_RULES) and below.get("remasking") in _STEP_ORDERS:
+    if above.keys() & _PARALLEL_RULES and below.get("remasking") in _STEP_ORDERS:
         below = {name: value for name, value in below.items() if name != "remasking"}
     return {**below, **above}
 

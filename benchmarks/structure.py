@@ -16,8 +16,8 @@ from jsonschema import Draft202012Validator
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, post
 from benchmarks.step import block_step
+from engine.canvas import OPEN
 from engine.constraints.helper import compile_constraint
-from engine.messages import OPEN
 from engine.text.tokenizer import Tokenizer
 from model.demo import tasks
 from tests.support.models import load_runner

@@ -12,7 +12,6 @@ from engine.params.fields import Decoding
 if TYPE_CHECKING:  # the mock runs without NumPy
     from engine.constraints.automaton import Automaton
 
-OPEN = -1  # on a canvas, a position that is still masked. No token can be mistaken for it.
 
 # ---- Parent to worker
 
@@ -202,8 +201,8 @@ class Gauges:
 @dataclass(frozen=True)
 class Tick:
     events: tuple[Event, ...]
-    totals: Counters
-    levels: Gauges
+    counters: Counters
+    gauges: Gauges
 
 
 Report = Loading | LoadFailed | Ready | Started | Tick

@@ -1,1 +1,1 @@
-"""Checkpoints, tensors and kernels. Only the worker process imports this package."""
+"""This package has the checkpoints, networks and kernels. Only the worker process imports it."""

@@ -5,11 +5,11 @@ import struct
 
 
 def noise_key(purpose: bytes, seed: int, position: int, step: int) -> int:
-    """63 well-mixed bits. Draws for different purposes are independent."""
+    """Give 63 well-mixed bits. Draws for different purposes are independent."""
     digest = hashlib.blake2b(struct.pack("<3q", seed, position, step), digest_size=8, key=purpose)
     return int.from_bytes(digest.digest(), "little") >> 1
 
 
 def uniform(purpose: bytes, seed: int, position: int, step: int) -> float:
-    """A draw from the open interval (0, 1)."""
+    """Draw from the open interval (0, 1)."""
     return ((noise_key(purpose, seed, position, step) >> 11) + 0.5) / 2**52

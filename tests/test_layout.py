@@ -16,7 +16,7 @@ ALLOWED = {
     "model": ["model"],
     "engine.worker": ["engine", "engine.worker", "model"],
     "engine.frontend": ["engine", "engine.frontend"],
-    "engine": ["engine", "engine.frontend"],
+    "engine": ["engine"],
     "api": ["api", "engine", "engine.frontend"],
     "run": ["api"],
     "tests": ["tests", *PACKAGES, "engine.frontend", "engine.worker"],
@@ -60,6 +60,8 @@ def wrong_way(graph):
         return next(name for name in ALLOWED if is_within(module, name))
 
     def is_allowed(module, target):
+        if module == "engine":  # which exports the frontend's names
+            return part(target) in ALLOWED["engine.frontend"]
         # The names that `engine` itself exports are the frontend's.
         return ("engine.frontend" if target == "engine" else part(target)) in ALLOWED[part(module)]
 
@@ -82,6 +84,16 @@ def graph():
 
 def test_imports_run_one_way_but_for_the_start_of_the_worker(graph):
     assert wrong_way(graph) == [("engine.frontend.process", "engine.worker.entry")]
+
+
+def test_torch_stays_in_the_worker_and_the_web_stack_in_the_api():
+    for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
+        path, libraries = (
+            str(file.relative_to(ROOT)),
+            {n.partition(".")[0] for n in imported_names(file)},
+        )
+        assert path.startswith("api") or libraries.isdisjoint({"flask", "pydantic"}), path
+        assert path.startswith(("model", "engine/worker")) or "torch" not in libraries, path
 
 
 def test_no_import_runs_in_a_circle(graph):

@@ -22,8 +22,8 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 _GAUGES = {
     "waiting": ("requests_waiting", "Requests that have had no pass yet."),
     "running": ("requests_running", "Requests that have started and not ended."),
-    "cache_used": ("cache_used_tokens", "Slots of the K/V pool that are reserved."),
-    "cache_tokens": ("cache_capacity_tokens", "The size of the K/V pool."),
+    "cache_used": ("cache_used_tokens", "Pages of the K/V cache that requests hold."),
+    "cache_tokens": ("cache_capacity_tokens", "The size of the K/V cache."),
     "draft_length": ("speculation_draft_length", "Tokens or steps that a request now drafts."),
     "acceptance": ("speculation_acceptance", "The share of recent drafts that passed."),
     "peak_verifications": ("speculation_peak_verifications", "The most drafts in one pass."),

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from engine.messages import OPEN
+from engine.canvas import OPEN
 
 STOP = 1  # the class of the stop tokens; class 0 is never allowed
 FAR = 2**31

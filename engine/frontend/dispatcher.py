@@ -105,8 +105,8 @@ class Dispatcher:
                 request.started_at = time.monotonic()
             return
         with self._lock:
-            self._counters.update(vars(report.totals))
-            self._gauges = report.levels
+            self._counters.update(vars(report.counters))
+            self._gauges = report.gauges
         for event in report.events:
             if not (target := self.requests.by_key(event.key)):
                 continue  # it was aborted while this was on its way

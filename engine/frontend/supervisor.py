@@ -113,5 +113,5 @@ class Supervisor(threading.Thread):
             self._load_result = report
             self._woken.set()
         else:
-            self._has_served |= isinstance(report, Tick) and report.totals.passes > 0
+            self._has_served |= isinstance(report, Tick) and report.counters.passes > 0
             self._dispatcher.worker_reported(report)

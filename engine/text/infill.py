@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from engine.messages import OPEN
+from engine.canvas import OPEN
 from engine.text.reader import Passage, Reader
 
 # (a given text, whether a gap follows it, whether it is the first) ->

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from engine.canvas import OPEN
 from engine.constraints.compiler import Compiler, constraint_field
-from engine.messages import OPEN
 from engine.params.fields import DEFAULT_MAX_TOKENS, Decoding, SamplingParams, ScoreParams
 from engine.text.infill import lay_out
 from engine.text.prompter import Candidates, Prompt, as_messages

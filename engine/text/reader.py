@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Protocol
 
-from engine.messages import OPEN
+from engine.canvas import OPEN
 
 HALF_CHARACTER = "\ufffd"  # what bytes decode to while the rest of their character is missing
 

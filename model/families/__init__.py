@@ -1,4 +1,4 @@
-"""A family maps a checkpoint's config and tensor names onto the one transformer."""
+"""A family maps a checkpoint's config and tensor names onto one of our networks."""
 
 from __future__ import annotations
 

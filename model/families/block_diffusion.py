@@ -1,4 +1,4 @@
-"""Qwen models retrained to denoise: SDAR, and dllm-hub's mdlm and bd3lm."""
+"""SDAR, and dllm-hub's mdlm and bd3lm, are Qwen models retrained to denoise."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3: ordinary left-to-right models."""
+"""Llama, Qwen2 and Qwen3 are ordinary left-to-right models."""
 
 from model.families.config import Config
 from model.families.family import Family

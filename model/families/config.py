@@ -1,4 +1,4 @@
-"""Checked reads from a checkpoint's config.json."""
+"""A config gives checked reads from a checkpoint's config.json."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from model.errors import LoadError
 
 
 class Config:
-    """With the few things beside config.json that tell a family how to read it."""
+    """A config also holds the few things beside config.json that tell a family how to read it."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Config:
         return self._token_ids("mask_token_id", self._values["mask_token_id"])[0]
 
     def stop_ids(self) -> tuple[int, ...]:
-        """From config.json and generation_config.json, which often disagree."""
+        """Give those of both config.json and generation_config.json, which often disagree."""
         found = (source.get("eos_token_id", []) for source in (self._values, self.generation))
         return tuple(id_ for ids in found for id_ in self._token_ids("eos_token_id", ids))
 

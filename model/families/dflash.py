@@ -1,4 +1,4 @@
-"""DFlash drafters: a few Qwen3 layers that borrow a target's embedding, head and hidden states."""
+"""A DFlash drafter is a few Qwen3 layers that borrow a target's embedding, head and states."""
 
 from model.errors import LoadError
 from model.families.architecture import Architecture, Drafts
@@ -27,7 +27,7 @@ def describe(config: Config) -> Family:
 
 
 def _spread_over(depth: int, count: int) -> list[int]:
-    """The authors' rule for a config that names no layers."""
+    """Follow the authors' rule for a config that names no layers."""
     if count == 1:
         return [depth // 2]
     return [round(1 + n * (depth - 4) / (count - 1)) for n in range(count)]

@@ -1,4 +1,4 @@
-"""What a family says of a checkpoint."""
+"""A family describes a checkpoint: its architecture, decoding method, tokens and defaults."""
 
 from __future__ import annotations
 
@@ -40,5 +40,5 @@ class Family:
         return {"diffusion": "full", "block_diffusion": "block", "causal": "causal"}[self.method]
 
     def grid(self, prompt_tokens: int, block_length: int) -> Grid:
-        """The blocks of a block-causal model."""
+        """Give the blocks of a block-causal model."""
         return Grid(block_length, -prompt_tokens % block_length if self.pads_left else 0)

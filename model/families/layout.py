@@ -1,4 +1,4 @@
-"""The config keys and tensor names of Llama and Qwen, which most families borrow."""
+"""Most families borrow the config keys and tensor names of Llama and Qwen."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def decoder(config: Config, **changes: Any) -> Architecture:
 
 
 def _rope(config: Config, head_size: int) -> tuple[Rope, int]:
-    """And the context. transformers 5 moved these keys into `rope_parameters`."""
+    """Give the RoPE and the context. transformers 5 moved these keys into `rope_parameters`."""
     config = config.with_keys_of("rope_parameters").with_keys_of("rope_scaling")
     kind = config.choice("rope_type", list(_SCALING), config.get("type", "default"))
     scaling = {key: config.number(key, default) for key, default in _SCALING[kind].items()}

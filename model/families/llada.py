@@ -1,4 +1,4 @@
-"""LLaDA 8B and LLaDA 1.5: a bidirectional Llama under OLMo's names."""
+"""LLaDA 8B and LLaDA 1.5 are a bidirectional Llama under OLMo's names."""
 
 from model.families.architecture import Architecture, Rope
 from model.families.config import Config

@@ -1,4 +1,4 @@
-"""The mixtures of experts: LLaDA-MoE, which is bidirectional, and the block-causal LLaDA2."""
+"""LLaDA-MoE, which is bidirectional, and the block-causal LLaDA2 are mixtures of experts."""
 
 from model.families.architecture import Experts
 from model.families.config import Config

@@ -1,4 +1,4 @@
-"""ModernBERT and the other masked LMs of transformers."""
+"""ModernBERT and the other masked LMs run through transformers' own classes."""
 
 from model.families.config import Config
 from model.families.family import Family

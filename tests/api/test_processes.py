@@ -1,6 +1,5 @@
 """Starting and stopping: the command line, gunicorn, signals and Python scripts."""
 
-import ast
 import os
 import signal
 import subprocess
@@ -41,19 +40,6 @@ def test_only_a_real_models_worker_holds_torch(demo, mock):
     demo.generate(prompt="with <|eot_id|> in it")
     assert [p.pid for p in demo.family() if has_torch(p)] == [demo.health()["worker_pid"]]
     assert not any(map(has_torch, mock.family()))
-
-
-def test_imports_run_one_way():
-    forbidden = {"model": {"engine", "api"}, "engine": {"api"}, "api": {"model", "torch"}}
-    for package, names in forbidden.items():
-        for file in (ROOT / package).rglob("*.py"):
-            banned = names | ({"flask", "pydantic", "benchmarks"} if package != "api" else set())
-            if package == "engine" and "worker" not in file.relative_to(ROOT).parts:
-                banned |= {"model", "torch"}  # in the parent, `model` may be the user's own
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    module = getattr(node, "module", None) or node.names[0].name
-                    assert module.partition(".")[0] not in banned, f"{file} imports {module}"
 
 
 def test_a_script_with_no_guard_runs_beside_a_model_py_of_its_own(tmp_path):

@@ -14,12 +14,12 @@ from openai import OpenAI
 from pydantic import BaseModel, Field
 
 from engine import InvalidRequest, SamplingParams
+from engine.canvas import OPEN
 from engine.constraints import compiler
 from engine.constraints.bounds import number_regex
 from engine.constraints.helper import compile_constraint
 from engine.constraints.regex import DEAD, compile_regex
 from engine.constraints.schema import schema_to_regex
-from engine.messages import OPEN
 from engine.params.resolution import resolve
 from engine.proposers.ngram import NgramProposer
 from engine.text.prompter import Prompter

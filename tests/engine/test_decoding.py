@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLMEngine, SamplingParams
-from engine.messages import OPEN
+from engine.canvas import OPEN
 from tests.support.fixtures import END, MASK, RANDOM_LLADA
 from tests.support.models import sample
 from tests.support.worker import Loop, Scripted, decode, job

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from engine import SamplingParams
-from engine.messages import OPEN
+from engine.canvas import OPEN
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.spellings import spellings_of

@@ -1,10 +1,11 @@
 """The parent reads a reply by `Progress.settled`, even when the tokens after that change."""
 
 from engine import SamplingParams
+from engine.canvas import OPEN
 from engine.frontend.requests.admission import make_job
 from engine.frontend.requests.generation import Generation
 from engine.frontend.requests.local import Host
-from engine.messages import OPEN, ModelInfo, Progress
+from engine.messages import ModelInfo, Progress
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers
 
 from engine import InvalidRequest, SamplingParams
-from engine.messages import OPEN
+from engine.canvas import OPEN
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.reader import Reader

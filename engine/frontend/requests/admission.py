@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from engine.canvas import OPEN
 from engine.errors import InvalidRequest
-from engine.messages import OPEN, Job, ModelInfo, ScoreJob
+from engine.messages import Job, ModelInfo, ScoreJob
 from engine.params.fields import (
     DEFAULT_BLOCK_LENGTH,
     DEFAULT_MAX_TOKENS,

@@ -10,12 +10,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from engine.canvas import OPEN
 from engine.constraints.compiler import constraint_field, violation
 from engine.errors import EngineError
 from engine.frontend.requests.local import Host, LocalRequest
 from engine.frontend.requests.replies import Append, Event, Reply, Snapshot
 from engine.frontend.requests.request import as_engine_error
-from engine.messages import OPEN, Job, ModelInfo, Progress, Round, TokenDetail
+from engine.messages import Job, ModelInfo, Progress, Round, TokenDetail
 from engine.params.fields import SamplingParams
 from engine.text.infill import InfillTranscript
 from engine.text.prompter import Prompt

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from engine.messages import OPEN, Job, ScoreJob
+from engine.canvas import OPEN
+from engine.messages import Job, ScoreJob
 from engine.worker.lanes.base import Lane
 from engine.worker.lanes.caching import ApproximateCache, CachePolicy, ExactCache, NoCache
 from engine.worker.lanes.causal import CausalLane

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from engine.messages import OPEN, Job, Progress, TokenDetail
+from engine.canvas import OPEN
+from engine.messages import Job, Progress, TokenDetail
 from engine.worker.lanes.base import Acceptance, require_finite
 from engine.worker.lanes.caching import CachePolicy, Part
 from engine.worker.lanes.layouts import Layout

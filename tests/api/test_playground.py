@@ -187,7 +187,7 @@ def test_infill_writes_only_the_gap(visit, demo):
     text = page.get_by_role("textbox", name="Text")
     text.fill("3, 4, ")
     button(page, "Fill").click()
-    assert "TokenDetail a gap" in text.evaluate("node => node.validationMessage")
+    assert "Mark a gap" in text.evaluate("node => node.validationMessage")
     button(page, "Insert gap").click()
     page.keyboard.type(", 7, 8, 9")
     button(page, "Fill").click()

@@ -65,10 +65,17 @@ Command = Job | ScoreJob | Abort | Stop
 class Heartbeat(ctypes.Structure):
     """The heartbeat is in shared memory, because it changes too often for messages."""
 
-    _fields_ = (("beats", ctypes.c_uint64), ("is_drafting", ctypes.c_bool))
+    _fields_ = (
+        ("beats", ctypes.c_uint64),
+        ("is_drafting", ctypes.c_bool),
+        ("suspect", ctypes.c_char * 32),  # the kernel to go without if the worker crashes now
+    )
 
     def beat(self) -> None:
         self.beats += 1
+
+    def set_suspect(self, kernel: str) -> None:
+        self.suspect = kernel.encode()
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,11 @@ class ModelInfo:
     stop_ids: tuple[int, ...]
     cache_tokens: int  # 0 if the model cannot use a cache
     kernels: str = "none"
+    kernel_choices: tuple[Mapping[str, str], ...] = ()  # each has an operation, kernel and reason
     draft: str | None = None  # what drafts for it
     draft_folder: str | None = None
     weight_bytes: int = 0
+    step_bytes: int = 0  # those of them that a step reads
     cache_bytes: int = 0
     row_bytes: int = 0  # the activations for each token in a pass, worked out from the shape
     # As in the model's `Family`.

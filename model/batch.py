@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from torch import Tensor
 
 from model.spans import BLANK_PAGE, FIRST_PAGE, SINK_PAGE, Span
 
+# A span's temperature, top_p, top_k, seed, step, whether it is tempered, and its uncertainty.
+SETTINGS = struct.Struct("2d5q")
+UNCERTAINTIES = (None, "entropy", "margin")
 _FILLER = Span([0], 0, wanted=())
 
 
@@ -22,7 +26,7 @@ class Padding(NamedTuple):
 
     spans: int
     rows: int
-    keys: int
+    keys: int  # 0 leaves each page table its own length
 
 
 class Extent(NamedTuple):
@@ -50,6 +54,9 @@ class Batch:
     seen: Tensor  # [rows]: the row sees the positions below this
     wanted: Tensor  # [wanted]: the rows whose logits are needed
     spans: Tensor  # [spans * fields of Extent]
+    # These two are empty unless the back end samples from the batch.
+    settings: Tensor  # [spans * words of SETTINGS]
+    picks: Tensor  # [wanted * 3]: the row's span, its position and its target, or else -1
     pages: Tensor  # the spans' page tables, end to end
     # The rest is on the host. With padding, only `padding` is the same in every replay.
     extents: list[Extent]
@@ -63,13 +70,20 @@ class Description:
     """A description is a batch's numbers on the host, before they are uploaded."""
 
     def __init__(
-        self, spans: Sequence[Span], capacity: int, padding: Padding | None = None
+        self,
+        spans: Sequence[Span],
+        capacity: int,
+        padding: Padding | None = None,
+        with_sampling: bool = False,
+        embed: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """Kernels trust these numbers, so each is checked against a cache of `capacity` pages."""
+        """Kernels trust these numbers, so each is checked against a cache of `capacity` pages.
+
+        `embed` looks tokens up in an embedding that is on the host.
+        """
         self.padding, self.keeps, self.extents = padding, padding is not None, list[Extent]()
-        tokens, positions, stores, floors, seen, wanted, extents, pages = sections = [
-            array("q") for _ in range(8)
-        ]
+        sections = [array("q") for _ in range(10)]
+        tokens, positions, stores, floors, seen, wanted, extents, settings, picks, pages = sections
         for span in (*spans, *repeat(_FILLER, padding.spans - len(spans) if padding else 0)):
             start, stop, keys, grid, row = span.start, span.stop, span.keys, span.grid, len(tokens)
             first, last = (min(span.wanted), max(span.wanted)) if span.wanted else (start, start)
@@ -91,7 +105,7 @@ class Description:
             pages.extend(span.pages or ())
 
             # A padding row repeats the span's last, but is not stored.
-            rows, keys = padding[1:] if padding else (len(own), keys)
+            rows, keys = (padding.rows, padding.keys or keys) if padding else (len(own), keys)
             for column in (tokens, positions, floors, seen) if rows > len(own) else ():
                 _fill(column, row + rows, column[-1])
             _fill(stores, row + rows, SINK_PAGE)
@@ -99,23 +113,56 @@ class Description:
             place = row, rows, start, stop, table, keys
             self.extents.append(Extent(*place, seen[row] < keys, first - start, last + 1 - start))
             extents.extend(self.extents[-1])
+            if with_sampling:
+                _describe_sampling(span, len(self.extents) - 1, settings, picks)
         if padding:
-            _fill(wanted, len(tokens), 0)
+            _fill(wanted, len(tokens), wanted[-1] if wanted else 0)
+            _fill(picks, 3 * len(tokens) * with_sampling, -1)
 
         self.sizes = [len(section) for section in sections]
         values = np.frombuffer(bytearray().join(sections), np.int64)
         if values[-len(pages) :].view(np.uint64).max() >= FIRST_PAGE + capacity:
             raise ValueError("a span's pages lie outside the cache")
-        self.values = torch.from_numpy(values)
-
-    @property
-    def tokens(self) -> Tensor:
-        return self.values[: self.sizes[0]]
+        self.values, self.embedded = torch.from_numpy(values), None
+        if embed:
+            self.embedded = embed(self.values[: len(tokens)])
+            self.values = torch.cat([self.embedded.flatten().view(torch.int64), self.values])
 
     def batch(self, buffer: Tensor) -> Batch:
-        """View `buffer`, which holds a copy of `values` on the model's device."""
-        views: Any = buffer.split_with_sizes(self.sizes)
-        return Batch(*views, extents=self.extents, padding=self.padding, keeps=self.keeps)  # type: ignore[misc]
+        """View `buffer`, which begins with a copy of `values`. Its rest is room for more pages."""
+        embedded = None
+        if self.embedded is not None:
+            words = self.embedded.nbytes // 8
+            embedded = buffer[:words].view(self.embedded.dtype).view(self.embedded.shape)
+            buffer = buffer[words:]
+        *fixed, _ = self.sizes
+        fields: Any = (
+            *buffer.split_with_sizes([*fixed, len(buffer) - sum(fixed)]),
+            self.extents,
+            self.padding,
+            self.keeps,
+            embedded,
+        )
+        return Batch(*fields)
+
+    def upload(self, buffer: Tensor) -> None:
+        """Copy `values` to the start of `buffer`. From pinned memory, the host need not wait."""
+        values = self.values.pin_memory() if buffer.is_cuda else self.values
+        buffer[: len(values)].copy_(values, non_blocking=True)
+
+    def on(self, device: torch.device) -> Batch:
+        if device.type == "cpu":
+            return self.batch(self.values)
+        buffer = torch.empty_like(self.values, device=device)
+        self.upload(buffer)
+        return self.batch(buffer)
+
+
+def _describe_sampling(span: Span, number: int, settings: array[int], picks: array[int]) -> None:
+    temperature, top_p, top_k, seed, tempered, uncertainty = span.sampling
+    measure = UNCERTAINTIES.index(uncertainty)
+    settings.frombytes(SETTINGS.pack(temperature, top_p, top_k, seed, span.step, tempered, measure))
+    picks.extend(chain.from_iterable(zip(repeat(number), span.wanted, span.targets or repeat(-1))))
 
 
 def _fill(column: array[int], length: int, value: int) -> None:

@@ -1,3 +1,6 @@
+import os
+import shutil
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +10,8 @@ from tests.support.fixtures import RANDOM_LLADA
 from tests.support.server import Server
 
 spin_briefly()  # tests run the model in this process too
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 EXACT = ("--device", "cpu", "--dtype", "float32")
 
@@ -50,3 +55,19 @@ def drafted():
         "--model", "demo-causal", "--draft", "demo", "--draft-length", 15, *EXACT
     ) as server:
         yield server
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run all of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton's interpreter and compiler are slow, so by default a fixed sample of cases runs."""
+
+    def is_kept(item):
+        mark = item.get_closest_marker("sampled")
+        return not mark or zlib.crc32(item.name.encode()) % mark.kwargs["one_in"] == 0
+
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+        items[:] = filter(is_kept, items)

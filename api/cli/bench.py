@@ -35,6 +35,7 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
         ["none", "int8", "int4"] if engine_options.quantize == "none" else [engine_options.quantize]
     )
     rows: list[Json] = []
+    steps: list[Json] = []
     notes: list[str] = []
     with tqdm(
         total=len(formats) * (len(RULES) + 1) + (not options.no_baseline), disable=None, leave=False
@@ -44,10 +45,11 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
             try:
                 with LLMEngine(**vars(replace(engine_options, quantize=quantize))) as engine:
                     info, job = engine.model_info, _job(engine, options)
+                    weights = info.dtype if quantize == "none" else quantize
+                    steps.append({"weights": weights} | time_a_step(engine, options.prompt))
                     for rule, fields in _rules(info, options).items():
                         bar.set_description(f"{info.kernels}, {rule}")
                         row = _time(engine, options, fields)
-                        weights = info.dtype if quantize == "none" else quantize
                         rows.append(
                             {"setting": f"{weights}, {rule}", "kernels": info.kernels} | row
                         )
@@ -64,6 +66,15 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
             except Exception as error:
                 notes.append(f"the baseline was left out: {error}")
 
+    probe: Json = {"hardware": None, "bytes_per_second": None}
+    try:
+        probe = probe if engine_options.mock else run_in_child("probe", device=info.device)
+    except RuntimeError as error:
+        notes.append(f"the device's memory was not timed: {error}")
+    for step in steps:
+        step["read_seconds"] = (
+            probe["bytes_per_second"] and step["bytes"] / probe["bytes_per_second"]
+        )
     baseline = rows[0] if rows[0]["setting"].startswith("baseline") else None
     for row in rows:
         row["tokens_per_second"] = options.max_tokens / row["seconds"]
@@ -75,7 +86,8 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
         "cpu": machine(),
         "prompt_tokens": len(job.prompt),
     }
-    report |= {"max_tokens": options.max_tokens, "results": rows, "notes": notes}
+    report |= {"max_tokens": options.max_tokens, "results": rows, "steps": steps, "notes": notes}
+    report |= probe
     print(json.dumps(report) if options.json else _table(report))
 
 
@@ -102,6 +114,34 @@ def _job(engine: LLMEngine, options: BenchOptions) -> Job:
     request = engine.submit_request(None, params)
     request.result()
     return cast(Generation, request).job
+
+
+def time_a_step(engine: LLMEngine, prompt: Any, max_tokens: int = 32) -> Json:
+    """Time the passes of a block after its first, which runs the whole canvas."""
+    info = engine.model_info
+    rule: Json = {} if info.method == "causal" else {"steps": max_tokens}
+
+    def totals(max_nfe: int) -> list[float]:
+        before = engine.stats()
+        params = SamplingParams(
+            prompt=prompt, max_tokens=max_tokens, max_nfe=max_nfe, ignore_eos=True, **rule
+        )
+        seconds = engine.submit_request(None, params).result().timings["generate_s"]
+        return [seconds, *(engine.stats()[name] - before[name] for name in ("passes", "rows"))]
+
+    totals(1)  # after which a cached prompt costs the same in both
+    first, whole = (min(totals(max_nfe) for _ in range(2)) for max_nfe in (1, 32))
+    seconds, passes, rows = (after - before for before, after in zip(first, whole, strict=True))
+    step = {"seconds": seconds / passes, "rows": rows / passes, "bytes": info.step_bytes}
+    return step | {"kernels": info.kernels, "choices": info.kernel_choices}
+
+
+def describe_step(step: Json) -> list[str]:
+    line = "{weights} on {kernels}: a step of {rows:.0f} rows takes ".format(**step)
+    line += f"{1000 * step['seconds']:.2f} ms"
+    if read := step["read_seconds"]:
+        line += f", {step['seconds'] / read:.2f}x the {1000 * read:.2f} ms of reading the weights"
+    return [line, *("  {operation}: {kernel}; {reason}".format(**each) for each in step["choices"])]
 
 
 def _time(engine: LLMEngine, options: BenchOptions, rule: Json) -> Json:
@@ -132,8 +172,14 @@ def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
         "max_tokens": job.max_tokens,
         "runs": runs,
     }
+    row = run_in_child("baseline", **arguments)
+    return {"setting": f"baseline: {info.dtype}, one token a step", "kernels": "torch"} | row
+
+
+def run_in_child(module: str, **arguments: Any) -> Json:
+    """Run one of the worker's modules, which need torch."""
     child = subprocess.run(
-        [sys.executable, "-m", "engine.worker.baseline"],
+        [sys.executable, "-m", f"engine.worker.{module}"],
         cwd=Path(__file__).parents[2],  # first on its path, ahead of any model.py of the user's
         input=json.dumps(arguments),
         capture_output=True,
@@ -142,18 +188,19 @@ def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
     if child.returncode:
         last_line = child.stderr.strip().rpartition("\n")[2]
         raise RuntimeError(f"it exited with status {child.returncode}. {last_line}")
-    row = json.loads(child.stdout.splitlines()[-1])
-    return {"setting": f"baseline: {info.dtype}, one token a step", "kernels": "torch"} | row
+    return json.loads(child.stdout.splitlines()[-1])
 
 
 def _table(report: Json) -> str:
     lines = [
         "{model} on {device} ({cpu})".format(**report),
-        "{prompt_tokens} prompt tokens, {max_tokens} generated\n".format(**report),
-        f"{'setting':38}{'kernels':15}{'tokens/s':>9}{'passes':>8}{'speed-up':>10}  same tokens",
+        *filter(None, [report["hardware"]]),
+        *(line for step in report["steps"] for line in describe_step(step)),
+        "\n{prompt_tokens} prompt tokens, {max_tokens} generated\n".format(**report),
+        f"{'setting':38}{'kernels':20}{'tokens/s':>9}{'passes':>8}{'speed-up':>10}  same tokens",
     ]
     for row in report["results"]:
-        line = "{setting:38}{kernels:15}{tokens_per_second:9.1f}{passes:8}".format(**row)
+        line = "{setting:38}{kernels:20.19}{tokens_per_second:9.1f}{passes:8}".format(**row)
         if row["speedup"]:
             line += f"{row['speedup']:9.1f}x  {'yes' if row['same_tokens'] else 'no'}"
         lines.append(line)

@@ -87,6 +87,9 @@ _HEALTH = _object(
     defaults=_nullable({"type": "object"}),
 )
 _HEALTH["properties"]["memory"] = _nullable(_object(weights_bytes=_INTEGER, cache_bytes=_INTEGER))
+_HEALTH["properties"]["kernel_choices"] = _nullable(
+    {"type": "array", "items": _object(operation=_STRING, kernel=_STRING, reason=_STRING)}
+)
 _TOKEN = _object(text=_nullable(_STRING), confidence=_nullable(_NUMBER), step=_nullable(_INTEGER))
 _ROUNDS = dict.fromkeys(("rounds", *Round._fields), _NUMBER)
 _REPLY = _dataclass(

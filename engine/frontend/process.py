@@ -28,6 +28,7 @@ class WorkerProcess:
         self,
         options: EngineOptions,
         previous: ModelInfo | None,
+        excluded: frozenset[str],
         on_report: Callable[[Report], None],
         on_exit: Callable[[], None],
     ) -> None:
@@ -40,7 +41,7 @@ class WorkerProcess:
         self.heartbeat: Heartbeat = context.RawValue(Heartbeat)
         self._process = context.Process(
             target=entry.main,
-            args=(options, previous, self._commands, reports, logs, self.heartbeat),
+            args=(options, previous, excluded, self._commands, reports, logs, self.heartbeat),
             name="unmask-worker",
         )
         with _spawning, _without_main_module(), _signals_blocked():
@@ -75,6 +76,7 @@ class WorkerProcess:
         code = self._process.exitcode or 0
         self._process.close()
         if code == -signal.SIGKILL:
+            self.heartbeat.set_suspect("")  # no kernel sends that
             return "was killed (SIGKILL, which the system also sends when memory runs out)"
         return f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 

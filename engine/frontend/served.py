@@ -16,7 +16,9 @@ from engine.text.tokenizer import Tokenizer
 log = logging.getLogger("unmask.engine")
 
 _COPIED = ("family", "attention", "device", "dtype", "kernels", "cache_tokens", "draft")
-UNDESCRIBED = dict.fromkeys([*_COPIED, "context_length", "chat_template", "defaults", "memory"])
+UNDESCRIBED = dict.fromkeys(
+    [*_COPIED, "context_length", "chat_template", "defaults", "memory", "kernel_choices"]
+)
 
 
 class ServedModel:
@@ -31,6 +33,7 @@ class ServedModel:
             "chat_template": self.prompter.has_chat_template,
             "defaults": default_values(self.defaults, info),
             "memory": {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes},
+            "kernel_choices": list(info.kernel_choices),
         }
 
     def announce(self) -> None:

@@ -28,6 +28,7 @@ class Supervisor(threading.Thread):
         self._stopping = False
         self._woken = threading.Event()
         self._info: ModelInfo | None = None
+        self._excluded: frozenset[str] = frozenset()  # kernels that may have crashed a worker
         # What the present worker has told us.
         self._load_result: Ready | LoadFailed | None = None
         self._has_served = False
@@ -60,7 +61,9 @@ class Supervisor(threading.Thread):
 
     def _run_worker(self) -> float | None:
         """Run one worker until it is gone, and give the seconds it was ready, if it ever was."""
-        worker = WorkerProcess(self._options, self._info, self._receive, self._woken.set)
+        worker = WorkerProcess(
+            self._options, self._info, self._excluded, self._receive, self._woken.set
+        )
         while worker.is_alive and not self._load_result and not self._stopping:
             self._pause()
 
@@ -80,8 +83,14 @@ class Supervisor(threading.Thread):
         death = worker.close(grace)
         if isinstance(self._load_result, LoadFailed):
             cause = self._load_result.cause
+        cause, suspect = cause or f"the worker {death}", worker.heartbeat.suspect.decode()
+        if suspect and suspect not in self._excluded and not self._stopping:
+            self._excluded |= {suspect}
+            log.error("%s while it ran the kernels for %s; the next goes without", cause, suspect)
+            if not ready_at:  # the load has not failed yet
+                return 0.0
         if not self._stopping:
-            self._dispatcher.worker_lost(cause or f"the worker {death}", while_loading=not ready_at)
+            self._dispatcher.worker_lost(cause, while_loading=not ready_at)
         return ready_at and time.monotonic() - ready_at
 
     def _watch(self, worker: WorkerProcess) -> str | None:

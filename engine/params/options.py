@@ -88,14 +88,19 @@ class EngineOptions(Options):
         choice("auto", "float32", "bfloat16", "float16"), "the type of the arithmetic", "auto"
     )
     quantize: str = column(
-        choice("none", "int8", "int4"), "int8 is faster; int4 takes the least memory", "none"
+        choice("none", "int8", "fp8", "int4"),
+        "int4 takes the least memory; fp8 is for GPUs",
+        "none",
     )
     kernels: str = column(
-        choice("auto", "torch", "native"), "the back end; auto checks and times them", "auto"
+        choice("auto", "torch", "native", "triton"),
+        "the back end; auto checks and times them",
+        "auto",
     )
     self_speculation: str = column(
         Kind(_DEPTH.schema, lambda name, value: _DEPTH.check(name, str(value))),
-        "steps to try in one pass, which never changes the tokens: auto, off or 1 to 16",
+        "steps to try in one pass: auto, off or 1 to 16. In float32 it changes no token; in "
+        "16 bits a near tie can fall another way, and with auto that varies between runs",
         "auto",
     )
     draft: str | None = column(
@@ -117,7 +122,7 @@ class EngineOptions(Options):
         "for a dllm-hub model whose name lacks mdlm or bd3lm",
         "auto",
     )
-    eager: bool = column(BOOLEAN, "no compiled kernels and no CUDA graphs", False)
+    eager: bool = column(BOOLEAN, "no CUDA graphs, and --kernels auto means torch", False)
     timeout: float = column(_SECONDS, "seconds that a request may take", 600.0)
     max_batch: int | None = column(
         integer(1, 1024), f"requests that run at once (default: by memory, at most {MAX_BATCH})"

@@ -25,6 +25,7 @@ _PR_SET_PDEATHSIG = 1
 def main(
     options: EngineOptions,
     previous: ModelInfo | None,
+    excluded: frozenset[str],
     commands: Queue[Command],
     reports: SimpleQueue[Report],
     logs: SimpleQueue[logging.LogRecord],
@@ -43,7 +44,7 @@ def main(
         _import_own_model_package()
         from engine.worker.loop import serve
 
-        serve(options, previous, commands, reports.put, heartbeat)
+        serve(options, previous, excluded, commands, reports.put, heartbeat)
     except BrokenPipeError:  # the parent is gone
         os._exit(1)
     except Exception:

@@ -37,6 +37,7 @@ _MOST_IDLE = 16384
 def serve(
     options: EngineOptions,
     previous: ModelInfo | None,
+    excluded: frozenset[str],
     commands: Queue[Command],
     send: Callable[[Report], None],
     heartbeat: Heartbeat,
@@ -44,9 +45,10 @@ def serve(
     controller = _controller(options)
     try:
         model = _load(
-            options, previous, controller, lambda detail: send(Loading(detail)), heartbeat.beat
+            options, previous, excluded, controller, lambda detail: send(Loading(detail)), heartbeat
         )
     except LoadError as error:
+        heartbeat.set_suspect("")  # the cause is known
         return send(LoadFailed(str(error)))
     except Exception as error:
         log.exception("the load failed unexpectedly")
@@ -98,14 +100,15 @@ def _drain(commands: Queue[Command], block: bool) -> Iterator[Command]:
 def _load(
     options: EngineOptions,
     previous: ModelInfo | None,
+    excluded: frozenset[str],
     controller: Controller,
     report: Callable[[str], None],
-    heartbeat: Callable[[], None],
+    heartbeat: Heartbeat,
 ) -> LoadedModel:
     if options.mock:
         if options.draft:
             log.warning("--mock has no model to draft for, so --draft is not used")
-        return load_mock(options, heartbeat)
+        return load_mock(options, heartbeat.beat)
     try:
         from engine.worker.startup import Startup  # the first import of torch
     except ModuleNotFoundError as error:
@@ -116,6 +119,6 @@ def _load(
     for name in ("transformers", "huggingface_hub"):
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).propagate = True
-    return Startup(options, previous, report, heartbeat).load(
+    return Startup(options, previous, report, heartbeat, excluded).load(
         controller.lengths(options.batch_limit)
     )

@@ -18,7 +18,7 @@ from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.networks.dflash import DFlash
 from model.runtime import graphs
-from model.runtime.kernels import choose_backend
+from model.runtime.kernels import Guard, Kernels, choose_kernels
 from model.runtime.loader import load_weights
 from model.runtime.plan import Plan, make_plan
 from model.runtime.runner import DecoderRunner
@@ -34,6 +34,7 @@ class Source:
     device: torch.device
     report: Callable[[str], None]
     heartbeat: Callable[[], None]
+    guard: Guard
     target: Source | None = None  # the model that this one drafts for
 
     def __post_init__(self) -> None:
@@ -68,8 +69,14 @@ class Source:
         return make_plan(self.name, wanted, dtype, taken)
 
     @cached_property
+    def kernels(self) -> Kernels:
+        if self.plan.is_triton:
+            self.report("compiling and checking kernels")
+        return choose_kernels(self.plan, self.guard)
+
+    @cached_property
     def network(self) -> Decoder:
-        backend, shape = choose_backend(self.plan), self.checkpoint.architecture
+        backend, shape = self.kernels.backend, self.checkpoint.architecture
         self.checkpoint.download(self.report)
         weights = load_weights(self.checkpoint, self.plan, backend, self.report)
         if shape.drafts and self.target:
@@ -95,7 +102,8 @@ class Source:
         cache = KVCache(shape, cache_tokens, network.dtype, self.device, taps)
         banned = sorted(set(range(shape.vocab_size)) - usable)
         runner = DecoderRunner(network, cache, banned, self.heartbeat)
-        if limits := self.plan.graph_limits:
+        is_capturable = not shape.experts or network.backend.can_capture_experts
+        if is_capturable and (limits := self.plan.graph_limits):
             self.report("capturing CUDA graphs")
             shapes = {**(draft_shapes or {}), self._step_rows(): graphs.SPAN_COUNTS[-1]}
             runner.capture_graphs(shapes, limits, graphs.capture_on_cuda)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from engine.messages import ModelInfo
+from engine.messages import Heartbeat, ModelInfo
 from engine.params.options import EngineOptions
 from engine.worker.lanes import LaneFactory
 from engine.worker.loaded import LoadedModel
@@ -17,8 +17,9 @@ from engine.worker.source import Source
 from engine.worker.speculation.startup import ProposerStartup
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.runtime import hardware, kernels
+from model.runtime import hardware
 from model.runtime.budget import make_budget, rows_on_a_cpu
+from model.runtime.kernels import Guard
 from model.runtime.plan import MOST_ROWS
 from model.spans import Span
 
@@ -36,7 +37,8 @@ class Startup:
         options: EngineOptions,
         previous: ModelInfo | None,
         report: Callable[[str], None],
-        heartbeat: Callable[[], None],
+        heartbeat: Heartbeat,
+        excluded: frozenset[str] = frozenset(),
     ) -> None:
         if previous:  # waiting requests were admitted against these
             options = replace(
@@ -50,7 +52,8 @@ class Startup:
         checkpoint = Checkpoint.locate(folder, options.revision, name, options.attention)
         if checkpoint.family.architecture and checkpoint.architecture.drafts:
             raise LoadError(f"{name} only drafts. Give it as --draft, with its target as --model")
-        self.source = Source(name, checkpoint, options, self.device, report, heartbeat)
+        guard = Guard(heartbeat.set_suspect, excluded)
+        self.source = Source(name, checkpoint, options, self.device, report, heartbeat.beat, guard)
         self.mask_id = self.source.tokenizer.mask_id
         self.drafting: ProposerStartup | None = None
         if options.draft:
@@ -70,6 +73,8 @@ class Startup:
         source, drafting = self.source, self.drafting
         sources = [source, drafting.source] if drafting and drafting.source else [source]
         plans = [each.plan for each in sources]
+        for each in sources:  # their trials need memory, which the weights would take
+            log.debug("%s runs on %s", each.name, each.kernels.name)
         network, *_ = [each.network for each in sources]
         cache_tokens, rows = make_budget(network, plans, self.options.batch_limit)
         if self.previous:
@@ -89,8 +94,10 @@ class Startup:
             context=shape.context,
             vocab_size=shape.vocab_size,
             cache_tokens=cache_tokens,
-            kernels=kernels.describe(network.backend, plan),
-            weight_bytes=kernels.weight_bytes(network.backend, plan),
+            kernels=source.kernels.name,
+            kernel_choices=tuple(choice._asdict() for choice in source.kernels.choices),
+            weight_bytes=source.kernels.weight_bytes,
+            step_bytes=source.kernels.step_bytes,
             cache_bytes=runner.cache.nbytes,
             row_bytes=shape.activations_per_token * plan.dtype.itemsize,
         )

@@ -44,6 +44,17 @@ class Sampler(Protocol):
         """Consume logits [rows, vocabulary], and give float32 [rows, fields of Prediction]."""
 
 
+class BatchSampler(Protocol):
+    def __call__(self, logits: Tensor, batch: Batch, first: int, out: Tensor) -> None:
+        """Sample the batch's wanted rows from `first` on, into those rows of `out`."""
+
+
+class Routing(NamedTuple):
+    shape: Experts
+    router: Tensor  # float32 [experts, width]
+    bias: Tensor | None  # float32 [experts]
+
+
 class Backend(Protocol):
     """All tensors are contiguous, and on the back end's device. `qkv` is always
     [rows, heads + 2 * kv_heads, head_size], and `cache` is one layer of the `KVCache`.
@@ -51,6 +62,8 @@ class Backend(Protocol):
 
     name: str
     products: dict[str, Product]  # the one in use for each format
+    reads_pages_in_place: bool  # so that one graph serves page tables of any length
+    can_capture_experts: bool  # whether routing never waits for the host
 
     def candidates(self, format_: str) -> list[Product]:
         """Give its products for weights in that format, the likeliest to win first."""
@@ -64,8 +77,8 @@ class Backend(Protocol):
     def table(self, weight: Tensor) -> Table:
         """Repack an unquantized weight so that its rows can still be read."""
 
-    def linears(self, weight: Weight, count: int) -> Sequence[Linear]:
-        """Repack the weights of `count` experts, which are stacked by rows."""
+    def stack(self, weight: Weight, count: int) -> Any:
+        """Repack the weights of `count` experts, which are stacked by rows, for `experts`."""
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Give the RMS norm of x [rows, width], times `weight` [width]."""
@@ -97,24 +110,13 @@ class Backend(Protocol):
         `only_wanted`, the other rows of the result may hold anything.
         """
 
-    def route(
-        self, x: Tensor, router: Tensor, bias: Tensor | None, experts: Experts
-    ) -> tuple[Tensor, Tensor]:
-        """Give the float32 weights and the numbers of each row's experts, both [rows, active].
-
-        `router` is float32 [experts, width], and `bias` float32 [experts].
-        """
-
     def experts(
-        self,
-        x: Tensor,
-        gate_up: Sequence[Linear],
-        down: Sequence[Linear],
-        weights: Tensor,
-        chosen: Tensor,
-        residual: Tensor,
+        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
     ) -> Tensor:
         """Add the weighted outputs of each row's experts to `residual` [rows, width], in place."""
 
     def sampler(self, banned: Sequence[int]) -> Sampler:
         """Give a sampler for which `banned` ids are no candidates, but count in probabilities."""
+
+    def batch_sampler(self, banned: Sequence[int], vocab_size: int) -> BatchSampler | None:
+        """Give the like of `sampler` that a graph can hold, if there is one. It takes no guide."""

@@ -15,14 +15,11 @@ from model.batch import Batch
 class Embedding:
     rows: Callable[[Tensor], Tensor]  # of a table of its own, or of a tied head's
     dtype: torch.dtype
-    is_on_host: bool = False  # where a GPU has no room for it
+    is_on_host: bool = False  # where a GPU has no room for it; a batch then brings its rows
 
-    def look_up_on_host(self, tokens: Tensor) -> Tensor | None:
-        """Give the rows [tokens, width] that a batch must bring to the device, if it must."""
-        return self.rows(tokens).to(self.dtype) if self.is_on_host else None
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return self.rows(tokens).to(self.dtype)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Give [rows, width], which the layers then add to in place."""
-        if batch.embedded is not None:
-            return batch.embedded.clone()
-        return self.rows(batch.tokens).to(self.dtype)
+        return self.look_up(batch.tokens) if batch.embedded is None else batch.embedded.clone()

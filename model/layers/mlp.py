@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from model.backends.base import Backend, Linear
-from model.families.architecture import Experts
+from model.backends.base import Backend, Linear, Routing
 
 
 @dataclass(frozen=True)
@@ -25,15 +24,12 @@ class GatedMlp:
 @dataclass(frozen=True)
 class RoutedMlp:
     backend: Backend
-    experts: Experts
-    router: Tensor  # [experts, width]
-    router_bias: Tensor | None  # [experts]
-    gate_up: Sequence[Linear]
-    down: Sequence[Linear]
+    routing: Routing
+    gate_up: Any  # these two are all the experts' weights, as the back end has stacked them
+    down: Any
     shared: GatedMlp | None  # an expert that every row goes through
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         """Add to `residual`, which like x is [rows, width]."""
-        weights, chosen = self.backend.route(x, self.router, self.router_bias, self.experts)
-        residual = self.backend.experts(x, self.gate_up, self.down, weights, chosen, residual)
+        residual = self.backend.experts(x, self.routing, self.gate_up, self.down, residual)
         return self.shared(x, residual) if self.shared else residual

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.backends.base import Backend, Linear
+from model.backends.base import Backend, Linear, Routing
 from model.batch import Batch
 from model.families.architecture import Architecture
 from model.kv_cache import KVCache
@@ -34,9 +34,9 @@ class DecoderLayer:
         self.mlp_norm = RMSNorm(backend, w["mlp_norm"], eps)
         dense = GatedMlp(backend, w["gate_up"], w["down"]) if "gate_up" in w else None
         if shape.experts and "router" in w:
-            routing = shape.experts, w["router"], w.get("router_bias")
+            routing = Routing(shape.experts, w["router"], w.get("router_bias"))
             experts = w["experts.gate_up"], w["experts.down"]
-            self.mlp: GatedMlp | RoutedMlp = RoutedMlp(backend, *routing, *experts, shared=dense)
+            self.mlp: GatedMlp | RoutedMlp = RoutedMlp(backend, routing, *experts, shared=dense)
         elif dense:
             self.mlp = dense
 

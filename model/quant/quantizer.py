@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -25,10 +28,15 @@ def quantize(
         return weight.to(device)
     # Results go straight to their place: small pieces, joined later, would fragment the heap.
     fields: list[Tensor] = []
+    rounders: dict[str, Callable[[Tensor], tuple[Tensor, ...]]] = {
+        "int8": partial(_to_int8, round_rows=round_rows),
+        "fp8": _to_fp8,
+        "int4": _to_int4,
+    }
     count = rows_at_once(weight.shape[1], device)
     for first in range(0, len(weight), count):
         rows = weight[first : first + count].to(device).float()
-        parts = _to_int8(rows, round_rows) if format_ == "int8" else _to_int4(rows)
+        parts = rounders[format_](rows)
         fields = fields or [part.new_empty(len(weight), *part.shape[1:]) for part in parts]
         for field, part in zip(fields, parts, strict=True):
             field[first : first + count] = part
@@ -55,6 +63,11 @@ def may_overflow(codes: Tensor) -> Tensor:
         # Two 16-bit sums, raised so that one past the limit sets its ninth bit.
         over |= (pairs & 0x00FF00FF) + (pairs >> 8 & 0x00FF00FF) + (255 - _MOST_IN_A_SUM) * 0x10001
     return (over & 0x01000100).any(1)
+
+
+def _to_fp8(rows: Tensor) -> tuple[Tensor, ...]:
+    scales = rows.abs().amax(1).clamp_(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
+    return (rows / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
 def _to_int4(rows: Tensor) -> tuple[Tensor, ...]:

@@ -1,11 +1,12 @@
-"""These are the two quantized formats, and the arithmetic that defines them.
+"""These are the quantized formats, and the arithmetic that defines them.
 
 int8 quantizes weights and activations, with one scale for each row. A few channels of a real
 model's activations are hundreds of times the rest, and would leave those no precision. So both
 sides are first rotated by the same Hadamard matrix, which spreads such a channel over its
 neighbours and leaves the product as it was. It needs no calibration data.
 
-int4 quantizes only weights, with a scale and an offset for each group of inputs.
+int4 quantizes only weights, with a scale and an offset for each group of inputs. fp8 too
+quantizes only weights, to e4m3 with a scale for each row.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ class QuantizedWeight:
     """A matrix [outputs, inputs] as plain data. Each field has a row for each output.
 
     int8: `codes` is int8 [outputs, inputs] of the rotated rows, and `scales` float32 [outputs].
+    fp8: `codes` is the bits of e4m3 as uint8 [outputs, inputs], and `scales` float32 [outputs].
     int4: `codes` is uint8 [outputs, inputs / 2], with the earlier input in the low half. `scales`
     and `offsets` are bfloat16 [outputs, groups], and a weight is (code - 8) * scale + offset.
     """
@@ -70,9 +72,10 @@ def unpack_int4(codes: Tensor) -> Tensor:
     return torch.stack([codes & 15, codes >> 4], 2).flatten(1)
 
 
-def widen_int4(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """Give the matrix [outputs, inputs] that an int4 weight stands for."""
-    assert weight.offsets is not None
+def widen(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Give the matrix [outputs, inputs] that an int4 or fp8 weight stands for."""
+    if weight.offsets is None:
+        return (weight.codes.view(torch.float8_e4m3fn).float() * weight.scales[:, None]).to(dtype)
     levels = unpack_int4(weight.codes).to(dtype).sub_(8).unflatten(1, (-1, weight.group_size))
     offsets, scales = weight.offsets.to(dtype)[..., None], weight.scales.to(dtype)[..., None]
     return torch.addcmul(offsets, levels, scales).flatten(1)

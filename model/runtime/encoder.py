@@ -14,6 +14,7 @@ from model.backends.torch.sampler import TorchSampler
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.runtime import hardware
+from model.runtime.graphs import Output
 from model.runtime.runner import Runner
 from model.spans import Span
 
@@ -68,8 +69,8 @@ class EncoderRunner(Runner):
             for layer in layers:
                 layer.register_forward_hook(lambda *_: heartbeat())
 
-    def hidden(self, spans: Sequence[Span]) -> Tensor:
-        """These are logits already. Spans are padded on the right, where a mask hides them."""
+    def forward(self, spans: Sequence[Span]) -> Output:
+        """Its states are logits already. Spans are padded on the right, behind a mask."""
         longest, pad = max(len(span.tokens) for span in spans), self.model.config.pad_token_id or 0
         ids = [[*span.tokens, *[pad] * (longest - len(span.tokens))] for span in spans]
         seen = torch.arange(longest) < torch.tensor([[len(span.tokens)] for span in spans])
@@ -83,7 +84,7 @@ class EncoderRunner(Runner):
             logits = self.model(
                 torch.tensor(ids, device=self.device), attention_mask=seen.long().to(self.device)
             ).logits
-        return logits if logits.ndim == 2 else select(logits)  # a few classes bypass their head
+        return Output(logits if logits.ndim == 2 else select(logits))  # a few bypass their head
 
     def head(self, hidden: Tensor) -> Tensor:
         return hidden

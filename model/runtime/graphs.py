@@ -1,6 +1,6 @@
 """Graphs replay steps at fixed shapes and fixed addresses.
 
-A step on a GPU is some thousand small launches, which take longer than reading the weights. Only
+A step on a GPU is hundreds of small launches, which take longer than reading the weights. Only
 `capture_on_cuda` needs a GPU: the rest runs, and is tested, on any device.
 """
 
@@ -10,12 +10,12 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from model.batch import Description, Padding
+from model.batch import Batch, Description, Padding
 from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.spans import FIRST_PAGE, Span
@@ -23,46 +23,62 @@ from model.spans import FIRST_PAGE, Span
 log = logging.getLogger("unmask.model")
 
 STEP_ROWS = 32  # a longer span runs eagerly
-SPAN_COUNTS = (1, 2, 4, 8, 16, 32)
+SPAN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+# Attention that gathers its keys needs a graph for each of these too, and so has fewer spans.
 KEY_COUNTS = (128, 256, 512, 1024, 2048, 4096)
 
-Forward = Callable[[], Tensor]
-Capture = Callable[[Forward], Forward]
-Eager = Callable[[Sequence[Span]], Tensor]
+Result = TypeVar("Result")
+Capture = Callable[[Callable[[], Result]], Callable[[], Result]]
+
+
+class Output(NamedTuple):
+    """A pass gives these for its wanted rows. From a graph, padding may follow those."""
+
+    hidden: Tensor  # [wanted, width]
+    sampled: Tensor | None = None  # [wanted, fields of Prediction], if the pass samples too
 
 
 class Limits(NamedTuple):
     """These bound one graph, over all its spans, and so the memory that the graphs keep."""
 
     rows: int
-    keys: int
+    gathered_keys: int
 
 
 LIMITS, LEAN_LIMITS = Limits(1024, 16384), Limits(256, 4096)
+_MOST_PAGES = 2**18  # in the tables of one graph
+
+
+class Passes(Protocol):
+    """Graphs record the passes of a runner."""
+
+    network: Decoder
+    cache: KVCache
+
+    def describe(self, spans: Sequence[Span], padding: Padding | None = None) -> Description: ...
+
+    def compute(self, batch: Batch) -> Output: ...
 
 
 class Graph:
-    """A graph has one buffer for its batch, and a forward pass that reads nothing else."""
+    """A graph has one buffer for its batch, and a pass that reads nothing else."""
 
     def __init__(
-        self, network: Decoder, cache: KVCache, padding: Padding, capture: Capture
+        self, passes: Passes, padding: Padding, longest: int, capture: Capture[Output]
     ) -> None:
-        self.network, self.cache, self.padding = network, cache, padding
-        description = Description([], cache.capacity, padding)
-        self.buffer = description.values.to(network.device, copy=True)
-        self.batch = description.batch(self.buffer)
-        if (embedded := network.embedding.look_up_on_host(description.tokens)) is not None:
-            self.batch.embedded = embedded.to(network.device)
-        self.replay = capture(lambda: network(replace(self.batch, memo={}), cache))
+        self.passes, self.padding = passes, padding
+        self.most_pages = min(padding.spans * (padding.keys or longest), _MOST_PAGES)
+        description = passes.describe([], padding)
+        size = len(description.values) + (0 if padding.keys else self.most_pages)
+        self.buffer = torch.zeros(size, dtype=torch.int64, device=passes.network.device)
+        description.upload(self.buffer)
+        batch = description.batch(self.buffer)
+        self.replay = capture(lambda: passes.compute(replace(batch, memo={})))
 
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        """Give the wanted rows, copied out before another graph can overwrite them."""
-        description = Description(spans, self.cache.capacity, self.padding)
-        self.buffer.copy_(description.values, non_blocking=True)
-        if self.batch.embedded is not None:
-            embedded = self.network.embedding.look_up_on_host(description.tokens)
-            self.batch.embedded.copy_(embedded, non_blocking=True)  # type: ignore[arg-type]
-        return self.replay()[: sum(len(span.wanted) for span in spans)].clone()
+    def run(self, spans: Sequence[Span]) -> Output:
+        """The output lasts until any graph next runs."""
+        self.passes.describe(spans, self.padding).upload(self.buffer)
+        return self.replay()
 
 
 class Graphs:
@@ -73,26 +89,25 @@ class Graphs:
 
     def capture(
         self,
-        network: Decoder,
-        cache: KVCache,
+        passes: Passes,
         step_shapes: Mapping[int, int],
         limits: Limits,
-        capture: Capture,
-        eager: Eager,
+        capture: Capture[Output],
     ) -> None:
-        """Capture each shape that can occur, and keep the graphs that agree with `eager`.
+        """Capture each shape that can occur, and keep the graphs that agree with an eager pass.
 
         `step_shapes` has the most spans for each number of rows that a usual step can have.
         """
+        network, cache = passes.network, passes.cache
         longest = min(network.architecture.context, cache.capacity)
-        shapes = graph_shapes(step_shapes, limits, longest)
+        shapes = graph_shapes(step_shapes, limits, longest, network.backend.reads_pages_in_place)
         for layer in cache.layers:
             layer[:, FIRST_PAGE : FIRST_PAGE + min(longest, KEY_COUNTS[-1])].normal_()
         problems = []
         for shape in reversed(shapes):  # the largest first, whose memory the others reuse
             try:
-                graph = Graph(network, cache, shape, capture)
-                _check(graph, min(shape.keys - 1, longest), eager)
+                graph = Graph(passes, shape, longest, capture)
+                _check(graph, min((shape.keys or 600) - 1, longest))
                 self.by_shape = {shape: graph} | self.by_shape
             except RuntimeError as error:
                 problems.append(f"{shape}: {str(error).strip().splitlines()[0]}")
@@ -102,71 +117,68 @@ class Graphs:
                 *(len(problems), len(shapes), problems[0]),
             )
 
-    def group(self, spans: Sequence[Span]) -> list[tuple[Graph | None, list[int]]]:
-        """Put the spans' indices in as few groups as there can be. None is the eager pass."""
-        groups: list[tuple[Graph | None, list[int]]] = []
-        rest, rows, keys = [], 0, 0
-        for index, span in enumerate(spans):
-            members = groups[-1][1] if groups else []
-            joined = max(rows, len(span.tokens)), max(keys, span.keys)
-            if members and (graph := self._fit(len(members) + 1, *joined)):
-                groups[-1], (rows, keys) = (graph, [*members, index]), joined
-            elif graph := self._fit(1, len(span.tokens), span.keys):
-                groups.append((graph, [index]))
-                rows, keys = len(span.tokens), span.keys
-            else:
-                rest.append(index)
-        return [*groups, (None, rest)] if rest else groups
-
-    def _fit(self, spans: int, rows: int, keys: int) -> Graph | None:
+    def find(self, spans: Sequence[Span]) -> Graph | None:
+        """Give the cheapest graph that holds all the spans, which then read the weights once."""
+        if not self.by_shape:
+            return None
+        rows, keys = max(len(span.tokens) for span in spans), [span.keys for span in spans]
         for shape, graph in self.by_shape.items():
-            if shape.spans >= spans and shape.rows >= rows and shape.keys >= keys:
+            is_short = max(keys) <= shape.keys if shape.keys else sum(keys) <= graph.most_pages
+            if shape.spans >= len(spans) and shape.rows >= rows and is_short:
                 return graph
         return None
 
 
-def graph_shapes(step_shapes: Mapping[int, int], limits: Limits, longest: int) -> list[Padding]:
+def graph_shapes(
+    step_shapes: Mapping[int, int], limits: Limits, longest: int, in_place: bool
+) -> list[Padding]:
+    counts = [spans for spans in SPAN_COUNTS if in_place or spans.bit_count() == 1]
+    lengths = [keys for keys in KEY_COUNTS if keys // 2 < longest] or KEY_COUNTS[:1]
     return [
         Padding(spans, rows, keys)
         for rows, most_spans in sorted(step_shapes.items())
-        for spans in SPAN_COUNTS
-        for keys in KEY_COUNTS
-        if rows <= STEP_ROWS and spans // 2 < most_spans
-        if spans * rows <= limits.rows and spans * keys <= limits.keys
-        if keys // 2 < longest or keys == KEY_COUNTS[0]
+        for fewer, spans in zip([0, *counts], counts, strict=False)
+        for keys in ([0] if in_place else lengths)
+        if rows <= STEP_ROWS and fewer < most_spans
+        if spans * rows <= limits.rows and spans * keys <= limits.gathered_keys
     ]
 
 
-def _check(graph: Graph, keys: int, eager: Eager) -> None:
+def _check(graph: Graph, keys: int) -> None:
     """Compare on inputs that the capture never saw, with padding in both rows and keys."""
-    count = min(max(1, graph.padding.rows - 1), keys)
-    start, vocabulary = (keys - count) // 2, graph.network.architecture.vocab_size
+    passes, count = graph.passes, min(max(1, graph.padding.rows - 1), keys)
+    start, network = (keys - count) // 2, passes.network
     spans = [
         Span(
-            [(7919 * (n * count + row) + 11) % vocabulary for row in range(count)],
+            [
+                (7919 * (n * count + row) + 11) % network.architecture.vocab_size
+                for row in range(count)
+            ],
             start,
             wanted=range(start, start + count),
             pages=range(FIRST_PAGE, FIRST_PAGE + keys),
         )
         for n in range(graph.padding.spans)
     ]
-    ours, expected = graph.run(spans).float(), eager(spans).float()
+    expected = passes.compute(passes.describe(spans).on(network.device)).hidden.float()
+    ours = graph.run(spans).hidden[: len(expected)].float()
     error = ((ours - expected).norm() / expected.norm()).item()
-    if not error < (0.03 if graph.network.dtype == torch.float32 else 0.1):  # int8 rounds too
+    if not error < (0.03 if network.dtype == torch.float32 else 0.1):  # int8 rounds too
         raise RuntimeError(f"it differs from the eager pass by {error:.0%}")
 
 
-def capture_on_cuda(forward: Forward) -> Forward:
+def capture_on_cuda(work: Callable[[], Result], lasting: bool = True) -> Callable[[], Result]:
+    """A graph that is not `lasting` has memory of its own, which is freed with it."""
     stream, memory = _capture_stream_and_memory()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        forward()  # libraries set themselves up on first use, which cannot be captured
+        work()  # libraries set themselves up on first use, which cannot be captured
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=memory, stream=stream):
-        output = forward()
+    with torch.cuda.graph(graph, pool=memory if lasting else None, stream=stream):
+        output = work()
 
-    def replay() -> Tensor:
+    def replay() -> Result:
         graph.replay()
         return output
 

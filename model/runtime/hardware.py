@@ -38,6 +38,7 @@ def choose_device(name: str, *, insist_on_gpu: bool = False) -> torch.device:
     problem = _cuda_problem(index)
     if problem is None:
         torch.cuda.set_device(index)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # which would plan each new length for 400 ms
         return torch.device("cuda", index)
     if name != "auto" or _has_nvidia_card():
         message = f"the GPU cannot be used: {problem}"
@@ -57,12 +58,23 @@ def _cuda_problem(index: int) -> str | None:
         return f"torch {torch.__version__} was built without CUDA (see pytorch.org/get-started)"
     try:
         with warnings.catch_warnings(action="ignore"):  # the error says the same
-            torch.ones(1, device=torch.device("cuda", index)).add(1).item()
+            check_device(torch.device("cuda", index))
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         needs = _NEEDS.get((torch.version.cuda or "").partition(".")[0], "a recent NVIDIA driver")
         return f"{cause} (torch {torch.__version__} needs {needs}; see `nvidia-smi`)"
     return None
+
+
+def check_device(device: torch.device) -> None:
+    """Raise if an earlier error has left the device unusable."""
+    torch.ones(1, device=device).sum().item()
+
+
+def processors(device: torch.device) -> int:
+    """Give a GPU's streaming multiprocessors. Triton's interpreter is like one."""
+    is_gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

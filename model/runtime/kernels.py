@@ -1,8 +1,11 @@
-"""This module chooses a plan's back end, and the matrix kernel for each of its formats."""
+"""This module chooses a plan's back end, and the kernel for each of its operations."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,10 +17,66 @@ from model.backends.tuning import fastest
 from model.errors import LoadError
 from model.runtime import hardware
 from model.runtime.plan import Plan
+from model.runtime.trials import Operation, Trials
+
+log = logging.getLogger("unmask.model")
+
+EVERY_KERNEL = "triton"  # is suspected once they all run together
+_LEAST_SPEED = 0.95  # over torch's, below which a kernel has lost by more than noise
 
 
-def choose_backend(plan: Plan) -> Backend:
+class Guard(NamedTuple):
+    """A kernel can take its process down, so the parent is told which ones are running."""
+
+    suspect: Callable[[str], None] = lambda _: None
+    excluded: frozenset[str] = frozenset()  # the suspects when earlier workers died
+
+
+class Choice(NamedTuple):
+    operation: str
+    kernel: str
+    reason: str
+
+
+@dataclass
+class Kernels:
+    backend: Backend
+    plan: Plan
+    choices: list[Choice] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """This names what runs, such as "native int8" or "triton with cuBLAS, but torch for rope"."""
+        own, product = self.backend.name, self.backend.products[self.plan.quantize].name
+        name = product if product.startswith(own) else f"{own} with {product}"
+        others = [choice.operation for choice in self.choices if choice.kernel == "torch" != own]
+        return f"{name}, but torch for {', '.join(others)}" if others else name
+
+    @property
+    def weight_bytes(self) -> int:
+        is_native = self.backend.products[self.plan.quantize].name.startswith("native")
+        return (self.plan if is_native else replace(self.plan, kernels="torch")).weight_bytes
+
+    @property
+    def step_bytes(self) -> int:
+        """A step reads all the weights but an embedding of its own, if it uses every expert."""
+        return replace(self, plan=replace(self.plan, lean=True)).weight_bytes
+
+
+def choose_kernels(plan: Plan, guard: Guard) -> Kernels:
     """A back end that the user has named is used for all that it has, or refused."""
+    kernels = Kernels(_torch_or_native(plan), plan)
+    if plan.is_triton:
+        _try_triton(kernels, guard)
+    for format_ in {plan.quantize, plan.head_format} - {"none"}:
+        if (name := kernels.backend.products[format_].name).startswith("torch"):
+            reason = "no faster kernel runs here, so steps are several times slower"
+            kernels.choices.append(Choice(f"{format_} products", f"plain {name}", reason))
+            log.warning("%s products: %s", format_, reason)
+    return kernels
+
+
+def _torch_or_native(plan: Plan) -> TorchBackend:
     backend = source = TorchBackend(plan.device, plan.dtype)
     problem: str | None = "its C code did not compile"
     if plan.is_native and (library := native_library()):
@@ -45,12 +104,63 @@ def _must_be_native(plan: Plan) -> bool:
     return plan.kernels == "native" or is_short
 
 
-def describe(backend: Backend, plan: Plan) -> str:
-    """Name what runs, such as "native int8" or "torch with oneDNN"."""
-    product = backend.products[plan.quantize].name
-    return product if product.startswith(backend.name) else f"{backend.name} with {product}"
+def _try_triton(kernels: Kernels, guard: Guard) -> None:
+    """Put Triton in the place of the reference, in each operation that passes its trial."""
+    plan, reference = kernels.plan, kernels.backend
+
+    def pass_over(operation: str, reason: str, level: int = logging.WARNING) -> None:
+        kernels.choices.append(Choice(operation, "torch", f"Triton's kernel {reason}"))
+        log.log(level, "torch is used for %s, because Triton's kernel %s", operation, reason)
+
+    if EVERY_KERNEL in guard.excluded:
+        return pass_over("every operation", "may have taken the last worker down")
+    guard.suspect(EVERY_KERNEL)
+    try:
+        from model.backends.triton.backend import TritonBackend
+    except ImportError as error:
+        if plan.kernels == "triton":
+            raise LoadError(f"--kernels triton needs Triton ({error}). Leave it out") from error
+        guard.suspect("")
+        return pass_over("every operation", f"cannot be imported ({error})")
+
+    ours = TritonBackend(plan.device, plan.dtype, plan.quantize, hardware.processors(plan.device))
+    trials = Trials(plan)
+    for name, operation in trials.operations():
+        label = {"none": "unquantized"}.get(name, name) + " products" * (name in ours.products)
+        if name in guard.excluded:
+            passed, reason = False, "took an earlier worker down"
+        else:
+            guard.suspect(name)
+            passed, reason = _judge(trials, name, operation, ours, reference)
+            if not passed and plan.kernels == "triton":
+                raise LoadError(f"--kernels triton cannot run {label}: it {reason}. Leave it out")
+        if passed:
+            kernels.choices.append(
+                Choice(label, "cuBLAS" if name == "none" else "triton", f"it {reason}")
+            )
+        else:
+            ours.hand_back(name, reference)
+            pass_over(
+                label, reason, logging.INFO if reason.startswith("agrees") else logging.WARNING
+            )
+    guard.suspect(EVERY_KERNEL)
+    kernels.backend = ours
 
 
-def weight_bytes(backend: Backend, plan: Plan) -> int:
-    is_native = backend.products[plan.quantize].name.startswith("native")
-    return (plan if is_native else replace(plan, kernels="torch")).weight_bytes
+def _judge(
+    trials: Trials, name: str, operation: Operation, ours: Backend, reference: Backend
+) -> tuple[bool, str]:
+    plan = trials.plan
+    try:
+        error, speed = trials.compare(name, operation, ours, reference, plan.kernels == "auto")
+    except Exception as failure:  # a compiler can raise anything
+        hardware.check_device(plan.device)  # if it is lost, this process must be replaced
+        cause = str(failure.__cause__ or failure).strip().rpartition("\n")[2][:200]
+        return False, f"fails ({type(failure).__name__}: {cause})"
+    # A near tie can round another way in int8, or send a row to another expert.
+    is_exact = plan.dtype == torch.float32 and name not in ("int8", "experts")
+    if not error < (1e-3 if is_exact else 0.03):
+        return False, f"differs from torch by {error:.1%}"
+    if speed is None:
+        return True, "agrees with torch"
+    return speed >= _LEAST_SPEED, f"agrees with torch, at {speed:.2f} times its speed"

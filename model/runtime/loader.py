@@ -64,7 +64,7 @@ def _prepare(stored: Tensor, kind: Kind, plan: Plan, backend: Backend) -> Any:
     format_ = plan.head_format if kind == "head" else plan.quantize
     weight = quantize(stored, format_, plan.device, backend.quantize_rows)
     if kind == "experts" and plan.architecture.experts:
-        return backend.linears(weight, plan.architecture.experts.count)
+        return backend.stack(weight, plan.architecture.experts.count)
     return backend.linear(weight)
 
 

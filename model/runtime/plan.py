@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,13 +13,12 @@ from model.families.architecture import Architecture
 from model.quant.weights import GROUP_SIZE
 from model.runtime import hardware
 from model.runtime.graphs import LEAN_LIMITS, LIMITS, Limits
-from model.runtime.runner import LOGITS_AT_ONCE
+from model.runtime.runner import BYTES_FOR_A_LOGIT, LOGITS_AT_ONCE
 
 LEAST_ROWS, MOST_ROWS = 1024, 4096  # that a GPU has room for in one pass
 # What a GPU holds outside torch's tensors, or between them: cuBLAS's workspaces, kernels that
 # load on first use, the graphs' own records, and the allocator's gaps.
 GPU_RESERVE = 400_000_000
-_BYTES_FOR_A_LOGIT = 32  # with its noise, and its sorted copy for top_p
 _SMALL_MODEL = 20_000_000  # parameters below which 16 bits would gain nothing
 _CPU_HEADROOM = 1.05  # activations and the least cache, over the weights
 _CPU = torch.device("cpu")
@@ -48,6 +48,11 @@ class Plan:
         return wanted and suits and native_library() is not None
 
     @property
+    def is_triton(self) -> bool:
+        is_default = self.kernels == "auto" and self.device.type == "cuda" and not self.eager
+        return self.kernels == "triton" or is_default
+
+    @property
     def head_format(self) -> str:
         """int4 leaves the head in int8, because its errors would go straight into the logits."""
         return "int8" if self.quantize == "int4" else self.quantize
@@ -58,8 +63,7 @@ class Plan:
 
     @property
     def graph_limits(self) -> Limits | None:
-        # A routed MLP asks the host which experts to run, which a graph cannot.
-        if self.device.type != "cuda" or self.eager or self.architecture.experts:
+        if self.device.type != "cuda" or self.eager:
             return None
         return LEAN_LIMITS if self.lean else LIMITS
 
@@ -71,6 +75,7 @@ class Plan:
         by_format = {
             "none": stored if self.is_native else itemsize,
             "int8": 1 + 8 / shape.width,
+            "fp8": 1 + 4 / shape.width,
             "int4": 1 / 2 + 4 / GROUP_SIZE,
         }
         table = sizes["embedding"]
@@ -96,8 +101,10 @@ class Plan:
         """The graphs keep the memory of their largest pass, and each one keeps its output."""
         if not (limits := self.graph_limits):
             return 0
-        gathered = limits.keys * self.token_bytes // self.architecture.layers
-        return 2 * limits.rows * self.row_bytes + gathered
+        # torch's attention gathers keys, and only Triton's sampler brings the logits into a graph.
+        gathered = limits.gathered_keys * self.token_bytes // self.architecture.layers
+        logits = limits.rows * self.architecture.vocab_size * self.dtype.itemsize
+        return 2 * limits.rows * self.row_bytes + max(gathered, logits)
 
     @property
     def needed_bytes(self) -> int:
@@ -107,7 +114,7 @@ class Plan:
             return int(_CPU_HEADROOM * self.weight_bytes + cache)
         tokens = self.cache_tokens or LEAST_ROWS
         rows = min(max(tokens, LEAST_ROWS), MOST_ROWS)
-        one_pass = rows * self.row_bytes + LOGITS_AT_ONCE * _BYTES_FOR_A_LOGIT
+        one_pass = rows * self.row_bytes + LOGITS_AT_ONCE * BYTES_FOR_A_LOGIT
         fixed = self.weight_bytes + GPU_RESERVE + self.graph_bytes
         return fixed + one_pass + tokens * self.token_bytes
 
@@ -155,6 +162,11 @@ def _check_options(source: str, plan: Plan, dtype: str) -> None:
             "--kernels native computes in float32 on the CPU. "
             "Add --device cpu --dtype float32, or leave it out"
         )
+    is_interpreted = plan.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if plan.kernels == "triton" and plan.device.type != "cuda" and not is_interpreted:
+        raise LoadError(
+            "--kernels triton needs a CUDA GPU, or TRITON_INTERPRET=1 on the CPU. Leave it out"
+        )
 
 
 def _forms(plan: Plan, dtype: str, free: int) -> list[Plan]:
@@ -173,6 +185,6 @@ def _dtypes(plan: Plan) -> list[torch.dtype]:
     fast_bfloat16 = hardware.has_fast_bfloat16(plan.device)
     if plan.device.type != "cpu" and not is_small:
         return [torch.bfloat16 if fast_bfloat16 else torch.float16]
-    if is_small or plan.quantize != "none" or plan.kernels == "native":
+    if is_small or plan.quantize != "none" or plan.kernels in ("native", "triton"):
         return [torch.float32]
     return [torch.bfloat16] if fast_bfloat16 else [torch.float32, torch.bfloat16]

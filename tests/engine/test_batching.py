@@ -87,7 +87,7 @@ def test_a_batch_too_large_for_memory_shrinks_and_fails_nobody():
 
 
 def test_torch_running_out_of_memory_is_a_memory_error(runner, monkeypatch):
-    monkeypatch.setattr(runner, "hidden", lambda spans: runner.cache.layers[0].new_empty(2**50))
+    monkeypatch.setattr(runner, "forward", lambda spans: runner.cache.layers[0].new_empty(2**50))
     assert "out of memory" in Loop(runner, [job([7])]).run(failing=[0]).failures[0]
 
 
@@ -98,7 +98,7 @@ def test_cudas_other_words_for_it_are_too(runner, monkeypatch, words):
     def fail(spans):
         raise RuntimeError(words)
 
-    monkeypatch.setattr(runner, "hidden", fail)
+    monkeypatch.setattr(runner, "forward", fail)
     assert "shorten the request" in Loop(runner, [job([7])]).run(failing=[0]).failures[0]
 
 

@@ -8,34 +8,67 @@ from dataclasses import replace
 import pytest
 import torch
 
+from model.backends.base import Routing
 from model.backends.native.backend import NativeBackend
 from model.backends.native.compiler import native_library
-from model.backends.torch.backend import TorchBackend
+from model.backends.torch.backend import TorchBackend, route
 from model.batch import Description, Padding
 from model.families.architecture import Experts
 from model.quant.quantizer import quantize
 from model.spans import BLANK_PAGE, FIRST_PAGE, Grid, Span
+from tests.support.interpreter import DEVICE, needs_triton
 from tests.support.models import error, pages
 
 CPU = torch.device("cpu")
 TORCH = TorchBackend(CPU, torch.float32)
 # The host's own build, and on x86 the other vector widths, emulated with narrower instructions.
 TARGETS = ["-march=native", *["-march=x86-64", "-DLANES=16"] * (platform.machine() == "x86_64")]
+TRITON = [
+    pytest.param(f"triton {n}", marks=[needs_triton, pytest.mark.sampled(one_in=4)])
+    for n in ("float32", "bfloat16", "float16")
+]
 
 
-@pytest.fixture(params=["torch", *TARGETS])
+@pytest.fixture(params=["torch", *TARGETS, *TRITON])
 def backend(request):
     torch.manual_seed(0)
     if request.param == "torch":
         return TORCH
+    if request.param.startswith("triton"):
+        return triton_backend(getattr(torch, request.param.split()[1]))
     if not shutil.which("cc") or platform.system() != "Linux":
         pytest.skip("needs a C compiler with OpenMP")
     return NativeBackend(native_library(request.param))
 
 
-def batch_of(spans, padding=None):
-    description = Description(spans, 800, padding)
-    return description.batch(description.values)
+def triton_backend(dtype, quantize="none"):
+    from model.backends.triton.backend import TritonBackend
+
+    return TritonBackend(torch.device(DEVICE), dtype, quantize, processors=12)  # so that it splits
+
+
+def randn(backend, *shape, scale=1):
+    """Give float32 values that the back end's type holds exactly."""
+    return (scale * torch.randn(shape)).to(backend.dtype).float()
+
+
+def given(backend, tensor):
+    return tensor.to(backend.device, backend.dtype, copy=True)
+
+
+def assert_close(backend, ours, expected, atol=1e-4, rtol=1e-5):
+    if backend.dtype != torch.float32:  # a few roundings of the typical value
+        rtol = 2 * torch.finfo(backend.dtype).eps
+        atol = rtol * expected.square().mean().sqrt().item()
+    torch.testing.assert_close(ours.float().cpu(), expected, atol=atol, rtol=rtol)
+
+
+def assert_near(backend, ours, expected):
+    assert error(ours.float().cpu(), expected) < max(1e-3, 3 * torch.finfo(backend.dtype).eps)
+
+
+def batch_of(spans, padding=None, device=CPU):
+    return Description(spans, 800, padding).on(device)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
@@ -43,48 +76,83 @@ def batch_of(spans, padding=None):
     ("rows", "inputs", "outputs"), [(1, 1, 1), (7, 200, 799), (32, 576, 64), (101, 385, 96)]
 )
 def test_unquantized_products(backend, stored, rows, inputs, outputs):
-    weight, x = torch.randn(outputs, inputs).to(stored), torch.randn(rows, inputs)
-    residual, expected = torch.randn(rows, outputs), (x.double() @ weight.double().T).float()
+    weight, x = torch.randn(outputs, inputs).to(stored), randn(backend, rows, inputs)
+    held, weight = weight.to(backend.dtype).float(), weight.to(backend.device)
+    residual, expected = randn(backend, rows, outputs), (x.double() @ held.double().T).float()
+    x = given(backend, x)
     for name, pack in backend.candidates("none"):
         linear = pack(weight)
-        torch.testing.assert_close(linear(x), expected, atol=1e-4, rtol=1e-5)
-        torch.testing.assert_close(
-            linear(x, residual.clone()), expected + residual, atol=1e-4, rtol=1e-5
-        )
+        assert_close(backend, linear(x), expected)
+        assert_close(backend, linear(x, given(backend, residual)), expected + residual)
         if name == "native":  # a row does not depend on its batch
             assert torch.equal(linear(x[-1:]), linear(x)[-1:])
     ids, table = torch.randint(outputs, (40,)), backend.table(weight)
-    assert torch.equal(table.rows(ids), weight[ids].float())
-    torch.testing.assert_close(table(x), expected, atol=1e-4, rtol=1e-5)
-    with pytest.raises(IndexError):
-        table.rows(torch.tensor([outputs]))
+    assert torch.equal(table.rows(ids.to(backend.device)).float().cpu(), held[ids])
+    assert_close(backend, table(x), expected)
+    if backend.device == CPU:
+        with pytest.raises(IndexError):
+            table.rows(torch.tensor([outputs]))
 
 
-@pytest.mark.parametrize("format_", ["int8", "int4"])
+@pytest.mark.parametrize("format_", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 32, 16), (7, 96, 799), (32, 576, 64), (101, 1536, 48)]
+    ("rows", "inputs", "outputs"),
+    [(1, 32, 16), (7, 96, 799), (32, 576, 64), (101, 1536, 48), (3, 2560, 6), (257, 160, 130)],
 )
 def test_quantized_products(backend, format_, rows, inputs, outputs):
-    weight, x = torch.randn(outputs, inputs), torch.randn(rows, inputs)
-    weight[0], residual = 0, torch.randn(rows, outputs)
-    quantized = quantize(weight, format_, CPU, backend.quantize_rows)
+    if backend.name == "triton" and format_ == "int8" and rows > 100:
+        inputs, rows = 128, rows // 257 * 257 or 33  # the interpreter rounds one row at a time
+    weight, x = torch.randn(outputs, inputs) / inputs**0.5, randn(backend, rows, inputs)
+    weight[0], residual = 0, randn(backend, rows, outputs)
+    quantized = quantize(weight, format_, backend.device, backend.quantize_rows)
     plain = TORCH.plain_products[format_].pack(quantize(weight, format_, CPU))(x)
-    assert error(plain, x @ weight.T) < (0.03 if format_ == "int8" else 0.12)
+    assert error(plain, x @ weight.T) < {"int8": 0.03, "fp8": 0.05, "int4": 0.12}[format_]
     on_a_gpu = TorchBackend(torch.device("cuda"), torch.float32).candidates(format_)
-    for _, pack in (*backend.candidates(format_), *on_a_gpu):
+    x = given(backend, x)
+    for name, pack in (*backend.candidates(format_), *on_a_gpu * (backend is TORCH)):
         fast = pack(quantized)
-        assert error(fast(x), plain) < 1e-3
-        assert error(fast(x, residual.clone()), plain + residual) < 1e-3
-        assert error(fast(x[-1:]), fast(x)[-1:]) < 1e-3
+        product = fast(x)
+        assert_near(backend, product, plain)
+        assert_near(backend, fast(x, given(backend, residual)), plain + residual)
+        assert_near(backend, fast(x[-1:].clone()), product[-1:].float().cpu())
+        if name.startswith("triton") and rows <= 256:  # a step's row does not depend on its batch
+            assert torch.equal(fast(x[-1:].clone()), product[-1:])
+        if name.startswith("triton") and not outputs % 2:
+            assert_near(backend, backend.swiglu(x, fast), TORCH.swiglu(plain, lambda x: x))
 
 
 @pytest.mark.parametrize("rows", [1, 300])
 def test_norm_and_swiglu(backend, rows):
-    x, weight = torch.randn(rows, 192) * 30, torch.randn(192)
+    x, weight = randn(backend, rows, 192, scale=30), randn(backend, 192)
     normed = x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt() * weight
-    torch.testing.assert_close(backend.norm(x, weight, 1e-5), normed)
+    assert_close(
+        backend, backend.norm(given(backend, x), given(backend, weight), 1e-5), normed, 1e-5, 1.3e-6
+    )
     gate, up = x.chunk(2, 1)
-    torch.testing.assert_close(backend.swiglu(x, lambda x: x), gate * gate.sigmoid() * up)
+    assert_close(
+        backend,
+        backend.swiglu(given(backend, x), lambda x: x),
+        gate * gate.sigmoid() * up,
+        1e-5,
+        1.3e-6,
+    )
+
+
+@needs_triton
+@pytest.mark.parametrize("width", [32, 96, 512, 2304])
+def test_tritons_norm_rounds_for_int8_and_hides_no_nan(width):
+    backend, x, weight = (
+        triton_backend(torch.float32, "int8"),
+        torch.randn(3, width),
+        torch.randn(width),
+    )
+    x[2, 5] = torch.nan
+    normed = backend.norm(given(backend, x), given(backend, weight), 1e-5)
+    expected = TORCH.norm(x, weight, 1e-5)
+    assert_close(backend, normed[:2], expected[:2])
+    (codes, scales), (right, right_scales) = normed.rounded, TORCH.quantize_rows(expected, 127)
+    assert (codes.cpu().int() - right)[:2].abs().max() <= 1 and not scales[2].isfinite()
+    assert_near(backend, scales[:2], right_scales[:2])
 
 
 def random_spans(rng):
@@ -105,10 +173,13 @@ def random_spans(rng):
 def test_rope_and_the_store(backend, seed):
     spans = random_spans(random.Random(seed))
     batch, cos_sin = batch_of(spans), torch.rand(200, 2, (8, 16)[seed % 2])
-    norms, cache = torch.randn(64) if seed < 2 else None, torch.randn(2, FIRST_PAGE + 800, 32)
-    qkv = torch.randn(len(batch.tokens), 6, 32) * 30
+    norms, cache = randn(backend, 64) if seed < 2 else None, randn(backend, 2, FIRST_PAGE + 800, 32)
+    qkv = randn(backend, len(batch.tokens), 6, 32, scale=30)
     expected, stored = qkv.clone(), cache.clone()
-    backend.rope(qkv, cos_sin, norms, 1e-5, batch, cache)
+    qkv, cache, gains = (t if t is None else given(backend, t) for t in (qkv, cache, norms))
+    on_device = batch_of(spans, device=backend.device)
+    backend.rope(qkv, cos_sin.to(backend.device), gains, 1e-5, on_device, cache)
+    qkv, cache = qkv.float().cpu(), cache.float().cpu()
 
     if norms is not None:
         expected[:, :4] = TORCH.norm(expected[:, :4], norms[:32], 1e-5)
@@ -116,7 +187,7 @@ def test_rope_and_the_store(backend, seed):
     cos, sin = cos_sin[batch.positions, None].unbind(2)
     first, second = expected[:, :5, : 2 * cos.shape[2]].chunk(2, 2)
     first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-    torch.testing.assert_close(qkv, expected, atol=1e-4, rtol=1e-5)
+    assert_close(backend, qkv, expected)
     for span, own in zip(spans, qkv.split([len(span.tokens) for span in spans]), strict=True):
         if span.keep and span.pages:
             stored[:, span.pages[span.start : span.stop]] = own[:, 4:].transpose(0, 1)
@@ -140,49 +211,71 @@ def attend_plainly(span, qkv, cache, window):
     return (scores.softmax(2) @ values).transpose(0, 1).flatten(1).float()
 
 
-@pytest.mark.parametrize("padding", [None, Padding(5, 200, 256)], ids=["ragged", "padded"])
 @pytest.mark.parametrize("seed", range(12))
-def test_attention(backend, seed, padding):
+def test_attention(backend, seed):
+    padding = None if seed % 4 else Padding(5, 200, 0 if backend.reads_pages_in_place else 256)
     rng = random.Random(seed)
     kv_heads, group, size = rng.randint(1, 3), rng.randint(1, 3), rng.choice([16, 64, 128])
     spans, window = random_spans(rng), rng.choice([0, 0, 1, 30])
-    batch, cache = batch_of(spans, padding), torch.randn(2 * kv_heads, FIRST_PAGE + 800, size)
-    qkv = 2 * torch.randn(len(batch.tokens), kv_heads * (group + 2), size)
+    batch, cache = (
+        batch_of(spans, padding, backend.device),
+        randn(backend, 2 * kv_heads, FIRST_PAGE + 800, size),
+    )
+    qkv = randn(backend, len(batch.tokens), kv_heads * (group + 2), size, scale=2)
     rows = [slice(e.row, e.row + e.stop - e.start) for e in batch.extents[:4]]
     for span, own, extent in zip(spans, rows, batch.extents, strict=False):
         qkv[own.stop : extent.row + extent.rows] = qkv[own.stop - 1]
         cache[:, (span.pages or [])[span.start : span.stop]] = torch.nan  # which it must not read
-    before = cache.clone()
+    inputs = given(backend, qkv), batch, given(backend, cache), window
 
-    output = backend.attention(qkv, batch, cache, window)
+    output = backend.attention(*inputs)
     for span, own in zip(spans, rows, strict=True):
         expected = attend_plainly(span, qkv[own], cache, window)
-        torch.testing.assert_close(output[own], expected, atol=1e-4, rtol=1e-4)
+        assert_close(backend, output[own], expected, rtol=1e-4)
     wanted = batch.wanted[: sum(len(span.wanted) for span in spans)]
-    only_wanted = backend.attention(qkv, batch, cache, window, only_wanted=True)
-    torch.testing.assert_close(only_wanted[wanted], output[wanted])
-    assert torch.equal(cache.nan_to_num(), before.nan_to_num())
+    only_wanted = backend.attention(*inputs, only_wanted=True)
+    assert_close(backend, only_wanted[wanted], output[wanted].float().cpu(), 1e-5, 1.3e-6)
+    assert torch.equal(inputs[2].float().cpu().nan_to_num(), cache.nan_to_num())
 
 
-@pytest.mark.parametrize("format_", ["none", "int8", "int4"])
-@pytest.mark.parametrize("sigmoid", [False, True])
-def test_routing_and_experts(backend, format_, sigmoid):
-    shape = Experts(frozenset(), 8, 3, 32)
-    shape = replace(shape, sigmoid=True, scale=2.5, groups=4, active_groups=2) if sigmoid else shape
-    x, router, bias = (
-        torch.randn(19, 64),
-        torch.randn(8, 64) / 8,
-        torch.randn(8) if sigmoid else None,
+@pytest.mark.parametrize(
+    ("rows", "size", "window"), [(1, 80, 0), (5, 512, 0), (32, 16, 90), (40, 256, 0)]
+)
+def test_attention_over_many_keys_and_large_heads(backend, rows, size, window):
+    span = Span(
+        [0] * rows, 700 - rows, [699], random.Random(0).sample(pages(800), 790), grid=Grid(1)
     )
-    weights, chosen = backend.route(x, router, bias, shape)
-    torch.testing.assert_close((weights, chosen.long()), tuple(TORCH.route(x, router, bias, shape)))
+    qkv, cache = randn(backend, rows, 4, size), randn(backend, 2, FIRST_PAGE + 800, size)
+    expected = attend_plainly(span, qkv, cache, window)
+    inputs = given(backend, qkv), batch_of([span], device=backend.device), given(backend, cache)
+    for _ in range(2):  # the second finds the counts of the first's splits cleared
+        assert_close(backend, backend.attention(*inputs, window), expected)
 
-    stacks = [quantize(torch.randn(8 * 64, inputs) / 8, format_, CPU) for inputs in (64, 32)]
-    gate_up, down = (TORCH.linears(stack, 8) for stack in stacks)
-    every = torch.stack([down[n](TORCH.swiglu(x, gate_up[n])) for n in range(8)], 1)
-    expected = 1 + (every[torch.arange(19)[:, None], chosen] * weights[..., None]).sum(1)
-    packed = (backend.linears(stack, 8) for stack in stacks)
-    assert error(backend.experts(x, *packed, weights, chosen, torch.ones(19, 64)), expected) < 1e-3
+
+@pytest.mark.parametrize("format_", ["none", "int8", "fp8", "int4"])
+@pytest.mark.parametrize(("rows", "sigmoid"), [(1, False), (3, True), (70, False), (19, True)])
+def test_routing_and_experts(backend, format_, rows, sigmoid):
+    if backend.name == "triton" and format_ == "int8":
+        rows = min(rows, 5)  # the interpreter rounds one row at a time
+    shape = Experts(frozenset(), 6, 3, 32)
+    shape = replace(shape, sigmoid=True, scale=2.5, groups=3, active_groups=2) if sigmoid else shape
+    x, router = randn(backend, rows, 64), torch.randn(6, 64) / 8
+    bias = torch.randn(6) if sigmoid else None
+    weights, chosen = route(x, shape, router, bias)
+    stacks = [randn(backend, 6 * 64, inputs, scale=1 / 8) for inputs in (64, 32)]
+    gate_up, down = (TORCH.stack(quantize(stack, format_, CPU), 6) for stack in stacks)
+    every = torch.stack([down[n](TORCH.swiglu(x, gate_up[n])) for n in range(6)], 1)
+    expected = 1 + (every[torch.arange(rows)[:, None], chosen] * weights[..., None]).sum(1)
+
+    routing = Routing(shape, *(t if t is None else t.to(backend.device) for t in (router, bias)))
+    packed = [backend.stack(quantize(stack, format_, backend.device), 6) for stack in stacks]
+    x, residual = given(backend, x), given(backend, torch.ones(rows, 64))
+    ours = backend.experts(x, routing, *packed, residual.clone())
+    # In 16 bits, int8's second rounding can fall another way.
+    assert error(ours.float().cpu(), expected) < (1e-3 if backend.dtype == torch.float32 else 0.02)
+    x[0, 0] = torch.nan  # which spoils its own row alone
+    spoiled = backend.experts(x, routing, *packed, residual)
+    assert spoiled[0].isnan().all() and torch.allclose(spoiled[1:], ours[1:], atol=1e-5)
 
 
 @pytest.mark.parametrize(

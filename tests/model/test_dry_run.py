@@ -1,48 +1,83 @@
-"""The user's own set-up, LLaDA-8B on one CUDA card, on fake tensors."""
-
-import json
-import shutil
-import subprocess
-import sys
+"""The user's own set-up, LLaDA-8B on one CUDA card, and other real shapes, on fake tensors."""
 
 import pytest
 
-from tests.support.fixtures import ROOT
+from tests.support.interpreter import needs_triton
+from tests.support.tools import dry_runs, needs_gxx
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, for a device guard")
-
-
-def dry_run(**settings):
-    command = [sys.executable, "-m", "tests.support.dry_run", json.dumps(settings)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0 and "unusable" not in done.stderr, done.stderr
-    return json.loads(done.stdout)
+pytestmark = [needs_gxx, needs_triton]
+CARDS = {"none": (24, 4096), "int8": (12, 3000), "fp8": (12, 3000), "int4": (6.9, 1700)}
 
 
-@pytest.mark.parametrize(
-    ("gigabytes", "quantize", "least_cache"),
-    [(24, "none", 4096), (12, "int8", 3000), (6.9, "int4", 1800)],
-)
-def test_llada_8b_starts_and_serves_inside_the_card(gigabytes, quantize, least_cache):
-    run = dry_run(gigabytes=gigabytes, quantize=quantize, few_graphs=True)
+@pytest.fixture(scope="module")
+def runs():
+    """One process makes them all, because most of a run's time is its start."""
+    eight_b = {how: {"gigabytes": card[0], "quantize": how} for how, card in CARDS.items()}
+    small, experts = {"layers": 2}, {"model": "LLaDA2-mini", "layers": 3, "kernels": "triton"}
+    settings = eight_b | {
+        "torch": eight_b["int4"] | {"kernels": "torch"},
+        "Turing": small | {"quantize": "int4", "capability": [7, 5]},
+        "Turing, torch": small | {"quantize": "int4", "capability": [7, 5], "kernels": "torch"},
+        "experts": experts,
+        "experts in int8": experts | {"quantize": "int8"},
+        "too large": {"gigabytes": 12},
+        "too large in int4": {"gigabytes": 6, "quantize": "int4"},
+        "too much cache": {"gigabytes": 24, "cache_tokens": 20_000},
+    }
+    return dict(zip(settings, dry_runs(*settings.values()), strict=True))
+
+
+@pytest.mark.parametrize("name", [*CARDS, "torch"])
+def test_llada_8b_starts_and_serves_inside_the_card(runs, name):
+    run, (gigabytes, least_cache) = runs[name], CARDS.get(name, CARDS["int4"])
     assert (run["dtype"], run["served"], run["graphs"]) == ("bfloat16", 9, 2)
     assert run["cache_tokens"] >= least_cache
     assert run["streams"] == 2  # the default one, and one for all captures
-    assert (run["step"]["replays"], run["step"]["syncs"]) == (1, ["tolist"])
     # The plan is true: it counts the weights and the graphs, and its reserve is left over.
     assert abs(run["unaccounted_bytes"]) < 0.005 * run["weight_bytes"]
     assert 0 < run["graph_bytes"][0] <= run["graph_bytes"][1]
     assert run["most_bytes"] < gigabytes * 1e9 - 300e6
 
 
+@pytest.mark.parametrize("name", [*CARDS, "torch", "Turing", "experts", "experts in int8"])
+def test_a_tick_has_one_upload_and_one_copy_back_and_compiles_nothing(runs, name):
+    for tick, replays in ((runs[name]["first_step"], 0), (runs[name]["step"], 1)):
+        assert (tick["pinned_uploads"], tick["syncs"], tick["replays"]) == (
+            [True],
+            ["tolist"],
+            replays,
+        )
+    assert runs[name]["compiled_while_serving"] == 0
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_a_dense_step_is_few_launches_and_little_more_than_one_read(runs, name):
+    run, step = runs[name], runs[name]["step"]
+    assert run["kernels"].startswith("triton") and step["launched_by_the_host"] == 0
+    assert sum(step["launches"].values()) <= 12 * run["layers"]
+    assert 1 <= step["bytes"] / run["least_step_bytes"] <= 1.1
+
+
+@pytest.mark.parametrize("name", ["experts", "experts in int8"])
+def test_experts_are_few_launches_inside_the_graph(runs, name):
+    run, step = runs[name], runs[name]["step"]
+    assert step["launches"]["_grouped_product"] == 4 and step["launched_by_the_host"] == 0
+    assert sum(step["launches"].values()) <= 16 * run["layers"]
+
+
+def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):
+    fast, slow = runs["Turing"], runs["Turing, torch"]
+    assert (fast["dtype"], fast["kernels"], fast["served"]) == ("float16", "triton int4", 9)
+    assert slow["served"] == 9 and "several times slower" in slow["kernel_choices"][0]["reason"]
+
+
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("name", "words"),
     [
-        ({"gigabytes": 12}, "--device cuda:0 --quantize int8"),
-        ({"gigabytes": 6, "quantize": "int4"}, "needs 6.4 GB in int4"),
-        ({"gigabytes": 24, "cache_tokens": 20_000}, "with --cache-tokens 20000"),
+        ("too large", "--device cuda:0 --quantize int8"),
+        ("too large in int4", "needs 6.4 GB in int4"),
+        ("too much cache", "with --cache-tokens 20000"),
     ],
 )
-def test_what_cannot_fit_is_refused_before_the_download(settings, words):
-    run = dry_run(**settings)
-    assert words in run["refusal"] and not run["downloaded"]
+def test_what_cannot_fit_is_refused_before_the_download(runs, name, words):
+    assert words in runs[name]["refusal"] and not runs[name]["downloaded"]

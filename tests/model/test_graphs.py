@@ -27,19 +27,15 @@ def step(keys, rows=32, **more):
 
 
 def test_spans_go_to_the_smallest_buckets_that_hold_them(graphed):
-    def buckets(*spans):
-        return [(g and g.padding, indices) for g, indices in graphed.graphs.group(spans)]
+    def bucket(*spans):
+        graph = graphed.graphs.find(spans)
+        return graph and graph.padding
 
-    assert buckets(step(128)) == [(Padding(1, 32, 128), [0])]
-    assert buckets(step(129), step(40), step(50, rows=8)) == [(Padding(4, 32, 256), [0, 1, 2])]
-    assert buckets(*[step(4096)] * 5) == [
-        (Padding(4, 32, 4096), [0, 1, 2, 3]),
-        (Padding(1, 32, 4096), [4]),
-    ]
-    assert buckets(step(64, rows=64), step(64), step(64, rows=33)) == [
-        (Padding(1, 32, 128), [1]),
-        (None, [0, 2]),
-    ]
+    assert bucket(step(128)) == Padding(1, 32, 128)
+    assert bucket(step(129), step(40), step(50, rows=8)) == Padding(4, 32, 256)
+    assert bucket(*[step(4096)] * 4) == Padding(4, 32, 4096)
+    # What no one graph holds runs in one eager pass, which reads the weights once.
+    assert bucket(*[step(4096)] * 5) is bucket(step(64), step(64, rows=33)) is None
 
 
 @pytest.mark.parametrize("depth", [1, 4])
@@ -62,9 +58,9 @@ def test_a_mixed_batch_equals_the_eager_pass(graphed):
 def test_graphs_that_are_stale_or_cannot_be_captured_fall_back_with_a_warning(caplog):
     def broken(forward):
         output = forward()
-        if len(output) > 64:
+        if len(output.hidden) > 64:
             raise RuntimeError("operation not permitted when stream is capturing")
-        return forward if len(output) == 32 else lambda: output
+        return forward if len(output.hidden) == 32 else lambda: output
 
     runner = load_runner(RANDOM_LLADA, capture=broken)
     assert {bucket.spans for bucket in runner.graphs.by_shape} == {1}

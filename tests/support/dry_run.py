@@ -1,109 +1,131 @@
-"""The worker on a fake GPU at LLaDA-8B's shape: start-up, the memory plan, graphs and requests.
+"""The worker on a fake GPU at a real model's shape: start-up, the memory plan, graphs and requests.
 
-    python -m tests.support.dry_run '{"gigabytes": 6.9, "quantize": "int4"}'
+    python -m tests.support.dry_run '{"gigabytes": 6.9, "quantize": "int4"}' ...
 
-It prints what happened as JSON. The keys are those of `dry_run`.
+For each argument, whose keys are those of `dry_run`, it prints what happened as a line of JSON.
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+os.environ.pop("TRITON_INTERPRET", None)
+
 import torch
 
+from engine.messages import Heartbeat
 from engine.params.options import EngineOptions
 from engine.worker.source import Source
 from engine.worker.speculation.controller import FixedController
 from engine.worker.startup import Startup
-from model.backends import tuning
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.runtime import graphs, loader
+from model.runtime import graphs
 from tests.support.fake_cuda import fake_cuda
-from tests.support.fixtures import DEMO, EIGHT_B, edit_config
+from tests.support.fixtures import SHAPES, edit_config
 from tests.support.worker import Loop, job
 
 
-def dry_run(folder, gigabytes, capability=(8, 9), few_graphs=False, **options):
-    """With `few_graphs`, only the smallest and the largest are captured, which saves minutes."""
-    tensors, downloads = Checkpoint(folder).architecture.tensors(), []
-    Checkpoint.download = lambda *_: downloads.append(True)
-    Checkpoint.verify = lambda _: tensors
-    loader._read = lambda shape, _: torch.empty(shape, dtype=torch.bfloat16)
-    Source.usable_ids = lambda _, size: frozenset(range(size - 115))  # as LLaDA's tokenizer has
-    if few_graphs:
-        graphs.graph_shapes = _ends_of(graphs.graph_shapes)
-
-    with fake_cuda(int(gigabytes * 1e9), tuple(capability)) as audit:
+def dry_run(
+    gigabytes=80, model="LLaDA-8B", layers=None, capability=(8, 9), few_graphs=False, **options
+):
+    """With `few_graphs`, only a step's and the largest are captured, which saves minutes."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), model)
+        source, depth, sizes = SHAPES[model]
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        edit_config(folder, **sizes | {depth: layers or sizes[depth], "dtype": "bfloat16"})
+        tensors, download = Checkpoint(folder).architecture.tensors(), mock.Mock()
+        audit = stack.enter_context(fake_cuda(int(gigabytes * 1e9), tuple(capability)))
         clock = SimpleNamespace(perf_counter=lambda: audit.seconds)
+        for patch in (
+            mock.patch.multiple(Checkpoint, download=download, verify=lambda _: tensors),
+            mock.patch(
+                "model.runtime.loader._read",
+                lambda size, _: torch.empty(size, dtype=torch.bfloat16),
+            ),
+            mock.patch("model.backends.tuning.time", clock),
+            mock.patch("model.runtime.trials.time", clock),
+            mock.patch.object(Source, "usable_ids", lambda _, size: frozenset(range(size - 115))),
+            mock.patch.object(graphs, "graph_shapes", _thinned(graphs.graph_shapes, few_graphs)),
+        ):
+            stack.enter_context(patch)
         try:
-            with mock.patch.object(tuning, "time", clock):
-                options = EngineOptions(model=folder, device="cuda", **options)
-                startup = Startup(options, None, lambda _: None, lambda: None)
-                model = startup.load({0: 1})
+            options = EngineOptions(model=folder, device="cuda", **options)
+            startup = Startup(options, None, lambda _: None, Heartbeat())
+            loaded = startup.load({0: 1})
         except LoadError as error:
-            return {"refusal": str(error), "downloaded": bool(downloads)}
-        info = model.info
-
-        def start(*jobs):
-            limits = info.cache_tokens, 64, model.token_budget
-            return Loop(model.runner, jobs, *limits, FixedController(0), make_lane=model.make_lane)
-
-        loop = start(job(range(384), 128, 32))
-        first_step, step = (_measure(audit, loop.scheduler.step) for _ in range(2))
-        # The longest request that is admitted, sampled, and then as many as share a pass.
-        longest = min(info.cache_tokens, info.context)
-        sampled = {"max_nfe": 2, "temperature": 1.0, "top_p": 0.9}
-        served = len(start(job(range(longest - 128), 128, 32, **sampled)).run().finished)
-        crowd = (job(range(96), 32, 32, key=key, **sampled) for key in range(8))
-        served += len(start(*crowd).run().finished)
-        return {
-            **{name: getattr(info, name) for name in ("dtype", "kernels", "cache_tokens")},
-            "weight_bytes": info.weight_bytes,
-            "planned_bytes": startup.source.plan.needed_bytes,
-            "most_bytes": audit.most_reserved,
-            "unaccounted_bytes": audit.allocated
-            - audit.in_graphs
-            - info.weight_bytes
-            - info.cache_bytes,
-            "graph_bytes": [audit.graph_pool, startup.source.plan.graph_bytes],
-            "graphs": len(model.runner.graphs.by_shape),
-            "streams": audit.streams,
-            "served": served,
-            "first_step": first_step,
-            "step": step,
-        }
+            return {"refusal": str(error), "downloaded": download.called}
+        return _serve(audit, loaded, startup.source.plan)
 
 
-def _ends_of(graph_shapes):
+def _serve(audit, loaded, plan):
+    info, warm = loaded.info, len(audit.variants)
+
+    def start(*jobs):
+        limits = info.cache_tokens, 64, loaded.token_budget
+        return Loop(loaded.runner, jobs, *limits, FixedController(0), make_lane=loaded.make_lane)
+
+    loop, audit.keys = start(job(range(384), 128, 32)), 512
+    first_step, step = (_measure(audit, loop.scheduler.step) for _ in range(2))
+    # The longest request that is admitted, sampled, and then several that share their passes.
+    longest = min(info.cache_tokens, info.context, 4096)
+    sampled = {"max_nfe": 2, "temperature": 1.0, "top_p": 0.9}
+    served = len(start(job(range(longest - 128), 128, 32, **sampled)).run().finished)
+    crowd = (job(range(1 + 13 * key), 32, 32, key=key, **sampled) for key in range(8))
+    served += len(start(*crowd).run().finished)
+    held = info.weight_bytes + info.cache_bytes
+    return {
+        **{
+            name: getattr(info, name)
+            for name in ("dtype", "kernels", "kernel_choices", "cache_tokens", "weight_bytes")
+        },
+        "layers": plan.architecture.layers,
+        "planned_bytes": plan.needed_bytes,
+        "most_bytes": audit.most_reserved,
+        "unaccounted_bytes": audit.allocated - audit.in_graphs - held,
+        "graph_bytes": [audit.graph_pool, plan.graph_bytes],
+        "graphs": len(loaded.runner.graphs.by_shape),
+        "streams": audit.streams,
+        "served": served,
+        "first_step": first_step,
+        "step": step,
+        "least_step_bytes": info.step_bytes + 512 * plan.token_bytes,
+        "compiled_while_serving": len(audit.variants) - warm,
+        "variants": audit.variants,
+    }
+
+
+def _thinned(graph_shapes, is_thinned):
     def ends(*arguments):
         shapes = graph_shapes(*arguments)
-        for_a_step = next(shape for shape in shapes if shape.keys >= 512)
+        for_a_step = next(shape for shape in shapes if not 0 < shape.keys < 512)
         return sorted({for_a_step, max(shapes, key=lambda s: (s.spans * s.keys, s.spans))})
 
-    return ends
+    return ends if is_thinned else graph_shapes
 
 
 def _measure(audit, work):
-    audit.launches, audit.syncs, audit.uploads, audit.replays = [], [], 0, 0
+    audit.launches, audit.syncs, audit.uploads, audit.replays = [], [], [], 0
+    audit.replayed = 0
     work()
     return {
         "launches": Counter(launch.name for launch in audit.launches),
         "bytes": sum(launch.bytes for launch in audit.launches),
         "syncs": list(audit.syncs),
-        "uploads": audit.uploads,
+        "pinned_uploads": list(audit.uploads),
         "replays": audit.replays,
+        "launched_by_the_host": len(audit.launches) - audit.replayed,
     }
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, "LLaDA-8B")
-        shutil.copytree(DEMO, copy, ignore=shutil.ignore_patterns("*.safetensors"))
-        edit_config(copy, **EIGHT_B, torch_dtype="bfloat16", dtype="bfloat16")
-        print(json.dumps(dry_run(copy, **json.loads(sys.argv[1]))))
+    for settings in sys.argv[1:]:
+        print(json.dumps(dry_run(**json.loads(settings))), flush=True)

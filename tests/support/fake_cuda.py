@@ -6,11 +6,14 @@ fragmentation. Use it in a process of its own.
 """
 
 import ctypes
+import functools
 import subprocess
 import tempfile
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -18,6 +21,9 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from model.quant.weights import hadamard
+from model.runtime import graphs
 
 # A CPU build of torch has no device guard for CUDA, and fails at the first slice without one.
 GUARD = """#include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -37,6 +43,7 @@ class Launch(NamedTuple):
     bytes: int
 
 
+@functools.cache
 def register_guard():
     if torch.backends.cuda.is_built():
         return
@@ -88,7 +95,10 @@ class Audit(TorchDispatchMode):
         self.allocated = self.most_allocated = self.most_reserved = 0
         # Graphs allocate from a pool of their own, which keeps all that it has ever needed.
         self.in_graphs = self.graph_pool = 0
-        self.launches, self.syncs, self.uploads, self.replays = [], [], 0, 0
+        self.launches, self.syncs, self.uploads, self.replays = [], [], [], 0
+        self.replayed = 0  # of the launches
+        self.variants = {}  # of Triton's kernels: a call that would compile each
+        self.keys = 0  # that the next passes attend to, which no fake tensor can say
         self._storages = set()
 
     @property
@@ -127,7 +137,8 @@ class Audit(TorchDispatchMode):
         if not is_on_gpu and not any(tensor.is_cuda for tensor in outputs):
             return result
         if name in ("_to_copy", "copy_") and not all(t.is_cuda for t in inputs + outputs):
-            self.uploads += outputs[0].is_cuda
+            if outputs[0].is_cuda:
+                self.uploads.append(getattr(inputs[-1], "is_fake_pinned", False))
             if self.is_capturing or not (kwargs.get("non_blocking") or args[2:3] == (True,)):
                 self.sync("a copy across devices")
         elif name not in NO_KERNEL:
@@ -136,6 +147,38 @@ class Audit(TorchDispatchMode):
             if tensor.is_cuda:
                 self._allocate(tensor.untyped_storage())
         return result
+
+    def launch_triton(self, kernel, *arguments, grid, warmup, **options):
+        assert (
+            len(arguments) == len(kernel.params) and min(grid) > 0 and max([*grid[1:], 1]) < 2**16
+        )
+        named, key, call = dict(zip(kernel.arg_names, arguments, strict=True)), [], []
+        for parameter, value in zip(kernel.params, arguments, strict=True):
+            kind = value
+            if isinstance(value, torch.Tensor):
+                assert value.is_cuda and value.is_contiguous(), parameter.name
+                is_aligned = value.storage_offset() * value.element_size() % 16 == 0
+                value = {"dtype": str(value.dtype).removeprefix("torch."), "aligned": is_aligned}
+                kind = value["dtype"], is_aligned or parameter.do_not_specialize_on_alignment
+            elif type(value) is int and not parameter.is_constexpr:
+                kind = value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)
+            elif type(value) is float:
+                kind = float
+            key.append(kind)
+            call.append(value)
+        name = kernel.fn.__module__, kernel.fn.__name__
+        self.variants.setdefault(repr((name, key, options)), [*name, call, options])
+        self.launches.append(Launch(name[1], self._triton_bytes(name[1], named)))
+
+    def _triton_bytes(self, name, named):
+        """Each tensor counts once, and twice if it is both read and written."""
+        sizes = {key: t.nbytes for key, t in named.items() if isinstance(t, torch.Tensor)}
+        if "cache" in named:
+            pages = self.keys if name == "_attention" else len(named["qkv"])
+            sizes["cache"] = sizes["cache"] // named["pages"] * pages
+            sizes |= {"tables": 8 * pages, "cos_sin": 4 * pages * named["SIZE"]}
+        twice = ["parts", "residual", *["qkv"] * (name == "_rope"), *["y"] * named.get("adds", 0)]
+        return sum(sizes.values()) + sum(sizes.get(key, 0) for key in twice)
 
     def _allocate(self, storage):
         if (key := storage._cdata) in self._storages:
@@ -170,6 +213,7 @@ def _cuda_functions(audit, capability):
         def replay(self):
             audit.launches += self.launches
             audit.replays += 1
+            audit.replayed += len(self.launches)
 
     @contextmanager
     def capture(graph, pool, stream):
@@ -187,7 +231,7 @@ def _cuda_functions(audit, capability):
         "stream": lambda _: nullcontext(),
         "current_stream": lambda: Stream.__new__(Stream),
         "set_device": lambda _: None,
-        "get_device_capability": lambda _=None: capability,
+        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=128),
         "is_bf16_supported": lambda **_: capability >= (8, 0),
         "mem_get_info": lambda _: (audit.capacity - audit.reserved, audit.capacity),
         "memory_allocated": lambda _: audit.allocated,
@@ -199,6 +243,8 @@ def _cuda_functions(audit, capability):
 @contextmanager
 def fake_cuda(free_bytes, capability=(8, 9)):
     register_guard()
+    graphs._capture_stream_and_memory.cache_clear()
+    hadamard.cache_clear()
     audit, generator = Audit(free_bytes), torch.Generator
     mode = FakeTensorMode(allow_non_fake_inputs=True)  # first: it needs the real Generator
 
@@ -207,7 +253,26 @@ def fake_cuda(free_bytes, capability=(8, 9)):
             audit.sync("tolist")
         return np.zeros(tensor.shape).tolist()
 
+    def unique_consecutive(chosen, return_counts):
+        """Routing depends on values, so say that all rows chose one expert."""
+        audit.sync("unique_consecutive")
+        return np.zeros(1, int), np.array([len(chosen)])
+
+    def pin_memory(tensor):
+        pinned = tensor.clone()
+        pinned.is_fake_pinned = True
+        return pinned
+
+    def launch(kernel, *arguments, **options):
+        audit.launch_triton(kernel, *arguments, **options)
+
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", pin_memory))
+        stack.enter_context(
+            mock.patch.object(torch.Tensor, "unique_consecutive", unique_consecutive)
+        )
+        if find_spec("triton"):
+            stack.enter_context(mock.patch("triton.runtime.jit.JITFunction.run", launch))
         stack.enter_context(mock.patch.multiple(torch.cuda, **_cuda_functions(audit, capability)))
         stack.enter_context(mock.patch("torch.backends.cuda.is_built", lambda: True))
         stack.enter_context(mock.patch("torch.Generator", lambda device="cpu": generator()))

@@ -40,3 +40,20 @@ def variant(tmp_path, source, name="model", **changes):
     folder = shutil.copytree(FIXTURES / source, tmp_path / name)
     edit_config(folder, **changes)
     return folder
+
+
+# For each model, a checkpoint in its layout, the key for its depth, and its config's sizes.
+SHAPES = {
+    "LLaDA-8B": (DEMO, "n_layers", EIGHT_B),
+    "Dream-7B": (FIXTURES / "random-dream", "num_hidden_layers", {
+        "num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944, "head_dim": 128,
+        "num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064,
+    }),
+    "LLaDA2-mini": (FIXTURES / "random-llada2", "num_hidden_layers", {
+        "num_hidden_layers": 20, "hidden_size": 2048, "intermediate_size": 5120, "head_dim": 128,
+        "num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 157184,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "n_group": 8,
+        "topk_group": 4, "num_shared_experts": 1, "first_k_dense_replace": 1,
+        "partial_rotary_factor": 0.5, "max_position_embeddings": 16384,
+    }),
+}  # fmt: skip

@@ -9,7 +9,7 @@ from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.networks.dflash import DFlash
 from model.runtime.graphs import LIMITS
-from model.runtime.kernels import choose_backend
+from model.runtime.kernels import Guard, choose_kernels
 from model.runtime.loader import load_weights
 from model.runtime.plan import Plan, make_plan
 from model.runtime.runner import DecoderRunner
@@ -33,7 +33,7 @@ def load_runner(
     checkpoint = Checkpoint(folder)
     shape, device = checkpoint.architecture, torch.device(device)
     plan = make_plan("test", Plan(shape, checkpoint.is_bfloat16, device, **options), dtype)
-    backend = choose_backend(plan)
+    backend = choose_kernels(plan, Guard()).backend
     parts = shape, load_weights(checkpoint, plan, backend), backend
     network = DFlash(*parts, target.network) if target else Decoder(*parts)
     runner = DecoderRunner(network, KVCache(shape, cache_tokens, plan.dtype, device, taps), banned)
@@ -59,7 +59,14 @@ def sample(logits, banned=(), step=0, **sampling):
 def static_output(forward):
     """As a graph does: every replay overwrites the one output."""
     output = forward()
-    return lambda: output.copy_(forward())
+
+    def replay():
+        for kept, fresh in zip(output, forward(), strict=True):
+            if kept is not None:
+                kept.copy_(fresh)
+        return output
+
+    return replay
 
 
 def error(ours, truth):

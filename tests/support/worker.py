@@ -1,6 +1,6 @@
 """The worker's scheduler without a process, and jobs for it."""
 
-from engine.messages import Failed, Job, Scored, Tick
+from engine.messages import Failed, Heartbeat, Job, Scored, Tick
 from engine.params.fields import DECODING_FIELDS, Decoding
 from engine.params.options import EngineOptions
 from engine.worker.lanes import LaneFactory
@@ -138,4 +138,4 @@ def start_up(model, draft):
     from engine.worker.startup import Startup
 
     options = EngineOptions(model=model, draft=draft, device="cpu", cache_tokens=4096)
-    return Startup(options, None, lambda _: None, lambda: None).load({7: 1})
+    return Startup(options, None, lambda _: None, Heartbeat()).load({7: 1})

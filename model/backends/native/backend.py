@@ -33,8 +33,11 @@ class NativeBackend(TorchBackend):
     def candidates(self, format_: str) -> list[Product]:
         name = "native" if format_ == "none" else f"native {format_}"
         kind = NativeInt8Linear if format_ == "int8" else NativeLinear
-        own = [Product(name, partial(kind, self.library))] * (format_ != "int8" or self.has_int8)
-        return [*own, *super().candidates(format_)]
+        has_own = format_ in ("none", "int4") or (format_ == "int8" and self.has_int8)
+        return [
+            *[Product(name, partial(kind, self.library))] * has_own,
+            *super().candidates(format_),
+        ]
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         if not self.has_int8:

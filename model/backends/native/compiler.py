@@ -12,6 +12,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from model.backends.cache import cache_folder
+
 log = logging.getLogger("unmask.model")
 
 _SOURCE = Path(__file__).with_name("native.c")
@@ -54,7 +56,7 @@ def _load(command: list[str]) -> ctypes.CDLL:
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = [file.read_text() for file in sorted(_SOURCE.parent.glob("*.c"))]
     recipe = repr((command, sorted(macros.splitlines()), sources))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "unmask"
+    home = cache_folder()
     cached = home / f"native-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
         return ctypes.CDLL(str(cached))

@@ -24,8 +24,8 @@ class _Group(NamedTuple):
 def attention(qkv: Tensor, batch: Batch, cache: Tensor, window: int) -> Tensor:
     kv_heads, size = len(cache) // 2, qkv.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
-    # In a graph, heads that share K/V become more rows, because the masked kernel has no GQA.
-    fold = heads // kv_heads if batch.padding else 1
+    # Heads that share K/V become more rows, because CUDA's masked kernel has no GQA.
+    fold = heads // kv_heads if batch.padding or qkv.is_cuda else 1
     if (groups := batch.memo.get(("groups", window, fold))) is None:
         groups = batch.memo["groups", window, fold] = _groups(batch, window, fold, qkv.dtype)
 

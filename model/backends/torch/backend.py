@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.backends.base import Backend, Linear, Product, Sampler, Table
+from model.backends.base import Backend, BatchSampler, Linear, Product, Routing, Sampler, Table
 from model.backends.torch import products
 from model.backends.torch.attention import attention
 from model.backends.torch.sampler import TorchSampler
@@ -20,13 +21,15 @@ from model.quant.weights import Weight, format_of, quantize_rows
 
 class TorchBackend(Backend):
     name = "torch"
+    reads_pages_in_place = can_capture_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.products = {
             "none": Product("torch", partial(products.DenseLinear, dtype=dtype)),
             "int8": Product("torch int8", products.Int8Linear),
-            "int4": Product("torch int4", products.Int4Linear),
+            "fp8": Product("torch fp8", products.WideningLinear),
+            "int4": Product("torch int4", products.WideningLinear),
         }
         self.plain_products = dict(self.products)
 
@@ -40,7 +43,7 @@ class TorchBackend(Backend):
             else [Product("cuBLAS int8", products.CublasInt8Linear)],
             "int4": [Product("tinygemm int4", partial(products.pack_for_tinygemm, dtype=dtype))],
         }
-        return [*faster[format_], self.plain_products[format_]]
+        return [*faster.get(format_, ()), self.plain_products[format_]]
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         return quantize_rows(x, levels)
@@ -51,7 +54,7 @@ class TorchBackend(Backend):
     def table(self, weight: Tensor) -> Table:
         return products.DenseLinear(weight, self.dtype)
 
-    def linears(self, weight: Weight, count: int) -> Sequence[Linear]:
+    def stack(self, weight: Weight, count: int) -> Any:
         outputs = weight.shape[0] // count
         return [self.linear(weight[n * outputs : (n + 1) * outputs]) for n in range(count)]
 
@@ -92,34 +95,11 @@ class TorchBackend(Backend):
     ) -> Tensor:
         return attention(qkv, batch, cache, window)
 
-    def route(
-        self, x: Tensor, router: Tensor, bias: Tensor | None, experts: Experts
-    ) -> tuple[Tensor, Tensor]:
-        logits = F.linear(x.float(), router)
-        if bias is None:
-            return logits.softmax(-1).topk(experts.active)
-        scores = logits.sigmoid()
-        # The bias and the groups decide which experts are chosen, but not their weights.
-        groups = (scores + bias).unflatten(1, (experts.groups, -1))
-        group_scores = groups.topk(2).values.sum(-1)
-        losers = group_scores.topk(experts.groups - experts.active_groups, largest=False).indices
-        groups.scatter_(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
-        chosen = groups.flatten(1).topk(experts.active).indices
-        weights = scores.gather(1, chosen)
-        if experts.active > 1:
-            weights /= weights.sum(-1, keepdim=True) + 1e-20
-        return weights * experts.scale, chosen
-
     def experts(
-        self,
-        x: Tensor,
-        gate_up: Sequence[Linear],
-        down: Sequence[Linear],
-        weights: Tensor,
-        chosen: Tensor,
-        residual: Tensor,
+        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
     ) -> Tensor:
         """Each expert runs once, on just the rows that chose it."""
+        weights, chosen = route(x, *routing)
         by_expert, order = chosen.flatten().sort(stable=True)
         numbers, counts = (t.tolist() for t in by_expert.unique_consecutive(return_counts=True))
         inputs = zip(
@@ -132,6 +112,29 @@ class TorchBackend(Backend):
 
     def sampler(self, banned: Sequence[int]) -> Sampler:
         return TorchSampler(banned, self.device)
+
+    def batch_sampler(self, banned: Sequence[int], vocab_size: int) -> BatchSampler | None:
+        return None
+
+
+def route(
+    x: Tensor, experts: Experts, router: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Give the weights and the numbers of each row's experts, both [rows, active]."""
+    logits = F.linear(x.float(), router)
+    if bias is None:
+        return logits.softmax(-1).topk(experts.active)
+    scores = logits.sigmoid()
+    # The bias and the groups decide which experts are chosen, but not their weights.
+    groups = (scores + bias).unflatten(1, (experts.groups, -1))
+    group_scores = groups.topk(2).values.sum(-1)
+    losers = group_scores.topk(experts.groups - experts.active_groups, largest=False).indices
+    groups.scatter_(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+    chosen = groups.flatten(1).topk(experts.active).indices
+    weights = scores.gather(1, chosen)
+    if experts.active > 1:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    return weights * experts.scale, chosen
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -16,7 +16,7 @@ from model.quant.weights import (
     QuantizeRows,
     quantize_rows,
     unpack_int4,
-    widen_int4,
+    widen,
 )
 
 STEP_ROWS = 32  # the usual block length, which packing and timing are tuned for
@@ -98,12 +98,14 @@ class OneDnnInt8Linear(Int8Linear):
         )  # fmt: skip
 
 
-class Int4Linear(TorchLinear):
+class WideningLinear(TorchLinear):
+    """This is the plain product for int4 and fp8, which widens a few rows at a time."""
+
     def __init__(self, weight: QuantizedWeight) -> None:
         self.weight = weight
 
     def multiply(self, x: Tensor) -> Tensor:
-        products = [F.linear(x, widen_int4(piece, x.dtype)) for piece in _pieces(self.weight)]
+        products = [F.linear(x, widen(piece, x.dtype)) for piece in _pieces(self.weight)]
         return torch.cat(products, 1)
 
 
@@ -130,4 +132,4 @@ class TinyGemmLinear(TorchLinear):
 
 def pack_for_tinygemm(weight: QuantizedWeight, dtype: torch.dtype) -> TorchLinear:
     is_refused = weight.shape[0] % 16
-    return Int4Linear(weight) if is_refused else TinyGemmLinear(weight, dtype)
+    return WideningLinear(weight) if is_refused else TinyGemmLinear(weight, dtype)

@@ -1,0 +1,41 @@
+"""`unmask bench` runs this in a process of its own, to name a device and time its memory."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from importlib import metadata
+
+import torch
+
+
+def describe(device: torch.device) -> str:
+    words = [f"torch {torch.__version__}"]
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        words.insert(
+            0, f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB"
+        )
+        with suppress(OSError, subprocess.SubprocessError, IndexError):
+            query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+            words.append(
+                f"driver {subprocess.check_output(query, text=True, timeout=30).split()[0]}"
+            )
+        with suppress(metadata.PackageNotFoundError):
+            words.append(f"Triton {metadata.version('triton')}")
+    return ", ".join(words)
+
+
+def bytes_per_second(device: torch.device) -> float:
+    block, seconds = torch.ones(2**28, device=device), []  # 1 GiB, far more than any cache
+    for _ in range(10):
+        began = time.perf_counter()
+        [block.sum() for _ in range(1 if block.is_cpu else 8)][-1].item()
+        seconds.append((time.perf_counter() - began) / (1 if block.is_cpu else 8))
+    return block.nbytes / min(seconds)
+
+
+if __name__ == "__main__":
+    chosen = torch.device(json.load(sys.stdin)["device"])
+    print(json.dumps({"hardware": describe(chosen), "bytes_per_second": bytes_per_second(chosen)}))

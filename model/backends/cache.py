@@ -1,0 +1,8 @@
+"""Compiled kernels are kept between starts in the user's cache folder."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "unmask"

@@ -1,0 +1,88 @@
+"""The Triton back end overrides every operation, and can hand any one of them back to torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model.backends.base import Backend, BatchSampler, Linear, Product, Routing
+from model.backends.torch.backend import TorchBackend
+from model.backends.triton import products, rows
+from model.backends.triton.attention import attention
+from model.backends.triton.experts import experts
+from model.backends.triton.sampler import TritonSampler
+from model.backends.triton.splitting import Splitter
+from model.batch import Batch
+from model.quant.weights import Weight
+
+# The methods that make each operation, besides the products.
+_METHODS = {"experts": ("stack", "experts"), "sampler": ("batch_sampler",)}
+
+
+class TritonBackend(TorchBackend):
+    name = "triton"
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantize: str = "none", processors: int = 1
+    ) -> None:
+        """`quantize` is the layers' format, and `processors` the card's streaming ones."""
+        super().__init__(device, dtype)
+        self.splitter, self.norm_rounds = Splitter(device, processors), quantize == "int8"
+        self.can_capture_experts = self.reads_pages_in_place = True
+        self.products = {format_: self.candidates(format_)[0] for format_ in self.products}
+
+    def candidates(self, format_: str) -> list[Product]:
+        if format_ == "none":
+            return [Product("cuBLAS", partial(products.CublasLinear, dtype=self.dtype))]
+        pack = partial(products.TritonLinear, dtype=self.dtype, splitter=self.splitter)
+        return [Product(f"triton {format_}", pack)]
+
+    def hand_back(self, operation: str, reference: Backend) -> None:
+        """From now on, `reference` does that operation, or the products of that format."""
+        if operation in self.products:
+            self.products[operation] = reference.products[operation]
+            self.norm_rounds &= operation != "int8"
+            return
+        for method in _METHODS.get(operation, (operation,)):
+            setattr(self, method, getattr(reference, method))
+        self.can_capture_experts &= operation != "experts"
+        self.reads_pages_in_place &= operation != "attention"
+
+    def stack(self, weight: Weight, count: int) -> products.Packed:
+        return products.pack(weight, self.dtype)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return (rows.norm_and_round if self.norm_rounds else rows.norm)(x, weight, eps)
+
+    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+        if isinstance(gate_up, products.TritonLinear):
+            return gate_up.swiglu(x)
+        return rows.swiglu(gate_up(x))
+
+    def rope(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norms: Tensor | None,
+        eps: float,
+        batch: Batch,
+        cache: Tensor,
+    ) -> None:
+        rows.rope(qkv, cos_sin, norms, eps, batch, cache)
+
+    def attention(
+        self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
+    ) -> Tensor:
+        return attention(qkv, batch, cache, window, only_wanted, self.splitter)
+
+    def experts(
+        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
+    ) -> Tensor:
+        return experts(x, routing, gate_up, down, residual)
+
+    def batch_sampler(self, banned: Sequence[int], vocab_size: int) -> BatchSampler | None:
+        return TritonSampler(banned, vocab_size, self.device)

@@ -1,0 +1,194 @@
+"""Triton's kernels as a server runs them: the goldens, and what happens when one is bad."""
+
+import json
+import logging
+import signal
+from contextlib import ExitStack
+from itertools import count
+
+import pytest
+import torch
+
+from model.checkpoint.files import Checkpoint
+from model.errors import LoadError
+from model.runtime import trials
+from model.runtime.kernels import Guard, choose_kernels
+from model.runtime.plan import Plan
+from model.spans import Span
+from tests.support.fixtures import DEMO, END, END_OF_TURN, FIXTURES, GOLDENS, RANDOM_LLADA
+from tests.support.interpreter import DEVICE, needs_triton
+from tests.support.models import error, load_runner, static_output
+from tests.support.server import Server, wait_for
+from tests.support.worker import Loop, job
+
+pytestmark = needs_triton
+FLAGS = (
+    "--kernels",
+    "triton",
+    "--device",
+    DEVICE,
+    "--dtype",
+    "float32",
+    "--self-speculation",
+    "off",
+)
+CASES = [
+    *GOLDENS,
+    *(
+        case
+        for name in ("dream", "llada2")
+        for case in json.loads((FIXTURES / f"{name}.json").read_text())
+    ),
+]
+ALL = pytest.mark.sampled(one_in=10**6)
+
+
+def golden_cases():
+    """By default, only each random model's two cases of the fewest steps run."""
+    by_steps = sorted(CASES, key=lambda case: case["request"].get("steps", 99))
+    for model in sorted({case["model"] for case in CASES}):
+        for n, case in enumerate(case for case in by_steps if case["model"] == model):
+            yield pytest.param(case, id=f"{model}-{n}", marks=[ALL] * (n > 1 or "demo" in model))
+
+
+@pytest.fixture(scope="module")
+def server_for():
+    with ExitStack() as stack:
+        servers = {}
+
+        def start(model):
+            folder = DEMO if model == "demo-llada" else FIXTURES / model
+            if model not in servers:
+                servers[model] = stack.enter_context(Server("--model", folder, *FLAGS))
+            return servers[model]
+
+        yield start
+
+
+@pytest.mark.parametrize("case", list(golden_cases()))
+def test_a_request_gives_the_published_tokens(server_for, case):
+    server, canvas = server_for(case["model"]), case["canvas"]
+    health = server.health()
+    assert health["kernels"] == "triton with cuBLAS"
+    assert {choice["kernel"] for choice in health["kernel_choices"]} == {"triton", "cuBLAS"}
+    if not case["request"].get("ignore_eos"):
+        canvas = canvas[: next((n for n, t in enumerate(canvas) if t in (END, END_OF_TURN)), None)]
+    assert server.generate(**case["request"])["token_ids"] == canvas
+
+
+def test_a_schema_and_a_score_work_beside_its_sampler(server_for, noise):
+    server = server_for("random-llada")
+    constrained = {
+        "prompt": [9],
+        "regex": "[0-9]{3}",
+        "max_tokens": 4,
+        "block_length": 4,
+        "steps": 2,
+    }
+    assert server.generate(**constrained)["text"] == noise.generate(**constrained)["text"]
+    scoring = {"prompt": [9], "continuations": [[8, 7]]}
+    ours, theirs = (each.post(scoring, "/score").json()["scores"][0] for each in (server, noise))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    monkeypatch.setattr(trials.Trials, "compare", lambda *_: trials.Outcome(0.0, None))
+
+
+@pytest.mark.parametrize("name", ["random-llada2", "random-qwen3"])
+def test_a_graph_with_the_sampler_in_it_gives_the_eager_tokens(untried, name):
+    def load(**more):
+        return load_runner(
+            FIXTURES / name, device=DEVICE, kernels="triton", cache_tokens=64, **more
+        )
+
+    jobs = [
+        job([9, 8, 7][: n + 1], 4, steps=2, key=n, temperature=n, seed=5, length=8)
+        for n in range(2)
+    ]
+    graphed = load(capture=static_output, step_rows={8: 2}, lean=True)
+    assert [(shape.spans, shape.keys) for shape in graphed.graphs.by_shape] == [(1, 0), (2, 0)]
+    assert Loop(graphed, jobs, 64).run().canvases == Loop(load(), jobs, 64).run().canvases
+
+
+@pytest.mark.parametrize(
+    ("quantize", "dtype"), [("int8", "float16"), ("fp8", "float32"), ("int4", "bfloat16")]
+)
+def test_a_quantized_model_is_that_of_torch(untried, quantize, dtype):
+    spans, folder = [Span([20, 30, 40], 0, range(3))], FIXTURES / "random-qwen3"
+    ours = load_runner(folder, dtype, DEVICE, kernels="triton", quantize=quantize).logits(spans)
+    theirs = load_runner(folder, kernels="torch", quantize=quantize).logits(spans)
+    assert error(ours.float().cpu(), theirs) < (1e-4 if dtype == "float32" else 0.05)
+
+
+def choose(monkeypatch, kernels, quantize="none", only=("rope", "swiglu", "norm")):
+    operations = trials.Trials.operations
+    monkeypatch.setattr(
+        trials.Trials,
+        "operations",
+        lambda self: (each for each in operations(self) if each[0] in only),
+    )
+    monkeypatch.setattr(Plan, "is_triton", True)
+    shape = Checkpoint(RANDOM_LLADA).architecture
+    return choose_kernels(
+        Plan(shape, False, torch.device(DEVICE), quantize=quantize, kernels=kernels), Guard()
+    )
+
+
+@pytest.mark.parametrize("quantize", ["int8", "fp8", "int4"])
+def test_the_quantized_products_pass_their_trials(monkeypatch, quantize):
+    monkeypatch.setattr(trials, "LARGE_ROWS", 2)
+    monkeypatch.setattr(trials, "STEP_ROWS", 1)
+    assert choose(monkeypatch, "triton", quantize, only=[quantize]).name == f"triton {quantize}"
+
+
+def test_a_kernel_that_fails_differs_or_loses_is_not_used(monkeypatch, caplog):
+    from model.backends.triton import rows
+
+    caplog.set_level(logging.INFO)
+    norm, seconds = rows.norm, count(1)
+    monkeypatch.setattr(rows, "rope", lambda *_: 1 / 0)
+    monkeypatch.setattr(rows, "norm", lambda *arguments: norm(*arguments) * 1.01)
+    monkeypatch.setattr(trials.Trials, "_seconds", lambda *_: 1 + next(seconds) % 2)  # ours first
+    kernels = choose(monkeypatch, "auto")
+    assert kernels.name == "triton with cuBLAS, but torch for swiglu, rope, norm"
+    for choice, words in zip(
+        kernels.choices, ("0.50 times", "ZeroDivisionError", "by 1.0%"), strict=True
+    ):
+        assert words in choice.reason and words in caplog.text
+        assert getattr(kernels.backend, choice.operation).__self__.name != "triton"
+    with pytest.raises(LoadError, match=r"--kernels triton cannot run rope: it fails \(Zero"):
+        choose(monkeypatch, "triton")
+
+
+CRASHING = """
+import os, sys
+if "--multiprocessing-fork" in sys.orig_argv:
+    from triton.runtime.interpreter import GridExecutor
+    launch = GridExecutor.__call__
+    def crashing(self, *arguments, **options):
+        if os.path.exists(os.path.join(os.path.dirname(__file__), self.fn.__name__)):
+            os.abort()
+        launch(self, *arguments, **options)
+    GridExecutor.__call__ = crashing
+"""
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="plants its fault in the interpreter")
+def test_after_a_kernel_takes_the_worker_down_the_next_goes_without_it(tmp_path, noise):
+    (tmp_path / "sitecustomize.py").write_text(CRASHING)
+    (tmp_path / "_rope").touch()
+    body = {"prompt": [9], "max_tokens": 4, "block_length": 4, "steps": 2}
+    with Server("--model", RANDOM_LLADA, *FLAGS, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.health()["kernels"] == "triton with cuBLAS, but torch for rope"
+        assert (
+            f"{signal.strsignal(signal.SIGABRT)}) while it ran the kernels for rope" in server.log
+        )
+        assert server.generate(**body)["token_ids"] == noise.generate(**body)["token_ids"]
+
+        (tmp_path / "_attention").touch()  # while serving, no one kernel can be blamed
+        assert server.post(body).status_code == 503
+        wait_for(lambda: server.health()["status"] == "ok")
+        assert "taken the last worker down" in server.health()["kernel_choices"][0]["reason"]
+        assert server.generate(**body)["token_ids"] == noise.generate(**body)["token_ids"]

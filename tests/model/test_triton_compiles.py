@@ -1,0 +1,40 @@
+"""Every kernel that the real models would launch compiles for each card, and fits it."""
+
+import functools
+
+import pytest
+
+from tests.support.fixtures import SHAPES
+from tests.support.interpreter import needs_triton
+from tests.support.tools import compile_ahead, dry_runs, needs_gxx
+
+pytestmark = [needs_gxx, needs_triton]
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one block
+HOT = ("_product", "_grouped_product", "_attention")
+
+
+@functools.cache
+def variants(dtype):
+    common = {"layers": 2, "kernels": "triton", "dtype": dtype}
+    formats = ("none", "int8", "fp8", "int4")
+    runs = dry_runs(*(common | {"model": m, "quantize": how} for m in SHAPES for how in formats))
+    assert not any(run["compiled_while_serving"] for run in runs)
+    return list({key: call for run in runs for key, call in run["variants"].items()}.values())
+
+
+def check(capability, dtype):
+    kernels = compile_ahead(capability, variants(dtype))
+    assert {each["kernel"][0] for each in kernels} >= {*HOT, "_sample", "_rope", "_route"}
+    assert [each for each in kernels if each["shared"] > 1024 * SHARED_KIB[capability]] == []
+    return [each for each in kernels if each["kernel"][0] in HOT]
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.sampled(one_in=10**6))]
+)
+def test_the_hot_kernels_spill_nothing_and_stream_into_tensor_cores(capability, dtype):
+    hot = check(capability, dtype)
+    assert [
+        k for k in hot if k["spilled"] or not (k["tensor_cores"] and k["asynchronous_copies"])
+    ] == []

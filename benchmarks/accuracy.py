@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Client, Json, Server, machine
+from benchmarks.harness import Client, Server, machine
+from benchmarks.timing import Json
 from engine.text.tokenizer import Tokenizer
 from model.baseline import Baseline
 from model.checkpoint.files import BUNDLED

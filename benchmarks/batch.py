@@ -15,7 +15,8 @@ import time
 from collections import deque
 from pathlib import Path
 
-from benchmarks.harness import Json, machine, peak_bytes
+from benchmarks.harness import machine, peak_bytes
+from benchmarks.timing import Json
 from engine import LLMEngine, Reply, Request, SamplingParams
 
 ENGINE: Json = {"model": "demo", "device": "cpu", "dtype": "float32"}

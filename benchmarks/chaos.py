@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.harness import Client, Json, Server, post
+from benchmarks.harness import Client, Server, post
+from benchmarks.timing import Json
 from model.demo import tasks
 
 REQUESTS, CLIENTS, BLOWS = 2000, 32, 10

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, post, workload
+from benchmarks.harness import FLOAT32, Server, machine, post
+from benchmarks.timing import Json, interleaved, workload
 from model.demo import tasks
 
 

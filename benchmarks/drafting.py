@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 
 from benchmarks.checkpoints import SMOL, smol_llada
-from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, post
+from benchmarks.harness import FLOAT32, Server, machine, post
 from benchmarks.prompts import OPEN_ENDED, QUOTING
+from benchmarks.timing import Json, interleaved
 from model.demo import tasks
 from tests.support.server import RUN
 

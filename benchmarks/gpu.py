@@ -1,73 +1,61 @@
-"""On a CUDA card, with LLaDA-8B's shape: a block step against reading the weights once."""
+"""On a CUDA card, this measures LLaDA-8B's shape in each format. It needs no network or Flask.
+
+It gives a step against the time to read the weights, a request against the baseline, and the
+throughput of 16 clients.
+"""
 
 from __future__ import annotations
 
 import argparse
-import sys
+import time
 from functools import partial
 
-import torch
-
+from api.cli.bench import describe_step, run_in_child, time_a_step
 from benchmarks.checkpoints import random_8b
-from benchmarks.harness import interleaved, workload
-from benchmarks.step import block_step
-from engine import LLMEngine, SamplingParams
-from model.baseline import Baseline
-from model.checkpoint.files import Checkpoint
-from model.runtime.graphs import capture_on_cuda
-from tests.support.models import load_runner
+from benchmarks.timing import interleaved, workload
+from engine import EngineUnavailable, LLMEngine, SamplingParams
+
+FORMATS = ("none", "int8", "fp8", "int4")
 
 
-def steps(quantize: str) -> None:
-    shape = Checkpoint(random_8b()).architecture
-    block = torch.ones(2**29, device="cuda")  # 2 GiB, far more than any cache
-    per_byte = interleaved({"read": lambda: block.sum().item()}, 21)["read"] / block.nbytes
-    block = block.new_empty(0)
-    read = per_byte * 2 * (shape.sizes["matrix"] + shape.vocab_size * shape.width)
-    print(f"reading the bfloat16 weights once: {1000 * read:.2f} ms")
+def measure(engine: LLMEngine, bytes_per_second: float, baseline_seconds: float | None) -> None:
+    def serve(clients: int) -> None:
+        engine.generate(SamplingParams(**workload(n), ignore_eos=True) for n in range(clients))
 
-    runner = load_runner(
-        random_8b(), "cuda", "bfloat16", capture=capture_on_cuda, quantize=quantize
-    )
-    step = block_step(runner)
-    runs = {f"{n} block steps": partial(runner.run, [step] * n) for n in (1, 4, 16)}
-    for name, seconds in interleaved(runs, 21).items():
-        print(f"{name}: {1000 * seconds:.2f} ms, {seconds / read:.2f}x that")
-    print(
-        f"{len(runner.graphs.by_shape)} graphs, "
-        f"peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
-    )
-
-    runner.graphs.by_shape.clear()
-    eager = interleaved({"eager": partial(runner.run, [step])}, 21)["eager"]
-    print(f"1 block step with no graph: {1000 * eager:.2f} ms")
+    step = time_a_step(engine, list(range(100, 580)))  # 512 keys
+    step |= {"weights": engine.options.quantize, "read_seconds": step["bytes"] / bytes_per_second}
+    print(*describe_step(step), sep="\n")
+    one, sixteen = (interleaved({"": partial(serve, n)}, runs)[""] for n, runs in ((1, 3), (16, 1)))
+    speedup = f", {baseline_seconds / one:.2f}x the baseline" if baseline_seconds else ""
+    print(f"  1 client: {128 / one:.0f} tokens/s{speedup}; 16 clients: {16 * 128 / sixteen:.0f}")
 
 
-def requests(quantize: str) -> None:
-    with LLMEngine(str(random_8b()), device="cuda", quantize=quantize) as engine:
-
-        def serve(clients: int) -> None:
-            params = [SamplingParams(**workload(n), ignore_eos=True) for n in range(clients)]
-            for request in [engine.submit_request(None, each) for each in params]:
-                request.result()
-
-        seconds = interleaved({"one": partial(serve, 1), "sixteen": partial(serve, 16)}, 3)
-    print(f"1 client: {128 / seconds['one']:.0f} tokens/s; 16: {16 * 128 / seconds['sixteen']:.0f}")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["none", "int8", "int4"])
+    parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--model", help="another LLaDA checkpoint's folder")
+    parser.add_argument("--device", default="cuda")
+    options, began = parser.parse_args(), time.monotonic()
+    probe = run_in_child("probe", device=options.device)
+    print(f"{probe['hardware']}; reads {probe['bytes_per_second'] / 1e9:.0f} GB/s", flush=True)
+    folder, seconds = options.model or str(random_8b()), None
     try:
-        baseline = Baseline(random_8b(), torch.bfloat16, "cuda")
-    except torch.OutOfMemoryError:
-        return print("the baseline does not fit on this card")
-    plain = interleaved({"baseline": lambda: baseline.generate(**workload())}, 3)["baseline"]
-    print(f"baseline: {128 / plain:.0f} tokens/s; ours is {plain / seconds['one']:.2f}x")
+        request = {"prompt": workload()["prompt"], "max_tokens": 128, "runs": 3}
+        baseline = {"folder": folder, "dtype": "bfloat16", "device": options.device}
+        seconds = run_in_child("baseline", **baseline, **request)["seconds"]
+        print(f"baseline: {128 / seconds:.0f} tokens/s")
+    except RuntimeError as error:
+        print(f"the baseline was left out: {error}")
+    shared = {"device": options.device, "kernels": options.kernels, "self_speculation": "off"}
+    for quantize in options.formats:
+        try:
+            with LLMEngine(folder, quantize=quantize, **shared) as engine:
+                measure(engine, probe["bytes_per_second"], seconds)
+        except EngineUnavailable as error:
+            print(f"{quantize} was left out: {error}")
+        print(f"{time.monotonic() - began:.0f} s so far", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quantize", choices=["none", "int8", "int4"], default="none")
-    chosen = parser.parse_args().quantize
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a CUDA GPU")
-    print(torch.cuda.get_device_name())
-    steps(chosen)
-    torch.cuda.empty_cache()
-    requests(chosen)
+    main()

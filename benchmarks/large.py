@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 
 from benchmarks.checkpoints import random_8b
-from benchmarks.harness import Server, machine, peak_bytes, post, workload
+from benchmarks.harness import Server, machine, peak_bytes, post
+from benchmarks.timing import workload
 
 if __name__ == "__main__":
     folder = random_8b()

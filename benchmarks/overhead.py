@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from benchmarks.harness import Client, Server, interleaved, machine
+from benchmarks.harness import Client, Server, machine
+from benchmarks.timing import interleaved
 
 if __name__ == "__main__":
     print(machine())

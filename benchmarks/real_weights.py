@@ -8,8 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from benchmarks.checkpoints import SMOL
-from benchmarks.harness import FLOAT32, Server, interleaved, machine, post
+from benchmarks.harness import FLOAT32, Server, machine, post
 from benchmarks.prompts import OPEN_ENDED, TOPICS
+from benchmarks.timing import interleaved
 
 BERT = "answerdotai/ModernBERT-base"
 ONE, TWO = {"tokens": 1}, {"tokens": 2}

@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 from benchmarks.checkpoints import SMOL, random_8b, smol_llada
 from benchmarks.drafting import TARGET, bodies, demo_tasks, in_runs, proposer
-from benchmarks.harness import FLOAT32, Client, Json, Server, interleaved, machine, post, workload
+from benchmarks.harness import FLOAT32, Client, Server, machine, post
 from benchmarks.prompts import OPEN_ENDED, QUOTING
+from benchmarks.timing import Json, interleaved, workload
 from model.demo import tasks
 from tests.support.fixtures import ROOT
 from tests.support.schemas import PERSON

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Server, interleaved, machine, post, workload
+from benchmarks.harness import FLOAT32, Server, machine, post
+from benchmarks.timing import interleaved, workload
 from tests.support.cluster import two_nodes
 
 # Sampled, since this model's greedy reply is one token, repeated.

@@ -8,7 +8,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from benchmarks.harness import Client, Json, Server
+from benchmarks.harness import Client, Server
+from benchmarks.timing import Json
 from model.demo import tasks
 
 ROUNDS, REQUESTS, CLIENTS = 10, 2000, 8

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Server, interleaved, machine, post, workload
+from benchmarks.harness import FLOAT32, Server, machine, post
+from benchmarks.timing import interleaved, workload
 from model.baseline import Baseline
 
 SETTINGS = {

@@ -11,7 +11,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Server, interleaved, machine, peak_bytes, post, workload
+from benchmarks.harness import FLOAT32, Server, machine, peak_bytes, post
+from benchmarks.timing import interleaved, workload
 from model.batch import Description
 from model.checkpoint.files import Checkpoint
 from model.runtime.runner import DecoderRunner

@@ -14,8 +14,9 @@ from itertools import cycle, islice
 from jsonschema import Draft202012Validator
 
 from benchmarks.checkpoints import smol_llada
-from benchmarks.harness import FLOAT32, Json, Server, interleaved, machine, post
+from benchmarks.harness import FLOAT32, Server, machine, post
 from benchmarks.step import block_step
+from benchmarks.timing import Json, interleaved
 from engine.canvas import OPEN
 from engine.constraints.helper import compile_constraint
 from engine.text.tokenizer import Tokenizer

@@ -82,47 +82,53 @@ class Description:
         `embed` looks tokens up in an embedding that is on the host.
         """
         self.padding, self.keeps, self.extents = padding, padding is not None, list[Extent]()
-        sections = [array("q") for _ in range(10)]
-        tokens, positions, stores, floors, seen, wanted, extents, settings, picks, pages = sections
+        columns: list[list[int]] = [[] for _ in range(9)]
+        tokens, positions, stores, floors, seen, wanted, extents, settings, picks = columns
+        pages = array("q")
         for span in (*spans, *repeat(_FILLER, padding.spans - len(spans) if padding else 0)):
-            start, stop, keys, grid, row = span.start, span.stop, span.keys, span.grid, len(tokens)
+            start, rows, keys, grid = span.start, len(span.tokens), span.keys, span.grid
+            stop, row, table = start + rows, len(tokens), len(pages)
             first, last = (min(span.wanted), max(span.wanted)) if span.wanted else (start, start)
             if not 0 <= start <= first <= last < stop <= keys:
                 raise ValueError("a span lies outside its pages, or a wanted position outside it")
-            own, table = range(start, stop), len(pages)
-            tokens.extend(span.tokens)
-            positions.extend(own)
+            tokens += span.tokens
+            positions += range(start, stop)
             if span.keep and span.pages:
-                stores.extend(span.pages[start:stop])
+                stores += span.pages[start:stop]
                 self.keeps = True
-            if not grid:
-                floors.extend(repeat(start, len(own)))
-                seen.extend(repeat(keys, len(own)))
             else:
-                floors.extend(map(grid.floor, own))
-                seen.extend([min(keys, grid.ceiling(position + 1)) for position in own])
-            wanted.extend([row + position - start for position in span.wanted])
-            pages.extend(span.pages or ())
-
-            # A padding row repeats the span's last, but is not stored.
-            rows, keys = (padding.rows, padding.keys or keys) if padding else (len(own), keys)
-            for column in (tokens, positions, floors, seen) if rows > len(own) else ():
-                _fill(column, row + rows, column[-1])
-            _fill(stores, row + rows, SINK_PAGE)
-            _fill(pages, table + keys, BLANK_PAGE)
-            place = row, rows, start, stop, table, keys
-            self.extents.append(Extent(*place, seen[row] < keys, first - start, last + 1 - start))
-            extents.extend(self.extents[-1])
+                stores += [SINK_PAGE] * rows
+            if not grid:
+                floors += [start] * rows
+                seen += [keys] * rows
+            else:
+                floors += map(grid.floor, range(start, stop))
+                seen += [min(keys, grid.ceiling(at + 1)) for at in range(start, stop)]
+            wanted += [row + position - start for position in span.wanted]
+            pages.extend(span.pages or array("q", [BLANK_PAGE]) * keys)
+            if padding:  # a padding row repeats the span's last, but is not stored
+                for column in (tokens, positions, floors, seen):
+                    column += column[-1:] * (padding.rows - rows)
+                stores += [SINK_PAGE] * (padding.rows - rows)
+                pages += array("q", [BLANK_PAGE]) * (padding.keys - keys)
+                rows, keys = padding.rows, padding.keys or keys
             if with_sampling:
-                _describe_sampling(span, len(self.extents) - 1, settings, picks)
+                _describe_sampling(span, len(self.extents), settings, picks)
+            is_masked = seen[row] < keys
+            extent = Extent(
+                row, rows, start, stop, table, keys, is_masked, first - start, last + 1 - start
+            )
+            self.extents.append(extent)
+            extents += extent
         if padding:
-            _fill(wanted, len(tokens), wanted[-1] if wanted else 0)
-            _fill(picks, 3 * len(tokens) * with_sampling, -1)
+            wanted += (wanted[-1:] or [0]) * (len(tokens) - len(wanted))
+            picks += [-1] * (3 * len(tokens) * with_sampling - len(picks))
 
-        self.sizes = [len(section) for section in sections]
-        values = np.frombuffer(bytearray().join(sections), np.int64)
-        if values[-len(pages) :].view(np.uint64).max() >= FIRST_PAGE + capacity:
+        self.sizes = [len(column) for column in columns]  # of all but the pages
+        numbers = array("q", list(chain.from_iterable(columns))) + pages
+        if np.frombuffer(pages, np.uint64).max() >= FIRST_PAGE + capacity:
             raise ValueError("a span's pages lie outside the cache")
+        values = np.frombuffer(numbers, np.int64)
         self.values, self.embedded = torch.from_numpy(values), None
         if embed:
             self.embedded = embed(self.values[: len(tokens)])
@@ -135,9 +141,8 @@ class Description:
             words = self.embedded.nbytes // 8
             embedded = buffer[:words].view(self.embedded.dtype).view(self.embedded.shape)
             buffer = buffer[words:]
-        *fixed, _ = self.sizes
         fields: Any = (
-            *buffer.split_with_sizes([*fixed, len(buffer) - sum(fixed)]),
+            *buffer.split_with_sizes([*self.sizes, len(buffer) - sum(self.sizes)]),
             self.extents,
             self.padding,
             self.keeps,
@@ -158,13 +163,10 @@ class Description:
         return self.batch(buffer)
 
 
-def _describe_sampling(span: Span, number: int, settings: array[int], picks: array[int]) -> None:
+def _describe_sampling(span: Span, number: int, settings: list[int], picks: list[int]) -> None:
     temperature, top_p, top_k, seed, tempered, uncertainty = span.sampling
     measure = UNCERTAINTIES.index(uncertainty)
-    settings.frombytes(SETTINGS.pack(temperature, top_p, top_k, seed, span.step, tempered, measure))
-    picks.extend(chain.from_iterable(zip(repeat(number), span.wanted, span.targets or repeat(-1))))
-
-
-def _fill(column: array[int], length: int, value: int) -> None:
-    if length > len(column):
-        column.extend(array("q", [value]) * (length - len(column)))
+    settings += array(
+        "q", SETTINGS.pack(temperature, top_p, top_k, seed, span.step, tempered, measure)
+    )
+    picks += chain.from_iterable(zip(repeat(number), span.wanted, span.targets or repeat(-1)))

@@ -138,7 +138,7 @@ def test_the_wheel_holds_the_product_alone():
         ("api.cli.serve, engine.worker.loop", {"numpy", "grpc", "jsonschema", "rich", "pydantic"}),
         (
             "engine.worker.startup, engine.worker.baseline, api.cli.bench, api.settings",
-            {"flask", "pydantic", "grpc", "jsonschema"},
+            {"flask", "pydantic", "grpc", "jsonschema", "prometheus_client"},
         ),
     ],
 )

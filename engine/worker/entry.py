@@ -36,6 +36,7 @@ def main(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
     _die_with_parent()
     spin_briefly()
+    _avoid_gpu_fragments()
     logging.basicConfig(handlers=[_LogSender(logs)], format="%(message)s", force=True)
     logging.getLogger("unmask").setLevel(logging.DEBUG)  # the host's levels do the filtering
     logging.captureWarnings(True)
@@ -61,6 +62,13 @@ def spin_briefly() -> None:
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+
+def _avoid_gpu_fragments() -> None:
+    """Otherwise weights settle in the blocks that quantizing has freed, and strand the rest."""
+    is_set = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if not is_set and os.path.exists("/dev/nvidiactl"):  # which WSL, whose driver differs, lacks
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
 
 
 class _LogSender(logging.handlers.QueueHandler):

@@ -71,12 +71,6 @@ def check_device(device: torch.device) -> None:
     torch.ones(1, device=device).sum().item()
 
 
-def processors(device: torch.device) -> int:
-    """Give a GPU's streaming multiprocessors. Triton's interpreter is like one."""
-    is_gpu = device.type == "cuda"
-    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
-
-
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -115,6 +109,7 @@ def _control_groups() -> list[Path]:
 
 def return_freed_memory() -> None:
     """glibc keeps the holes that temporary tensors leave between lasting ones."""
+    torch.cuda.empty_cache()  # and so does torch on a GPU
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

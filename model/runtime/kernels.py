@@ -46,7 +46,7 @@ class Kernels:
 
     @property
     def name(self) -> str:
-        """This names what runs, such as "native int8" or "triton with cuBLAS, but torch for rope"."""
+        """This names what runs, such as "native int8" or "triton int4, but torch for rope"."""
         own, product = self.backend.name, self.backend.products[self.plan.quantize].name
         name = product if product.startswith(own) else f"{own} with {product}"
         others = [choice.operation for choice in self.choices if choice.kernel == "torch" != own]
@@ -123,7 +123,7 @@ def _try_triton(kernels: Kernels, guard: Guard) -> None:
         guard.suspect("")
         return pass_over("every operation", f"cannot be imported ({error})")
 
-    ours = TritonBackend(plan.device, plan.dtype, plan.quantize, hardware.processors(plan.device))
+    ours = TritonBackend(plan.device, plan.dtype, plan.quantize)
     trials = Trials(plan)
     for name, operation in trials.operations():
         label = {"none": "unquantized"}.get(name, name) + " products" * (name in ours.products)
@@ -144,6 +144,7 @@ def _try_triton(kernels: Kernels, guard: Guard) -> None:
                 label, reason, logging.INFO if reason.startswith("agrees") else logging.WARNING
             )
     guard.suspect(EVERY_KERNEL)
+    hardware.return_freed_memory()
     kernels.backend = ours
 
 

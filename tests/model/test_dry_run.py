@@ -67,7 +67,8 @@ def test_experts_are_few_launches_inside_the_graph(runs, name):
 
 def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):
     fast, slow = runs["Turing"], runs["Turing, torch"]
-    assert (fast["dtype"], fast["kernels"], fast["served"]) == ("float16", "triton int4", 9)
+    assert (fast["dtype"], fast["served"]) == ("float16", 9)
+    assert fast["kernels"] == "triton int4, but torch for int8 products"  # those of the head
     assert slow["served"] == 9 and "several times slower" in slow["kernel_choices"][0]["reason"]
 
 

@@ -38,3 +38,10 @@ def test_the_hot_kernels_spill_nothing_and_stream_into_tensor_cores(capability, 
     assert [
         k for k in hot if k["spilled"] or not (k["tensor_cores"] and k["asynchronous_copies"])
     ] == []
+
+
+def test_what_a_turing_card_would_launch_compiles_and_fits():
+    (run,) = dry_runs({"layers": 2, "quantize": "int4", "capability": [7, 5]})
+    kernels = compile_ahead(75, list(run["variants"].values()))
+    assert max(each["shared"] for each in kernels) <= 1024 * SHARED_KIB[75]
+    assert [each["spilled"] for each in kernels if each["kernel"][0] == "_product"] == [0]

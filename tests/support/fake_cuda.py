@@ -231,7 +231,9 @@ def _cuda_functions(audit, capability):
         "stream": lambda _: nullcontext(),
         "current_stream": lambda: Stream.__new__(Stream),
         "set_device": lambda _: None,
-        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=128),
+        "get_device_properties": lambda _: SimpleNamespace(
+            multi_processor_count=128, major=capability[0]
+        ),
         "is_bf16_supported": lambda **_: capability >= (8, 0),
         "mem_get_info": lambda _: (audit.capacity - audit.reserved, audit.capacity),
         "memory_allocated": lambda _: audit.allocated,

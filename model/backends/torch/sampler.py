@@ -80,8 +80,9 @@ def _barred(scores: Tensor, guide: Guide) -> Tensor:
     return torch.from_numpy(by_class).to(scores.device).gather(1, classes)
 
 
-def _kind(row: Row) -> tuple[Sampling, bool]:
-    return row.sampling._replace(seed=0), row.target is None
+def _kind(row: Row) -> tuple[object, ...]:
+    temperature, top_p, top_k, _, tempered, uncertainty = row.sampling
+    return temperature, top_p, top_k, tempered, uncertainty, row.target is None
 
 
 def _logprobs(logits: Tensor, rows: Sequence[Row]) -> Tensor:

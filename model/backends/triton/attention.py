@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.backends.triton.splitting import Splitter, arrives_last
+from model.backends.triton.card import Card, arrives_last
 from model.batch import Batch, Extent
 
 _STEP_ROWS = 32  # spans of up to these take small tiles, and split their keys among programs
@@ -110,7 +110,7 @@ def _attention(
 
 
 def attention(
-    qkv: Tensor, batch: Batch, cache: Tensor, window: int, only_wanted: bool, splitter: Splitter
+    qkv: Tensor, batch: Batch, cache: Tensor, window: int, only_wanted: bool, card: Card
 ) -> Tensor:
     (rows, all_heads, size), (both_heads, pages, _) = qkv.shape, cache.shape
     heads, kv_heads, spans = all_heads - both_heads, both_heads // 2, len(batch.extents)
@@ -118,17 +118,18 @@ def attention(
         max(span.rows for span in batch.extents),
         max(16, triton.next_power_of_2(size)),
     )
-    is_step, is_wide = longest <= _STEP_ROWS, channels * qkv.element_size() > 256
+    is_step = longest <= _STEP_ROWS
+    is_tight = channels * qkv.element_size() > 256 or not card.has_tensor_cores
     # These tiles fit every card's shared memory, and up to a head size of 128 its registers.
-    queries, keys, warps = (32, 16, 8) if is_wide else (32, 64, 4) if is_step else (128, 32, 8)
+    queries, keys, warps = (32, 16, 8) if is_tight else (32, 64, 4) if is_step else (128, 32, 8)
     tiles = triton.cdiv(longest * heads // kv_heads, queries)
-    splits = splitter.splits(tiles * kv_heads * spans) if is_step else 1
-    parts = splitter.parts(splits, tiles * kv_heads * spans * queries * (channels + 2))
+    splits = card.splits(tiles * kv_heads * spans) if is_step else 1
+    parts = card.parts(splits, tiles * kv_heads * spans * queries * (channels + 2))
     out = qkv.new_empty(rows, heads * size)
     _attention[tiles, splits * kv_heads, spans](
         qkv, cache, out, batch.floors, batch.seen, batch.spans, batch.pages, parts,
-        splitter.arrivals, pages, window, int(only_wanted), splits, math.log2(math.e) / size**0.5,
+        card.arrivals, pages, window, int(only_wanted), splits, math.log2(math.e) / size**0.5,
         heads, kv_heads, size, channels, queries, keys, is_step,
-        num_warps=warps, num_stages=3,
+        num_warps=warps, num_stages=3, maxnreg=255,
     )  # fmt: skip
     return out

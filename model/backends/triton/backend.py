@@ -13,9 +13,9 @@ from model.backends.base import Backend, BatchSampler, Linear, Product, Routing
 from model.backends.torch.backend import TorchBackend
 from model.backends.triton import products, rows
 from model.backends.triton.attention import attention
+from model.backends.triton.card import Card
 from model.backends.triton.experts import experts
 from model.backends.triton.sampler import TritonSampler
-from model.backends.triton.splitting import Splitter
 from model.batch import Batch
 from model.quant.weights import Weight
 
@@ -29,16 +29,16 @@ class TritonBackend(TorchBackend):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantize: str = "none", processors: int = 1
     ) -> None:
-        """`quantize` is the layers' format, and `processors` the card's streaming ones."""
+        """`quantize` is the layers' format, and `processors` is as for `Card`."""
         super().__init__(device, dtype)
-        self.splitter, self.norm_rounds = Splitter(device, processors), quantize == "int8"
+        self.card, self.norm_rounds = Card(device, processors), quantize == "int8"
         self.can_capture_experts = self.reads_pages_in_place = True
         self.products = {format_: self.candidates(format_)[0] for format_ in self.products}
 
     def candidates(self, format_: str) -> list[Product]:
         if format_ == "none":
             return [Product("cuBLAS", partial(products.CublasLinear, dtype=self.dtype))]
-        pack = partial(products.TritonLinear, dtype=self.dtype, splitter=self.splitter)
+        pack = partial(products.TritonLinear, dtype=self.dtype, card=self.card)
         return [Product(f"triton {format_}", pack)]
 
     def hand_back(self, operation: str, reference: Backend) -> None:
@@ -53,7 +53,7 @@ class TritonBackend(TorchBackend):
         self.reads_pages_in_place &= operation != "attention"
 
     def stack(self, weight: Weight, count: int) -> products.Packed:
-        return products.pack(weight, self.dtype)
+        return products.pack(weight, self.dtype, self.card)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (rows.norm_and_round if self.norm_rounds else rows.norm)(x, weight, eps)
@@ -77,7 +77,7 @@ class TritonBackend(TorchBackend):
     def attention(
         self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
     ) -> Tensor:
-        return attention(qkv, batch, cache, window, only_wanted, self.splitter)
+        return attention(qkv, batch, cache, window, only_wanted, self.card)
 
     def experts(
         self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model.backends.triton.card import Card, arrives_last
 from model.backends.triton.rows import gated, round_rows
-from model.backends.triton.splitting import Splitter, arrives_last
 from model.quant.weights import QuantizedWeight, Weight, format_of
 
 MOST_STEP_ROWS = 256  # beyond these a product is bound by arithmetic, and takes larger tiles
@@ -55,7 +55,9 @@ class Packed(NamedTuple):
     scales: Tensor | None
 
 
-def pack(weight: Weight, dtype: torch.dtype) -> Packed:
+def pack(weight: Weight, dtype: torch.dtype, card: Card) -> Packed:
+    if format_of(weight) == "int8" and not card.has_tensor_cores:
+        raise NotImplementedError("Triton cannot multiply int8 before sm_80")
     outputs, inputs = weight.shape
     if not isinstance(weight, QuantizedWeight):
         return Packed("none", outputs, inputs, weight.to(dtype), None)
@@ -188,8 +190,8 @@ def _product(
 
 
 class TritonLinear:
-    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, splitter: Splitter) -> None:
-        self.packed, self.splitter = pack(weight, dtype), splitter
+    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> None:
+        self.packed, self.card = pack(weight, dtype, card), card
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = x.new_empty(len(x), self.packed.outputs) if residual is None else residual
@@ -202,19 +204,18 @@ class TritonLinear:
     def _run(self, x: Tensor, y: Tensor, is_gated: bool, adds: bool) -> Tensor:
         format_, outputs, inputs, codes, scales = self.packed
         rows, half, is_step = len(x), triton.cdiv(outputs, 2), len(x) <= MOST_STEP_ROWS
-        tile = (STEP_TILES if is_step else LARGE_TILES)[format_]
+        is_small = is_step or not self.card.has_tensor_cores  # without which large tiles spill
+        tile = (STEP_TILES if is_small else LARGE_TILES)[format_]
         grid = triton.cdiv(rows, tile.rows), triton.cdiv(half, tile.outputs // 2)
         # The splits ignore the rows, so that a step's sums have one order whatever its batch.
         splits = (
-            min(self.splitter.splits(grid[1]), triton.cdiv(inputs, 4 * tile.inputs))
-            if is_step
-            else 1
+            min(self.card.splits(grid[1]), triton.cdiv(inputs, 4 * tile.inputs)) if is_step else 1
         )
-        parts = self.splitter.parts(splits, grid[0] * grid[1] * tile.outputs * tile.rows)
+        parts = self.card.parts(splits, grid[0] * grid[1] * tile.outputs * tile.rows)
         x, x_scales = round_rows(x) if format_ == "int8" else (x, None)
         _product[*grid, splits](
-            x, x_scales, codes, scales, y, parts, self.splitter.arrivals, rows, inputs, outputs,
-            half, int(is_gated), int(adds), format_, *tile[:3], is_step,
+            x, x_scales, codes, scales, y, parts, self.card.arrivals, rows, inputs, outputs,
+            half, int(is_gated), int(adds), format_, *tile[:3], is_small,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return y

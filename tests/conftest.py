@@ -2,6 +2,7 @@ import os
 import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 
@@ -10,8 +11,8 @@ from tests.support.fixtures import RANDOM_LLADA
 from tests.support.server import Server
 
 spin_briefly()  # tests run the model in this process too
-if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"
+if not shutil.which("nvidia-smi") or metadata.version("torch").endswith("+cpu"):
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything can import Triton
 
 EXACT = ("--device", "cpu", "--dtype", "float32")
 

@@ -46,7 +46,10 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
                 with LLMEngine(**vars(replace(engine_options, quantize=quantize))) as engine:
                     info, job = engine.model_info, _job(engine, options)
                     weights = info.dtype if quantize == "none" else quantize
-                    steps.append({"weights": weights} | time_a_step(engine, options.prompt))
+                    steps.append(
+                        {"weights": weights}
+                        | time_a_step(engine, options.prompt, options.max_tokens)
+                    )
                     for rule, fields in _rules(info, options).items():
                         bar.set_description(f"{info.kernels}, {rule}")
                         row = _time(engine, options, fields)

@@ -45,6 +45,9 @@ def test_a_named_back_end_is_used_even_where_it_would_lose(monkeypatch, quantize
 def test_a_named_back_end_that_cannot_run_is_refused_with_the_cause(fresh_compiler, monkeypatch):
     with pytest.raises(LoadError, match="--kernels native computes in float32"):
         load_runner(DEMO, "bfloat16", kernels="native")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(LoadError, match="--kernels triton needs a CUDA GPU"):
+        load_runner(DEMO, kernels="triton")
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(LoadError, match="did not compile"):
         load_runner(DEMO, kernels="native")

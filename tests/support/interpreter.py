@@ -12,7 +12,10 @@ import pytest
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+IS_INTERPRETED = find_spec("triton") and os.environ.get("TRITON_INTERPRET") == "1"
+needs_triton = pytest.mark.skipif(
+    not (IS_INTERPRETED or (find_spec("triton") and DEVICE == "cuda")), reason="needs Triton"
+)
 
 
 def _mend_bfloat16():
@@ -75,7 +78,6 @@ def _guard_every_buffer():
     GridExecutor.__call__ = guarded
 
 
-if DEVICE == "cpu" and find_spec("triton"):
-    assert os.environ.get("TRITON_INTERPRET") == "1", "conftest.py sets it before any import"
+if IS_INTERPRETED:
     _mend_bfloat16()
     _guard_every_buffer()

@@ -17,7 +17,10 @@ def test_bench_sets_each_setting_beside_the_baseline(tmp_path):
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    baseline, *ours = json.loads(done.stdout)["results"]
+    report = json.loads(done.stdout)
+    (step,), (baseline, *ours) = report["steps"], report["results"]
+    assert "torch" in report["hardware"] and "int4" in step["kernels"] and step["rows"] >= 32
+    assert step["read_seconds"] == step["bytes"] / report["bytes_per_second"] > 0
     assert baseline["setting"].startswith("baseline") and baseline["passes"] == 32
     assert [row["setting"].partition(",")[0] for row in ours] == ["int4"] * 3
     assert all(row["speedup"] == baseline["seconds"] / row["seconds"] for row in ours)

@@ -18,6 +18,7 @@ from pathlib import Path
 from benchmarks.harness import machine, peak_bytes
 from benchmarks.timing import Json
 from engine import LLMEngine, Reply, Request, SamplingParams
+from tests.support.fixtures import ROOT
 
 ENGINE: Json = {"model": "demo", "device": "cpu", "dtype": "float32"}
 # Sampled, so that the rows agree only if their derived seeds do.
@@ -27,14 +28,16 @@ KILL_AT = (0.2, 0.5, 0.8)
 VARYING = ("timings", "nfe")  # self-speculation follows the clock, and changes no token
 
 
-def run_command(source: Path, output: Path, kill_at: int | None = None) -> tuple[float, int]:
+def run_command(
+    source: Path, output: Path, kill_at: int | None = None, root: Path = ROOT
+) -> tuple[float, int]:
     """Give the seconds from a loaded model to the last row, and the parent's peak memory."""
     flags = [f"--{name}={value}".replace("_", "-") for name, value in (ENGINE | DECODING).items()]
     command = [sys.executable, "run.py", "batch", str(source), "-o", str(output), *flags]
     output.touch()
     lines, peak, first_at, last_at = 0, 0, 0.0, 0.0
     with (
-        subprocess.Popen(command, cwd=Path(__file__).parents[1]) as process,
+        subprocess.Popen(command, cwd=root) as process,
         output.open("rb") as written,
     ):
         while process.poll() is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import random
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.batch import run_command
 from benchmarks.checkpoints import SMOL, random_8b, smol_llada
 from benchmarks.drafting import TARGET, bodies, demo_tasks, in_runs, proposer
 from benchmarks.harness import FLOAT32, Client, Server, machine, post
@@ -131,6 +133,21 @@ def large() -> Group:
         yield (*flags, "--self-speculation", "off"), [Work(f"8B shape, {how}", in_runs(steps, 1))]
 
 
+def batch(checkout: Path, rows: int = 2000, pairs: int = 5) -> None:
+    """A batch is a command and no server, so each piece of work is one run of it."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, ratios = Path(folder, "in.txt"), []
+        source.write_text("\n".join(f"Count from {n % 90} to {n % 90 + 5}." for n in range(rows)))
+        for n in range(pairs):
+            roots = [ROOT, checkout][:: (-1) ** n]
+            seconds = {
+                root: run_command(source, Path(folder, f"{n}-{roots.index(root)}"), root=root)[0]
+                for root in roots
+            }
+            ratios.append(seconds[ROOT] / seconds[checkout])
+    print(f"{'unmask batch':46} {statistics.median(ratios):.3f} of the time ({pairs} pairs)")
+
+
 def compare(work: Work, servers: dict[str, Server]) -> None:
     replies: dict[str, list[Json]] = {name: [] for name in servers}
 
@@ -170,10 +187,12 @@ if __name__ == "__main__":
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="the root of the other one")
-    parser.add_argument("groups", nargs="+", choices=groups)
+    parser.add_argument("groups", nargs="+", choices=[*groups, "batch"])
     options = parser.parse_args()
     print(machine())
-    for group in options.groups:
+    if "batch" in options.groups:
+        batch(options.checkout)
+    for group in filter(groups.__contains__, options.groups):
         for flags, works in groups[group]():
             with (
                 Server(*flags, root=ROOT, load_seconds=600) as ours,

@@ -55,7 +55,7 @@ class Guide(Protocol):
         """Give [rows, classes]. `best_scores(classes)` has each row's best score in each class."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would make each one several times slower to build
 class Span:
     """A span is consecutive tokens of one sequence, to be run through the model.
 

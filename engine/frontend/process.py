@@ -67,6 +67,8 @@ class WorkerProcess:
         with suppress(RuntimeError):  # the queue's thread cannot start while Python exits
             self.send(Stop())
         self._process.join(grace)
+        if self._process.exitcode == -signal.SIGKILL:  # by someone else, and so by no kernel
+            self.heartbeat.set_suspect("")
         self._process.kill()
         self._process.join()
         for reader in self._readers:
@@ -76,7 +78,6 @@ class WorkerProcess:
         code = self._process.exitcode or 0
         self._process.close()
         if code == -signal.SIGKILL:
-            self.heartbeat.set_suspect("")  # no kernel sends that
             return "was killed (SIGKILL, which the system also sends when memory runs out)"
         return f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 

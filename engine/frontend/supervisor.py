@@ -19,6 +19,7 @@ STOP_GRACE_SECONDS = 2.0
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 2.0, 300.0  # after a failed load, doubling
 FIRST_RESTART_SECONDS, LAST_RESTART_SECONDS = 0.1, 30.0  # after a crash, doubling
 HEALTHY_SECONDS = 60.0
+COMPILE_SECONDS = 300.0
 
 
 class Supervisor(threading.Thread):
@@ -28,7 +29,7 @@ class Supervisor(threading.Thread):
         self._stopping = False
         self._woken = threading.Event()
         self._info: ModelInfo | None = None
-        self._excluded: frozenset[str] = frozenset()  # kernels that may have crashed a worker
+        self._excluded: frozenset[str] = frozenset()  # kernels that may have ended a worker
         # What the present worker has told us.
         self._load_result: Ready | LoadFailed | None = None
         self._has_served = False
@@ -64,10 +65,7 @@ class Supervisor(threading.Thread):
         worker = WorkerProcess(
             self._options, self._info, self._excluded, self._receive, self._woken.set
         )
-        while worker.is_alive and not self._load_result and not self._stopping:
-            self._pause()
-
-        cause, ready_at = None, None
+        cause, ready_at = self._watch(worker, is_loading=True), None
         if isinstance(self._load_result, Ready) and not self._stopping:
             try:
                 self._dispatcher.worker_ready(worker, self._load_result.info)
@@ -93,18 +91,23 @@ class Supervisor(threading.Thread):
             self._dispatcher.worker_lost(cause, while_loading=not ready_at)
         return ready_at and time.monotonic() - ready_at
 
-    def _watch(self, worker: WorkerProcess) -> str | None:
-        """Watch the heartbeat until the worker must go, and give the cause if it froze."""
-        progress, stalled = worker.heartbeat.beats, 0.0
-        while worker.is_alive and not self._stopping:
+    def _watch(self, worker: WorkerProcess, is_loading: bool = False) -> str | None:
+        """Watch the heartbeat until the load or the worker ends, and give the cause if it froze.
+
+        A load can only freeze while it runs a suspect kernel, which it may have to compile first.
+        """
+        heartbeat, stalled = worker.heartbeat, 0.0
+        progress = heartbeat.beats, heartbeat.suspect
+        limit = self._options.stall_timeout + is_loading * COMPILE_SECONDS
+        while worker.is_alive and not self._stopping and not (is_loading and self._load_result):
             # Only time that we saw pass counts, so a suspended machine is not a stall.
             waited = min(self._pause(), 4 * POLL_SECONDS)
-            if worker.heartbeat.beats != progress:
-                progress, stalled = worker.heartbeat.beats, 0.0
-            elif self._dispatcher.jobs_in_worker():
+            if (now := (heartbeat.beats, heartbeat.suspect)) != progress:
+                progress, stalled = now, 0.0
+            elif heartbeat.suspect if is_loading else self._dispatcher.jobs_in_worker():
                 stalled += waited  # which adds up over clients that each give up sooner
-            if stalled > self._options.stall_timeout:
-                return f"the worker made no progress for {self._options.stall_timeout:g} s"
+            if stalled > limit:
+                return f"the worker made no progress for {limit:g} s"
         return None
 
     def _pause(self) -> float:

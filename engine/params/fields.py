@@ -194,7 +194,7 @@ class Masking(NamedTuple):
 
 def check_fields(values: Mapping[str, Any], known: Mapping[str, Any] = FIELDS) -> dict[str, Any]:
     """Give the fields that are set, each checked by itself, and refuse unknown ones."""
-    for name in values:
+    for name in () if values.keys() <= known.keys() else values:
         if name not in known:
             nearest = difflib.get_close_matches(name[:100].strip().lower(), known, 1, cutoff=0.5)
             hint = f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(known)}"

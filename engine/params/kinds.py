@@ -80,7 +80,7 @@ def number(low: float, high: float, *, above: bool = False) -> Kind:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if not is_number or not low <= value <= high or (above and value == low):
             refuse(name, f"a number {bounds}", value)
-        return float(value)
+        return float(value) + 0.0  # which makes -0.0 plain
 
     schema = {"type": "number", "exclusiveMinimum" if above else "minimum": low, "maximum": high}
     return Kind(schema, check, _json_or_text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -97,9 +98,13 @@ def validate_params(params: SamplingParams) -> str | None:
     return None
 
 
-def unused_fields(model: ModelInfo | None) -> list[str]:
-    method = model.method if model else "diffusion"
-    return [name for name, field in FIELDS.items() if method not in field["methods"]]
+def unused_fields(model: ModelInfo | None) -> tuple[str, ...]:
+    return _unused_by(model.method if model else "diffusion")
+
+
+@functools.cache
+def _unused_by(method: str) -> tuple[str, ...]:
+    return tuple(name for name, field in FIELDS.items() if method not in field["methods"])
 
 
 def _excluded(given: Mapping[str, Any], model: ModelInfo | None) -> list[str]:

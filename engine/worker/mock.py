@@ -29,11 +29,12 @@ def _make_lane(job: Job | ScoreJob) -> Lane:
 def _follow_script(
     job: Job, rule: UpdateRule, block: Block, predictions: Mapping[int, Prediction], step: int
 ) -> Block:
-    scripted, first = dict(predictions), len(job.prompt)
-    for at in block.wanted:
-        if at - first < len(job.script):
-            scripted[at] = Prediction(job.script[at - first], predictions[at].odds_against)
-    return rule(block, scripted, step)
+    after, first = rule(block, predictions, step), block.start - len(job.prompt)
+    tokens = list(after.tokens)
+    for index, token in enumerate(job.script[first : first + len(tokens)]):
+        if block.start + index not in after.masked:
+            tokens[index] = token
+    return after._replace(tokens=tuple(tokens))
 
 
 class MockRunner:

@@ -19,7 +19,7 @@ from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.runtime import hardware
 from model.runtime.budget import make_budget, rows_on_a_cpu
-from model.runtime.kernels import Guard
+from model.runtime.kernels import EVERY_KERNEL, Guard
 from model.runtime.plan import MOST_ROWS
 from model.spans import Span
 
@@ -64,8 +64,17 @@ class Startup:
 
     def load(self, draft_lengths: Mapping[int, int]) -> LoadedModel:
         """`draft_lengths` has the largest batch for each length that may be drafted."""
-        model = self._decoder(draft_lengths) if self.source.family.architecture else self._encoder()
-        model.runner.run([Span([0], 0, wanted=[0])])  # a broken kernel fails the load
+        try:
+            is_decoder = self.source.family.architecture
+            model = self._decoder(draft_lengths) if is_decoder else self._encoder()
+            model.runner.run([Span([0], 0, wanted=[0])])  # a broken kernel fails the load
+        except (MemoryError, RuntimeError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            raise LoadError(
+                f"{self.device} ran out of memory after the plan was made. "
+                "Close other programs that use it, or lower --cache-tokens"
+            ) from error
         return model
 
     def _decoder(self, draft_lengths: Mapping[int, int]) -> LoadedModel:
@@ -76,6 +85,8 @@ class Startup:
         for each in sources:  # their trials need memory, which the weights would take
             log.debug("%s runs on %s", each.name, each.kernels.name)
         network, *_ = [each.network for each in sources]
+        if any(each.kernels.backend.name == "triton" for each in sources):
+            source.guard.suspect(EVERY_KERNEL)
         cache_tokens, rows = make_budget(network, plans, self.options.batch_limit)
         if self.previous:
             cache_tokens = self.previous.cache_tokens

@@ -47,6 +47,8 @@ class Limits(NamedTuple):
 
 LIMITS, LEAN_LIMITS = Limits(1024, 16384), Limits(256, 4096)
 _MOST_PAGES = 2**18  # in the tables of one graph
+# Even one that is dropped is never destroyed, which would free the cuBLAS workspace of them all.
+_lasting: list[torch.cuda.CUDAGraph] = []
 
 
 class Passes(Protocol):
@@ -168,13 +170,15 @@ def _check(graph: Graph, keys: int) -> None:
 
 
 def capture_on_cuda(work: Callable[[], Result], lasting: bool = True) -> Callable[[], Result]:
-    """A graph that is not `lasting` has memory of its own, which is freed with it."""
+    """A graph that is not `lasting` has memory of its own, and must go before one that is comes."""
     stream, memory = _capture_stream_and_memory()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         work()  # libraries set themselves up on first use, which cannot be captured
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
+    if lasting:
+        _lasting.append(graph)
     with torch.cuda.graph(graph, pool=memory if lasting else None, stream=stream):
         output = work()
 

@@ -143,7 +143,7 @@ def _try_triton(kernels: Kernels, guard: Guard) -> None:
             pass_over(
                 label, reason, logging.INFO if reason.startswith("agrees") else logging.WARNING
             )
-    guard.suspect(EVERY_KERNEL)
+    guard.suspect("")
     hardware.return_freed_memory()
     kernels.backend = ours
 
@@ -152,8 +152,10 @@ def _judge(
     trials: Trials, name: str, operation: Operation, ours: Backend, reference: Backend
 ) -> tuple[bool, str]:
     plan = trials.plan
+    # In int8 the norm also rounds for the products, and has been timed with them.
+    is_timed = plan.kernels == "auto" and (name, plan.quantize) != ("norm", "int8")
     try:
-        error, speed = trials.compare(name, operation, ours, reference, plan.kernels == "auto")
+        error, speed = trials.compare(name, operation, ours, reference, is_timed)
     except Exception as failure:  # a compiler can raise anything
         hardware.check_device(plan.device)  # if it is lost, this process must be replaced
         cause = str(failure.__cause__ or failure).strip().rpartition("\n")[2][:200]

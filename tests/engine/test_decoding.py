@@ -135,3 +135,8 @@ def test_a_model_that_likes_the_mask_or_padding_best_still_ends(tmp_path):
         params = SamplingParams(prompt="hi", max_tokens=32, ignore_eos=True, threshold=0.5)
         ids = engine.submit_request(None, params).result().token_ids
     assert len(ids) == 32 and not {MASK, 799} & set(ids)
+
+
+def test_a_temperature_of_minus_zero_is_zero(noise):
+    reply = noise.generate(prompt=[9], max_tokens=32, temperature=-0.0)
+    assert str(reply["params"]["temperature"]) == "0.0"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import signal
 from contextlib import ExitStack
 from itertools import count
@@ -9,6 +10,8 @@ from itertools import count
 import pytest
 import torch
 
+from engine import EngineUnavailable, LLMEngine
+from engine.frontend import supervisor
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.runtime import trials
@@ -18,7 +21,7 @@ from model.spans import Span
 from tests.support.fixtures import DEMO, END, END_OF_TURN, FIXTURES, GOLDENS, RANDOM_LLADA
 from tests.support.interpreter import DEVICE, needs_triton
 from tests.support.models import error, load_runner, static_output
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, ask, wait_for
 from tests.support.worker import Loop, job
 
 pytestmark = needs_triton
@@ -163,13 +166,16 @@ def test_a_kernel_that_fails_differs_or_loses_is_not_used(monkeypatch, caplog):
 
 
 CRASHING = """
-import os, sys
+import os, sys, time
 if "--multiprocessing-fork" in sys.orig_argv:
     from triton.runtime.interpreter import GridExecutor
     launch = GridExecutor.__call__
     def crashing(self, *arguments, **options):
-        if os.path.exists(os.path.join(os.path.dirname(__file__), self.fn.__name__)):
+        planted = os.path.join(os.path.dirname(__file__), self.fn.__name__)
+        if os.path.exists(planted):
             os.abort()
+        if os.path.exists(planted + " hangs"):
+            time.sleep(600)
         launch(self, *arguments, **options)
     GridExecutor.__call__ = crashing
 """
@@ -192,3 +198,20 @@ def test_after_a_kernel_takes_the_worker_down_the_next_goes_without_it(tmp_path,
         wait_for(lambda: server.health()["status"] == "ok")
         assert "taken the last worker down" in server.health()["kernel_choices"][0]["reason"]
         assert server.generate(**body)["token_ids"] == noise.generate(**body)["token_ids"]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="plants its fault in the interpreter")
+def test_a_kernel_that_hangs_is_left_out_too_but_a_kill_blames_none(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(CRASHING)
+    (tmp_path / "_attention hangs").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(supervisor, "COMPILE_SECONDS", 5)
+    with LLMEngine(RANDOM_LLADA, device="cpu", kernels="triton", stall_timeout=5) as engine:
+        os.kill(pid := engine.health()["worker_pid"], signal.SIGKILL)
+        wait_for(lambda: engine.health()["worker_pid"] not in (pid, None))
+        assert engine.health()["kernels"] == "triton with cuBLAS, but torch for attention"
+        (tmp_path / "_norm hangs").touch()
+        with pytest.raises(EngineUnavailable, match="no progress"):
+            ask(engine, prompt="hi")
+        wait_for(lambda: engine.health()["status"] == "ok")
+        assert engine.health()["kernels"].startswith("torch")

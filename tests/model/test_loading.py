@@ -23,6 +23,7 @@ from model.spans import Span
 from tests.support.fixtures import CONFIGS, DEMO, EIGHT_B, RANDOM_LLADA, ROOT, edit_config
 from tests.support.models import load_runner
 from tests.support.server import Server, wait_for
+from tests.support.worker import start_up
 
 HEAD = "model.transformer.ff_out.weight"
 SPANS = [Span(list(range(10, 30)), 0, wanted=range(20))]
@@ -167,6 +168,12 @@ def test_too_little_memory_gives_a_command_that_fits(folder, monkeypatch, gigaby
             Plan(Checkpoint(folder).architecture, True, torch.device("cpu"), eager=True),
             "float32",
         )
+
+
+def test_memory_that_goes_after_the_plan_is_a_load_error(monkeypatch):
+    monkeypatch.setattr("engine.worker.source.KVCache", lambda *_: torch.empty(2**50))
+    with pytest.raises(LoadError, match="ran out of memory after the plan"):
+        start_up("demo", None)
 
 
 def test_too_little_disk_stops_a_download_before_it_begins(folder, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from engine.messages import Progress, Scored
@@ -54,5 +55,5 @@ class Runner(Protocol):
 
 
 def require_finite(predictions: Iterable[Prediction]) -> None:
-    if any(math.isnan(prediction.odds_against) for prediction in predictions):
+    if math.isnan(sum(map(attrgetter("odds_against"), predictions))):
         raise FloatingPointError("the model's logits are not finite; try another --dtype")

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from engine.params.fields import Decoding
 from model.noise import uniform
 from model.spans import Prediction
+
+_RANK = attrgetter("uncertainty", "odds_against")
 
 
 class Block(NamedTuple):
@@ -60,16 +63,14 @@ class Unmask:
         alone = self.first_alone and self.steps_per_block > 1
         if alone and not block.steps:
             return {block.masked[0]}
-        candidates = {position: predictions[position] for position in block.masked}
+        candidates = [predictions[position] for position in block.masked]
         if self.decoding.remasking == "random":
-            for position, candidate in candidates.items():
-                draw = uniform(b"order", self.decoding.seed, position, step)
-                candidates[position] = candidate._replace(odds_against=1 / draw - 1)
-        ranked = sorted(
-            candidates.items(), key=lambda item: (item[1].uncertainty, item[1].odds_against)
-        )
-        count = self._count([prediction for _, prediction in ranked], block.steps - alone, alone)
-        return {position for position, _ in ranked[: max(1, count)]}
+            draws = (uniform(b"order", self.decoding.seed, at, step) for at in block.masked)
+            pairs = zip(candidates, draws, strict=True)
+            candidates = [each._replace(odds_against=1 / draw - 1) for each, draw in pairs]
+        ranked = sorted(zip(map(_RANK, candidates), block.masked, candidates, strict=True))
+        count = self._count([candidate for _, _, candidate in ranked], block.steps - alone, alone)
+        return {position for _, position, _ in ranked[: max(1, count)]}
 
     def _count(self, ranked: list[Prediction], steps: int, alone: bool) -> int:
         decoding = self.decoding

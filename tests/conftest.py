@@ -72,3 +72,5 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
         items[:] = filter(is_kept, items)
+    # The longest files begin first, so that no worker is left to run one alone at the end.
+    items.sort(key=lambda item: not any(word in item.path.name for word in ("triton", "dry_run")))

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from model.spans import BLANK_PAGE, FIRST_PAGE, SINK_PAGE, Span
 
+# This is the usual block length. Kernels are tuned for it, and only spans up to it run in graphs.
+STEP_ROWS = 32
 # A span's temperature, top_p, top_k, seed, step, whether it is tempered, and its uncertainty.
 SETTINGS = struct.Struct("2d5q")
 UNCERTAINTIES = (None, "entropy", "margin")

@@ -12,6 +12,7 @@ import torch
 from engine.errors import EngineError
 from engine.params.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
+from model.batch import STEP_ROWS
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.kv_cache import KVCache
@@ -115,4 +116,4 @@ class Source:
         if self.family.method == "causal":
             return 1
         # A block's first step also stores the block before it.
-        return min(graphs.STEP_ROWS, 2 * self.family.defaults.get("block_length", graphs.STEP_ROWS))
+        return min(STEP_ROWS, 2 * self.family.defaults.get("block_length", STEP_ROWS))

@@ -78,14 +78,13 @@ class Startup:
         return model
 
     def _decoder(self, draft_lengths: Mapping[int, int]) -> LoadedModel:
-        """Plans come first, weights next, and the caches last, since they take what is left."""
+        """Plans and kernels come first, then weights, and last the caches, in what is left."""
         source, drafting = self.source, self.drafting
         sources = [source, drafting.source] if drafting and drafting.source else [source]
         plans = [each.plan for each in sources]
-        for each in sources:  # their trials need memory, which the weights would take
-            log.debug("%s runs on %s", each.name, each.kernels.name)
+        backends = [each.kernels.backend for each in sources]  # whose trials need the memory
         network, *_ = [each.network for each in sources]
-        if any(each.kernels.backend.name == "triton" for each in sources):
+        if any(backend.name == "triton" for backend in backends):
             source.guard.suspect(EVERY_KERNEL)
         cache_tokens, rows = make_budget(network, plans, self.options.batch_limit)
         if self.previous:
@@ -117,7 +116,7 @@ class Startup:
         return LoadedModel(info, runner, lanes, rows, proposer)
 
     def _encoder(self) -> LoadedModel:
-        from model.runtime import encoder
+        from model.runtime import encoder  # transformers' model classes take seconds to import
 
         source = self.source
         if self.options.quantize != "none":

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from model.backends.base import Linear, Product
-from model.backends.torch.products import STEP_ROWS
+from model.batch import STEP_ROWS
 from model.families.architecture import Architecture
 from model.quant.quantizer import quantize
 

@@ -15,14 +15,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from model.batch import Batch, Description, Padding
+from model.batch import STEP_ROWS, Batch, Description, Padding
 from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.spans import FIRST_PAGE, Span
 
 log = logging.getLogger("unmask.model")
 
-STEP_ROWS = 32  # a longer span runs eagerly
 SPAN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Attention that gathers its keys needs a graph for each of these too, and so has fewer spans.
 KEY_COUNTS = (128, 256, 512, 1024, 2048, 4096)

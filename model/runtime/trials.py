@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from model.backends.base import Backend, Routing, Row
-from model.backends.torch.products import STEP_ROWS
-from model.batch import Batch, Description
+from model.batch import STEP_ROWS, Batch, Description
 from model.layers.rope import cos_sin_table
 from model.quant.quantizer import quantize
 from model.quant.weights import Weight

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.batch import STEP_ROWS
 from model.quant.quantizer import rows_at_once
 from model.quant.weights import (
     ACTIVATION_LEVELS,
@@ -18,8 +19,6 @@ from model.quant.weights import (
     unpack_int4,
     widen,
 )
-
-STEP_ROWS = 32  # the usual block length, which packing and timing are tuned for
 
 
 class TorchLinear:

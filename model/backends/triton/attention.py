@@ -10,9 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from model.backends.triton.card import Card, arrives_last
-from model.batch import Batch, Extent
+from model.batch import STEP_ROWS, Batch, Extent
 
-_STEP_ROWS = 32  # spans of up to these take small tiles, and split their keys among programs
 _LEAST_SPLIT = tl.constexpr(256)  # keys
 _FIELDS = tl.constexpr(len(Extent._fields))
 
@@ -118,7 +117,7 @@ def attention(
         max(span.rows for span in batch.extents),
         max(16, triton.next_power_of_2(size)),
     )
-    is_step = longest <= _STEP_ROWS
+    is_step = longest <= STEP_ROWS  # which takes small tiles, and splits its keys among programs
     is_tight = channels * qkv.element_size() > 256 or not card.has_tensor_cores
     # These tiles fit every card's shared memory, and up to a head size of 128 its registers.
     queries, keys, warps = (32, 16, 8) if is_tight else (32, 64, 4) if is_step else (128, 32, 8)

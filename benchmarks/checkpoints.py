@@ -18,6 +18,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unmask" / "benchmarks"
 
 
+def smol(size: str) -> Path:
+    """Give SmolLM2's own checkpoint, which is causal. `size` is 135M, 360M or 1.7B."""
+    checkpoint = Checkpoint.locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    checkpoint.download(print)
+    return checkpoint.folder
+
+
 def smol_llada() -> Path:
     """SmolLM2-135M's weights in LLaDA's layout: real statistics and a real vocabulary, but it
     was never trained to denoise, so its text is noise."""
@@ -32,7 +39,7 @@ def smol_llada() -> Path:
         save_as_llada(model, folder, mask_id=16, eos_id=2, dtype=torch.bfloat16)
         AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
 
-    return _cached("smol-llada", make)
+    return cached("smol-llada", make)
 
 
 def random_8b() -> Path:
@@ -56,10 +63,10 @@ def random_8b() -> Path:
             save_file(shard, folder / files[name])
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
-    return _cached("random-8b", make)
+    return cached("random-8b", make)
 
 
-def _cached(name: str, make: Callable[[Path], None]) -> Path:
+def cached(name: str, make: Callable[[Path], None]) -> Path:
     folder, partial = HOME / name, HOME / f"{name}.partial"
     if not folder.exists():
         print(f"making {folder}", flush=True)

@@ -1,6 +1,7 @@
-"""What quantization costs on real weights: SmolLM2-135M, run causally through our kernels.
+"""This benchmark measures what quantization costs on SmolLM2's real weights, through our kernels.
 
-The text is English prose that every Python carries: chapters of its language reference.
+The text is English prose that every Python carries: chapters of its language reference. As in
+llama.cpp, only the second half of each window is scored.
 """
 
 from __future__ import annotations
@@ -10,43 +11,58 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from benchmarks.checkpoints import smol_llada
+from benchmarks.checkpoints import smol
 from benchmarks.harness import machine
-from engine.params.fields import SamplingParams
-from engine.params.resolution import resolve
-from engine.text.prompter import Prompter
+from benchmarks.llama_cpp import LlamaCpp
 from engine.text.tokenizer import Tokenizer
 from model.spans import Grid, Span
 from tests.support.models import load_runner
 
 CHAPTERS = ("execmodel", "objects", "exceptions", "import", "comparisons", "calls", "types")
-WINDOW, MOST_WINDOWS = 512, 32
+WINDOW, WINDOWS = 512, 12
+
+
+def score(folder: Path, ids: list[int], quantize: str) -> tuple[float, Tensor]:
+    """Give the perplexity, and the likeliest token at each scored position."""
+    runner, losses, tops = load_runner(folder, quantize=quantize), [], []
+    for first in range(0, min(WINDOWS, len(ids) // WINDOW) * WINDOW, WINDOW):
+        window = ids[first : first + WINDOW]
+        logits = runner.logits([Span(window, 0, range(WINDOW // 2, WINDOW - 1), grid=Grid(1))])
+        losses.append(F.cross_entropy(logits, torch.tensor(window[WINDOW // 2 + 1 :])))
+        tops.append(logits.argmax(1))
+    return torch.stack(losses).mean().exp().item(), torch.cat(tops)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", default=["135M", "1.7B"])
     parser.add_argument("--text", type=Path, help="a UTF-8 file to measure instead")
-    file = parser.parse_args().text
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs")
+    options = parser.parse_args()
+    file = options.text
     text = file.read_text("utf-8-sig") if file else " ".join(topics[name] for name in CHAPTERS)
-    params = resolve(SamplingParams(prompt=" ".join(text.split()), raw=True), {})
-    ids = Prompter(Tokenizer(smol_llada())).encode(*params).ids[: WINDOW * MOST_WINDOWS]
-    windows = [ids[first : first + WINDOW] for first in range(0, len(ids) - 1, WINDOW)]
-    print(f"{machine()}\n{len(ids)} tokens")
-    perplexities = {}
-    for quantize in ("none", "int8", "int4"):
-        runner, losses = load_runner(smol_llada(), quantize=quantize), []
-        for window in windows:
-            logits = runner.logits([Span(window, 0, range(len(window) - 1), grid=Grid(1))])
-            losses.append(
-                torch.nn.functional.cross_entropy(
-                    logits, torch.tensor(window[1:]), reduction="none"
-                )
+    text = " ".join(text.split())
+    print(machine())
+    for size in options.sizes:
+        folder = smol(size)
+        if len(ids := list(Tokenizer(folder).encode(text))) < WINDOW:
+            parser.error(f"the text has {len(ids)} tokens, and a window is {WINDOW}")
+        exact, exact_tops = score(folder, ids, "none")
+        print(f"{size} float32: perplexity {exact:.3f}", flush=True)
+        for quantize in ("int8", "fp8", "int4"):
+            value, tops = score(folder, ids, quantize)
+            agreement = (tops == exact_tops).float().mean()
+            print(
+                f"{size} {quantize}: {value:.3f} ({value / exact - 1:+.2%}), "
+                f"and the top token agrees at {agreement:.1%}",
+                flush=True,
             )
-        value = perplexities[quantize] = torch.cat(losses).mean().exp().item()
-        print(
-            f"quantize {quantize}: perplexity {value:.3f} ({value / perplexities['none'] - 1:+.2%})"
-        )
+        for kind in ("Q4_K_M", "Q4_0") if options.llama_cpp else ():
+            value = LlamaCpp(options.llama_cpp).perplexity(folder, kind, text, WINDOW, WINDOWS)
+            print(f"{size} llama.cpp {kind}: {value:.3f} ({value / exact - 1:+.2%})", flush=True)
 
 
 if __name__ == "__main__":

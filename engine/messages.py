@@ -91,6 +91,7 @@ class ModelInfo:
     cache_tokens: int  # 0 if the model cannot use a cache
     kernels: str = "none"
     kernel_choices: tuple[Mapping[str, str], ...] = ()  # each has an operation, kernel and reason
+    threads: int = 0  # that compute on the CPU
     draft: str | None = None  # what drafts for it
     draft_folder: str | None = None
     weight_bytes: int = 0

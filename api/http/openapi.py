@@ -82,7 +82,9 @@ _HEALTH = _object(
     **dict.fromkeys(
         ("model", "family", "device", "dtype", "kernels", "draft", "attention"), _nullable(_STRING)
     ),
-    **dict.fromkeys(("context_length", "cache_tokens", "worker_pid"), _nullable(_INTEGER)),
+    **dict.fromkeys(
+        ("threads", "context_length", "cache_tokens", "worker_pid"), _nullable(_INTEGER)
+    ),
     chat_template=_nullable(_BOOLEAN),
     defaults=_nullable({"type": "object"}),
 )

@@ -15,7 +15,7 @@ from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger("unmask.engine")
 
-_COPIED = ("family", "attention", "device", "dtype", "kernels", "cache_tokens", "draft")
+_COPIED = ("family", "attention", "device", "dtype", "kernels", "threads", "cache_tokens", "draft")
 UNDESCRIBED = dict.fromkeys(
     [*_COPIED, "context_length", "chat_template", "defaults", "memory", "kernel_choices"]
 )

@@ -59,6 +59,9 @@ def _check_draft_length(name: str, value: Any) -> str:
     return str(DRAFT_LENGTH.check(name, DRAFT_LENGTH.parse(str(value))))
 
 
+DTYPES = ("float32", "bfloat16", "float16")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """A table's values are checked when it is made. None stands for the default."""
@@ -84,9 +87,7 @@ class EngineOptions(Options):
         "auto, cpu, cuda, cuda:N or mps",
         "auto",
     )
-    dtype: str = column(
-        choice("auto", "float32", "bfloat16", "float16"), "the type of the arithmetic", "auto"
-    )
+    dtype: str = column(choice("auto", *DTYPES), "the type of the weights and the cache", "auto")
     quantize: str = column(
         choice("none", "int8", "fp8", "int4"),
         "int4 takes the least memory; fp8 is for GPUs",

@@ -43,6 +43,7 @@ def main(
 
     try:
         _import_own_model_package()
+        _choose_threads()
         from engine.worker.loop import serve
 
         serve(options, previous, excluded, commands, reports.put, heartbeat)
@@ -62,6 +63,14 @@ def spin_briefly() -> None:
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+
+def _choose_threads() -> None:
+    """torch and the native kernels share OpenMP's threads, which by default ignore a quota."""
+    from model.runtime.quotas import usable_cores
+
+    if not os.environ.get("OMP_NUM_THREADS"):
+        os.environ["OMP_NUM_THREADS"] = str(usable_cores())
 
 
 def _avoid_gpu_fragments() -> None:

@@ -12,6 +12,7 @@ import torch
 from engine.errors import EngineError
 from engine.params.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
+from engine.worker.calibration import calibration_spans
 from model.batch import STEP_ROWS
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
@@ -55,7 +56,7 @@ class Source:
         options, shape = self.options, self.checkpoint.architecture
         wanted = Plan(
             shape,
-            self.checkpoint.is_bfloat16,
+            self.checkpoint.is_16_bit,
             self.device,
             quantize=options.quantize,
             kernels=options.kernels,
@@ -79,7 +80,8 @@ class Source:
     def network(self) -> Decoder:
         backend, shape = self.kernels.backend, self.checkpoint.architecture
         self.checkpoint.download(self.report)
-        weights = load_weights(self.checkpoint, self.plan, backend, self.report)
+        spans = calibration_spans(self.tokenizer, self.family) if self.plan.is_calibrated else ()
+        weights = load_weights(self.checkpoint, self.plan, backend, self.report, spans)
         if shape.drafts and self.target:
             return DFlash(shape, weights, backend, self.target.network)
         return Decoder(shape, weights, backend)
@@ -100,7 +102,7 @@ class Source:
     ) -> DecoderRunner:
         """`draft_shapes` has the most spans for each number of rows that verifies a draft."""
         network, shape = self.network, self.network.architecture
-        cache = KVCache(shape, cache_tokens, network.dtype, self.device, taps)
+        cache = KVCache(shape, cache_tokens, self.plan.dtype, self.device, taps)
         banned = sorted(set(range(shape.vocab_size)) - usable)
         runner = DecoderRunner(network, cache, banned, self.heartbeat)
         is_capturable = not shape.experts or network.backend.can_capture_experts

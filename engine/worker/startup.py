@@ -106,10 +106,10 @@ class Startup:
             cache_tokens=cache_tokens,
             kernels=source.kernels.name,
             kernel_choices=tuple(choice._asdict() for choice in source.kernels.choices),
-            weight_bytes=source.kernels.weight_bytes,
-            step_bytes=source.kernels.step_bytes,
+            weight_bytes=plan.weight_bytes,
+            step_bytes=plan.step_bytes,
             cache_bytes=runner.cache.nbytes,
-            row_bytes=shape.activations_per_token * plan.dtype.itemsize,
+            row_bytes=shape.activations_per_token * plan.activation_dtype.itemsize,
         )
         lanes = LaneFactory(source.family, self.mask_id, usable if drafting else None)
         proposer = drafting.finish(runner, usable) if drafting else None
@@ -149,6 +149,7 @@ class Startup:
             name=source.name,
             folder=str(source.checkpoint.folder),
             device=str(self.device),
+            threads=torch.get_num_threads(),
             mask_id=self.mask_id,
             stop_ids=source.tokenizer.stop_ids,
             draft=self.options.draft,

@@ -63,13 +63,14 @@ class Backend(Protocol):
     name: str
     products: dict[str, Product]  # the one in use for each format
     reads_pages_in_place: bool  # so that one graph serves page tables of any length
+    is_steady: bool  # whether a row gives the same bits in any batch
     can_capture_experts: bool  # whether routing never waits for the host
 
     def candidates(self, format_: str) -> list[Product]:
         """Give its products for weights in that format, the likeliest to win first."""
 
-    def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
-        """Do as `model.quant.weights.quantize_rows`."""
+    def quantize(self, weight: Tensor, format_: str, importance: Tensor | None = None) -> Weight:
+        """Do as `model.quant.quantizer.quantize`, for this back end's device."""
 
     def linear(self, weight: Weight) -> Linear:
         """Repack a weight [outputs, inputs]."""

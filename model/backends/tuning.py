@@ -7,11 +7,12 @@ import time
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from model.backends.base import Linear, Product
+from model.backends.torch.backend import TorchBackend
 from model.batch import STEP_ROWS
 from model.families.architecture import Architecture
-from model.quant.quantizer import quantize
 
 log = logging.getLogger("unmask.model")
 
@@ -23,39 +24,52 @@ _MARGIN = 1.15  # what a later kernel must win by, so that noise seldom changes 
 @torch.inference_mode()
 def fastest(
     candidates: Sequence[Product],
+    backend: TorchBackend,
     architecture: Architecture,
     format_: str,
     stored: torch.dtype,
     dtype: torch.dtype,
-    device: torch.device,
 ) -> Product:
-    """The last candidate is the plain one. Any other that fails or disagrees with it is out."""
-    if len(candidates) == 1:
-        return candidates[0]
+    """A candidate is out if it fails or disagrees with the plain product, the last resort."""
+    plain, device = backend.plain_products[format_], backend.device
+    if list(candidates) == [plain]:
+        return plain
     generator = torch.Generator().manual_seed(0)
     shape = (min(architecture.mlp_width, 2048), architecture.width)
-    weight = quantize(torch.randn(shape, generator=generator).to(stored), format_, device)
-    x = torch.randn(STEP_ROWS, architecture.width, generator=generator).to(device, dtype)
-    copies = max(1, min(4 * architecture.layers, _TRIAL_WEIGHTS // (shape[0] * shape[1])))
-    expected = candidates[-1].pack(weight)(x).float()
+    weight = backend.quantize(torch.randn(shape, generator=generator).to(stored), format_)
+    x = torch.randn(STEP_ROWS, architecture.width, generator=generator).to(device, backend.dtype)
+    expected = plain.pack(weight)(x).float()
+    # For int4, the plain product does not round the activations.
+    tolerance = 3e-3 if dtype == torch.float32 and format_ != "int4" else 3e-2
 
-    trials: dict[Product, list[Linear]] = {}
+    usable = []
     for product in candidates:
         try:
-            error = ((product.pack(weight)(x) - expected).norm() / expected.norm()).item()
-            if not error < (3e-3 if dtype == torch.float32 else 3e-2):
+            linear = product.pack(weight)
+            if not (error := ((linear(x) - expected).norm() / expected.norm()).item()) < tolerance:
                 raise RuntimeError(f"its result is off by {error:.1%}")
-            trials[product] = [product.pack(weight.clone()) for _ in range(copies)]
+            if backend.is_steady and not torch.equal(linear(x[-1:]), linear(x)[-1:]):
+                raise RuntimeError("a row's result depends on the rows beside it")
+            usable.append(product)
         except (AttributeError, RuntimeError, TypeError) as problem:
             log.debug("the %s product is unusable here: %s", product.name, problem)
+    if len(usable) < 2:
+        return usable[0] if usable else plain
 
+    copies = max(1, min(4 * architecture.layers, _TRIAL_WEIGHTS // (shape[0] * shape[1])))
+    return _race({each: [each.pack(weight.clone()) for _ in range(copies)] for each in usable}, x)
+
+
+def _race(trials: dict[Product, list[Linear]], x: Tensor) -> Product:
+    """Time a diffusion step's rows, and the one row of a causal step."""
     seconds = dict.fromkeys(trials, float("inf"))
     for round_ in range(_ROUNDS):
         for product, linears in trials.items():
             if round_ > 1 and seconds[product] > 3 * min(seconds.values()):
                 continue  # it has lost, and is the slowest to time
             began = time.perf_counter()
-            [linear(x) for linear in linears][-1][0, 0].item()  # .item() waits for a GPU
+            products = [linear(rows) for rows in (x, x[:1]) for linear in linears]
+            products[-1][0, 0].item()  # which waits for a GPU
             seconds[product] = min(seconds[product], time.perf_counter() - began)
     log.debug("matrix kernels: %s", {product.name: each for product, each in seconds.items()})
     return next(

@@ -73,14 +73,12 @@ class Checkpoint:
         return sorted(set(shards.values()))
 
     @property
-    def is_bfloat16(self) -> bool:
+    def is_16_bit(self) -> bool:
         """Before the weights are downloaded, this is the config's word for their type."""
         if not self._absent():
-            return all(
-                kind == "BF16" for _, shape, kind in self.headers().values() if len(shape) == 2
-            )
+            return all(kind != "F32" for _, size, kind in self.headers().values() if len(size) == 2)
         # LLaDA-8B-Base names no type.
-        return (self.config.get("dtype") or self.config.get("torch_dtype")) in ("bfloat16", None)
+        return (self.config.get("dtype") or self.config.get("torch_dtype")) != "float32"
 
     def download(self, report: Callable[[str], None]) -> None:
         if self.repo and (absent := self._absent()):

@@ -67,7 +67,8 @@ class Decoder:
         for number, layer in enumerate(self.layers):
             x = layer(x, batch, cache.layers[number], only_wanted=layer is self.layers[-1])
             if number in cache.outputs:
-                cache.outputs[number].index_copy_(0, batch.stores, x)
+                outputs = cache.outputs[number]
+                outputs.index_copy_(0, batch.stores, x.to(outputs.dtype))
             heartbeat()
         return self.norm(x)
 

@@ -27,6 +27,6 @@ class DFlash(Decoder):
 
     def store_context(self, target_outputs: Tensor, batch: Batch, cache: KVCache) -> None:
         """Turn the target's outputs [rows, taps * width] into the K/V of the batch's rows."""
-        context = self.fused_norm(self.fuse(target_outputs))
+        context = self.fused_norm(self.fuse(target_outputs.to(self.dtype)))
         for layer, pages in zip(self.layers, cache.layers, strict=True):
             layer.attention.project(context, batch, pages)

@@ -13,6 +13,8 @@ from model.quant.weights import GROUP_SIZE, QuantizedWeight, QuantizeRows, Weigh
 # Without VNNI, x86 adds products in 16 bits, and an activation is at most 255. So the weights of
 # one sum may add up to 128: any two of these, and four in all but a rare row.
 WEIGHT_LEVELS, _MOST_IN_A_SUM = 63, 128
+# int4 tries each of these: how many steps the lowest and highest levels lie inside a group's range.
+MARGINS = [(below, above) for below in (-0.2, 0.2, 0.6) for above in (-0.2, 0.2, 0.6)]
 
 
 def rows_at_once(inputs: int, device: torch.device) -> int:
@@ -20,18 +22,63 @@ def rows_at_once(inputs: int, device: torch.device) -> int:
     return max(1, (2**20 if device.type == "cpu" else 2**24) // inputs)
 
 
+def quantize_groups(rows: Tensor, importance: Tensor) -> tuple[Tensor, ...]:
+    """Give the fields of int4. Each input's rounding error is weighed by its `importance`."""
+    groups = rows.unflatten(1, (-1, GROUP_SIZE))
+    scales, lowest = _fit_groups(groups, importance.view(-1, GROUP_SIZE))
+    scales, offsets = scales.bfloat16(), (lowest + 8 * scales).bfloat16()
+    codes = _nearest_levels(groups, offsets - 8 * scales.float(), scales).to(torch.uint8).flatten(1)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0], offsets[..., 0]
+
+
+def _fit_groups(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """Round each group within each pair of margins, and fit a line from its levels to its weights.
+
+    Give the slope and the intercept of the line that fits best.
+    """
+    shares = importance / importance.sum(1, keepdim=True)
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    mean, step = (groups * shares).sum(2, keepdim=True), ((high - low) / 15).clamp_(min=1e-30)
+    centred, best = groups - mean, [torch.zeros_like(step), step, low]
+    for below, above in MARGINS:
+        levels = _nearest_levels(groups, low + below * step, step * (1 - (below + above) / 15))
+        weighted = levels * shares
+        level = weighted.sum(2, keepdim=True)
+        variance = (weighted * levels).sum(2, keepdim=True) - level**2
+        covariance = (weighted * centred).sum(2, keepdim=True)
+        slope = covariance / variance
+        fit = slope * covariance, slope, mean - slope * level
+        is_better = (fit[0] > best[0]) & (variance > 1e-3) & (slope > 0)
+        best = [torch.where(is_better, *pair) for pair in zip(fit, best, strict=True)]
+    return best[1], best[2]
+
+
+def _nearest_levels(groups: Tensor, lowest: Tensor, step: Tensor) -> Tensor:
+    return (groups - lowest).div_(step).clamp_(0, 15).round_()
+
+
 def quantize(
-    weight: Tensor, format_: str, device: torch.device, round_rows: QuantizeRows = quantize_rows
+    weight: Tensor,
+    format_: str,
+    device: torch.device,
+    importance: Tensor | None = None,
+    round_rows: QuantizeRows = quantize_rows,
+    round_groups: Callable[[Tensor, Tensor], tuple[Tensor, ...]] = quantize_groups,
 ) -> Weight:
-    """Bring `weight` [outputs, inputs] to `device` in that format, a few rows at a time."""
+    """Bring `weight` [outputs, inputs] to `device` in that format, a few rows at a time.
+
+    `importance` [inputs] is the mean square of each activation, which int4 takes into account.
+    """
     if format_ == "none":
         return weight.to(device)
+    if importance is None:
+        importance = torch.ones(weight.shape[1], device=device)
     # Results go straight to their place: small pieces, joined later, would fragment the heap.
     fields: list[Tensor] = []
     rounders: dict[str, Callable[[Tensor], tuple[Tensor, ...]]] = {
         "int8": partial(_to_int8, round_rows=round_rows),
         "fp8": _to_fp8,
-        "int4": _to_int4,
+        "int4": lambda rows: round_groups(rows, importance),
     }
     count = rows_at_once(weight.shape[1], device)
     for first in range(0, len(weight), count):
@@ -68,12 +115,3 @@ def may_overflow(codes: Tensor) -> Tensor:
 def _to_fp8(rows: Tensor) -> tuple[Tensor, ...]:
     scales = rows.abs().amax(1).clamp_(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
     return (rows / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
-
-
-def _to_int4(rows: Tensor) -> tuple[Tensor, ...]:
-    groups = rows.unflatten(1, (-1, GROUP_SIZE))
-    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    scales = ((high - low) / 15).clamp_(min=1e-30).bfloat16()
-    offsets = (low + 8 * scales.float()).bfloat16()
-    codes = (groups - offsets).div_(scales).add_(8.5).clamp_(0, 15).to(torch.uint8).flatten(1)
-    return codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0], offsets[..., 0]

@@ -7,13 +7,12 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 from model.errors import LoadError
+from model.runtime.quotas import free_host_bytes
 
 log = logging.getLogger("unmask.model")
 
@@ -25,7 +24,6 @@ _NEEDS = {
 }
 # What the CPU's allocator, the CUDA runtime and cuBLAS say in a plain RuntimeError.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-_CGROUP, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def choose_device(name: str, *, insist_on_gpu: bool = False) -> torch.device:
@@ -82,13 +80,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for group in _control_groups():
-        with suppress(OSError, ValueError, KeyError):  # it has no limit
-            limit = int((group / "memory.max").read_text())
-            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            free = min(free, limit - int(usage["anon"]))
-    return free
+    return free_host_bytes()
 
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
@@ -97,14 +89,6 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated(device)
     work()
     return torch.cuda.max_memory_allocated(device) - before
-
-
-def _control_groups() -> list[Path]:
-    """Give our group and those above it, since a container's limit may be on any of them."""
-    own = Path()
-    with suppress(OSError):
-        own = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].partition("\n")[0])
-    return [_CGROUP / group for group in (own, *own.parents)]
 
 
 def return_freed_memory() -> None:

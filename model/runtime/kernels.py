@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -52,16 +52,6 @@ class Kernels:
         others = [choice.operation for choice in self.choices if choice.kernel == "torch" != own]
         return f"{name}, but torch for {', '.join(others)}" if others else name
 
-    @property
-    def weight_bytes(self) -> int:
-        is_native = self.backend.products[self.plan.quantize].name.startswith("native")
-        return (self.plan if is_native else replace(self.plan, kernels="torch")).weight_bytes
-
-    @property
-    def step_bytes(self) -> int:
-        """A step reads all the weights but an embedding of its own, if it uses every expert."""
-        return replace(self, plan=replace(self.plan, lean=True)).weight_bytes
-
 
 def choose_kernels(plan: Plan, guard: Guard) -> Kernels:
     """A back end that the user has named is used for all that it has, or refused."""
@@ -77,31 +67,19 @@ def choose_kernels(plan: Plan, guard: Guard) -> Kernels:
 
 
 def _torch_or_native(plan: Plan) -> TorchBackend:
-    backend = source = TorchBackend(plan.device, plan.dtype)
-    problem: str | None = "its C code did not compile"
+    backend = TorchBackend(plan.device, plan.dtype)
     if plan.is_native and (library := native_library()):
-        source = NativeBackend(library)
-        if not (problem := source.misfit(plan.architecture)):
-            backend = source
-    if plan.kernels == "native" and problem:
-        raise LoadError(f"--kernels native cannot run this model: {problem}. Leave it out")
+        backend = NativeBackend(library, plan.dtype)
+    elif plan.kernels == "native":
+        raise LoadError("--kernels native cannot run: its C code did not compile. Leave it out")
 
-    stored = torch.bfloat16 if plan.stored_as_bfloat16 else plan.dtype
+    stored = torch.bfloat16 if plan.is_stored_in_16_bits else plan.dtype
     for format_ in {plan.quantize, plan.head_format}:
-        candidates = source.candidates(format_)
-        if candidates[0].name.startswith("native") and _must_be_native(plan):
-            del candidates[1:]
+        candidates = backend.candidates(format_)[: 1 if plan.kernels == "native" else None]
         backend.products[format_] = fastest(
-            candidates, plan.architecture, format_, stored, plan.dtype, plan.device
+            candidates, backend, plan.architecture, format_, stored, plan.dtype
         )
     return backend
-
-
-def _must_be_native(plan: Plan) -> bool:
-    """The other kernels keep bfloat16 weights at twice the size, for which there may be no room."""
-    widened = replace(plan, kernels="torch").needed_bytes
-    is_short = plan.quantize == "none" and 2 * widened > hardware.free_bytes(plan.device)
-    return plan.kernels == "native" or is_short
 
 
 def _try_triton(kernels: Kernels, guard: Guard) -> None:

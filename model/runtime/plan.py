@@ -27,9 +27,9 @@ _CPU = torch.device("cpu")
 @dataclass(frozen=True)
 class Plan:
     architecture: Architecture
-    stored_as_bfloat16: bool
+    is_stored_in_16_bits: bool
     device: torch.device
-    dtype: torch.dtype = torch.float32  # of the activations and the K/V cache
+    dtype: torch.dtype = torch.float32  # of unquantized weights, and of the K/V cache
     quantize: str = "none"
     kernels: str = "auto"
     eager: bool = False
@@ -44,8 +44,11 @@ class Plan:
     @property
     def is_native(self) -> bool:
         wanted = self.kernels == "native" or (self.kernels == "auto" and not self.eager)
-        suits = self.device.type == "cpu" and self.dtype == torch.float32
-        return wanted and suits and native_library() is not None
+        return wanted and self.device.type == "cpu" and native_library() is not None
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32 if self.is_native else self.dtype
 
     @property
     def is_triton(self) -> bool:
@@ -56,6 +59,11 @@ class Plan:
     def head_format(self) -> str:
         """int4 leaves the head in int8, because its errors would go straight into the logits."""
         return "int8" if self.quantize == "int4" else self.quantize
+
+    @property
+    def is_calibrated(self) -> bool:
+        """A DFlash drafter cannot run without its target, and its errors change no reply."""
+        return self.quantize == "int4" and not self.architecture.drafts
 
     @property
     def shares_embedding(self) -> bool:
@@ -71,7 +79,7 @@ class Plan:
     def weight_bytes(self) -> int:
         """The weights take this much of the device's memory."""
         shape, sizes, itemsize = self.architecture, self.architecture.sizes, self.dtype.itemsize
-        stored = min(2 if self.stored_as_bfloat16 else 4, itemsize)
+        stored = min(2 if self.is_stored_in_16_bits else 4, itemsize)
         by_format = {
             "none": stored if self.is_native else itemsize,
             "int8": 1 + 8 / shape.width,
@@ -87,13 +95,18 @@ class Plan:
         )
 
     @property
+    def step_bytes(self) -> int:
+        """A step reads all the weights but an embedding of its own, if it uses every expert."""
+        return replace(self, lean=True).weight_bytes
+
+    @property
     def token_bytes(self) -> int:
         return self.architecture.cache_values_per_token * self.dtype.itemsize
 
     @property
     def row_bytes(self) -> int:
         """This bounds a pass's memory for each row. int8's sums are kept in 32 bits."""
-        itemsize = self.dtype.itemsize + (4 if self.quantize == "int8" else 1)
+        itemsize = self.activation_dtype.itemsize + (4 if self.quantize == "int8" else 1)
         return self.architecture.activations_per_token * itemsize
 
     @property
@@ -124,7 +137,7 @@ def make_plan(source: str, wanted: Plan, dtype: str = "auto", taken: int = 0) ->
 
     If none does, the error gives a command that would.
     """
-    _check_options(source, wanted, dtype)
+    _check_options(source, wanted)
 
     def fitting(plan: Plan, dtype: str) -> Plan | None:
         free = hardware.free_bytes(plan.device) - taken
@@ -149,7 +162,7 @@ def make_plan(source: str, wanted: Plan, dtype: str = "auto", taken: int = 0) ->
     )
 
 
-def _check_options(source: str, plan: Plan, dtype: str) -> None:
+def _check_options(source: str, plan: Plan) -> None:
     shape = plan.architecture
     widths = [shape.width, shape.heads * shape.head_size, *shape.mlp_widths]
     if plan.quantize != "none" and any(width % GROUP_SIZE for width in widths):
@@ -157,11 +170,8 @@ def _check_options(source: str, plan: Plan, dtype: str) -> None:
             f"--quantize needs layers whose widths divide by {GROUP_SIZE}, and {source} has "
             f"{widths}. Leave it out"
         )
-    if plan.kernels == "native" and (plan.device.type != "cpu" or dtype not in ("auto", "float32")):
-        raise LoadError(
-            "--kernels native computes in float32 on the CPU. "
-            "Add --device cpu --dtype float32, or leave it out"
-        )
+    if plan.kernels == "native" and plan.device.type != "cpu":
+        raise LoadError("--kernels native runs on the CPU. Add --device cpu, or leave it out")
     is_interpreted = plan.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if plan.kernels == "triton" and plan.device.type != "cuda" and not is_interpreted:
         raise LoadError(
@@ -185,6 +195,6 @@ def _dtypes(plan: Plan) -> list[torch.dtype]:
     fast_bfloat16 = hardware.has_fast_bfloat16(plan.device)
     if plan.device.type != "cpu" and not is_small:
         return [torch.bfloat16 if fast_bfloat16 else torch.float16]
-    if is_small or plan.quantize != "none" or plan.kernels in ("native", "triton"):
+    if is_small or plan.quantize != "none" or plan.kernels == "triton":
         return [torch.float32]
     return [torch.bfloat16] if fast_bfloat16 else [torch.float32, torch.bfloat16]

@@ -173,6 +173,18 @@ def test_an_output_of_format_1_resumes(batch):
     assert (kept["text"], new["params"]["seed"]) == ("kept", 2468915676)
 
 
+def test_an_output_resumes_in_its_own_type_when_auto_would_pick_another(batch):
+    def run(*flags):
+        command = [*RUN, "batch", batch.input, "-o", batch.output, "--model", "demo", *flags]
+        return subprocess.run(command, env=environment(), capture_output=True, text=True)
+
+    batch.write({"prompt": "Count from 3 to 9."})
+    assert run("--dtype", "bfloat16").returncode == 0
+    batch.write({"prompt": "Count from 3 to 9."}, {"prompt": "Count from 4 to 6."})
+    assert 'with dtype "bfloat16", not "float32"' in run("--dtype", "float32").stderr
+    assert run().returncode == 0 and batch.rows()[1]["text"] == "4, 5, 6"
+
+
 def test_a_broken_run_ends_with_the_rows_of_an_unbroken_one(batch):
     batch.numbered(300)
     assert batch.run().returncode == 0

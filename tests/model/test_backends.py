@@ -1,8 +1,6 @@
 """Every operation of every back end is held to torch's, whether or not it would win the timing."""
 
-import platform
 import random
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,35 +8,37 @@ import torch
 
 from model.backends.base import Routing
 from model.backends.native.backend import NativeBackend
-from model.backends.native.compiler import native_library
 from model.backends.torch.backend import TorchBackend, route
 from model.batch import Description, Padding
 from model.families.architecture import Experts
 from model.quant.quantizer import quantize
 from model.spans import BLANK_PAGE, FIRST_PAGE, Grid, Span
+from tests.support.instruction_sets import INSTRUCTION_SETS, library_for
 from tests.support.interpreter import DEVICE, needs_triton
 from tests.support.models import error, pages
 
 CPU = torch.device("cpu")
 TORCH = TorchBackend(CPU, torch.float32)
-# The host's own build, and on x86 the other vector widths, emulated with narrower instructions.
-TARGETS = ["-march=native", *["-march=x86-64", "-DLANES=16"] * (platform.machine() == "x86_64")]
 TRITON = [
     pytest.param(f"triton {n}", marks=[needs_triton, pytest.mark.sampled(one_in=4)])
     for n in ("float32", "bfloat16", "float16")
 ]
 
 
-@pytest.fixture(params=["torch", *TARGETS, *TRITON])
+@pytest.fixture(scope="module", params=["torch", *INSTRUCTION_SETS, *TRITON])
 def backend(request):
-    torch.manual_seed(0)
     if request.param == "torch":
-        return TORCH
-    if request.param.startswith("triton"):
-        return triton_backend(getattr(torch, request.param.split()[1]))
-    if not shutil.which("cc") or platform.system() != "Linux":
-        pytest.skip("needs a C compiler with OpenMP")
-    return NativeBackend(native_library(request.param))
+        yield TORCH
+    elif request.param.startswith("triton"):
+        yield triton_backend(getattr(torch, request.param.split()[1]))
+    else:
+        with library_for(request.param) as library:
+            yield NativeBackend(library)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def triton_backend(dtype, quantize="none"):
@@ -67,6 +67,12 @@ def assert_near(backend, ours, expected):
     assert error(ours.float().cpu(), expected) < max(1e-3, 3 * torch.finfo(backend.dtype).eps)
 
 
+def rounded_to_int8(x):
+    """The native int4 product rounds each 256 activations with one scale."""
+    scales = [piece.abs().amax(1, keepdim=True) / 127 for piece in x.split(256, 1)]
+    return torch.cat([(p / s).round() * s for p, s in zip(x.split(256, 1), scales, strict=True)], 1)
+
+
 def batch_of(spans, padding=None, device=CPU):
     return Description(spans, 800, padding).on(device)
 
@@ -80,12 +86,10 @@ def test_unquantized_products(backend, stored, rows, inputs, outputs):
     held, weight = weight.to(backend.dtype).float(), weight.to(backend.device)
     residual, expected = randn(backend, rows, outputs), (x.double() @ held.double().T).float()
     x = given(backend, x)
-    for name, pack in backend.candidates("none"):
+    for _, pack in backend.candidates("none"):
         linear = pack(weight)
         assert_close(backend, linear(x), expected)
         assert_close(backend, linear(x, given(backend, residual)), expected + residual)
-        if name == "native":  # a row does not depend on its batch
-            assert torch.equal(linear(x[-1:]), linear(x)[-1:])
     ids, table = torch.randint(outputs, (40,)), backend.table(weight)
     assert torch.equal(table.rows(ids.to(backend.device)).float().cpu(), held[ids])
     assert_close(backend, table(x), expected)
@@ -104,9 +108,11 @@ def test_quantized_products(backend, format_, rows, inputs, outputs):
         inputs, rows = 128, rows // 257 * 257 or 33  # the interpreter rounds one row at a time
     weight, x = torch.randn(outputs, inputs) / inputs**0.5, randn(backend, rows, inputs)
     weight[0], residual = 0, randn(backend, rows, outputs)
-    quantized = quantize(weight, format_, backend.device, backend.quantize_rows)
+    quantized = backend.quantize(weight, format_)
     plain = TORCH.plain_products[format_].pack(quantize(weight, format_, CPU))(x)
     assert error(plain, x @ weight.T) < {"int8": 0.03, "fp8": 0.05, "int4": 0.12}[format_]
+    if (backend.name, format_) == ("native", "int4"):
+        plain = TORCH.plain_products["int4"].pack(quantized)(rounded_to_int8(x))
     on_a_gpu = TorchBackend(torch.device("cuda"), torch.float32).candidates(format_)
     x = given(backend, x)
     for name, pack in (*backend.candidates(format_), *on_a_gpu * (backend is TORCH)):
@@ -239,7 +245,7 @@ def test_attention(backend, seed):
 
 
 @pytest.mark.parametrize(
-    ("rows", "size", "window"), [(1, 80, 0), (5, 512, 0), (32, 16, 90), (40, 256, 0)]
+    ("rows", "size", "window"), [(1, 80, 0), (3, 22, 0), (5, 512, 0), (32, 16, 90), (40, 256, 0)]
 )
 def test_attention_over_many_keys_and_large_heads(backend, rows, size, window):
     span = Span(
@@ -271,8 +277,9 @@ def test_routing_and_experts(backend, format_, rows, sigmoid):
     packed = [backend.stack(quantize(stack, format_, backend.device), 6) for stack in stacks]
     x, residual = given(backend, x), given(backend, torch.ones(rows, 64))
     ours = backend.experts(x, routing, *packed, residual.clone())
-    # In 16 bits, int8's second rounding can fall another way.
-    assert error(ours.float().cpu(), expected) < (1e-3 if backend.dtype == torch.float32 else 0.02)
+    # In 16 bits, int8's second rounding can fall another way. The native int4 rounds its inputs.
+    is_exact = backend.dtype == torch.float32 and (backend.name, format_) != ("native", "int4")
+    assert error(ours.float().cpu(), expected) < (1e-3 if is_exact else 0.02)
     x[0, 0] = torch.nan  # which spoils its own row alone
     spoiled = backend.experts(x, routing, *packed, residual)
     assert spoiled[0].isnan().all() and torch.allclose(spoiled[1:], ours[1:], atol=1e-5)

@@ -1,12 +1,14 @@
 """Which kernels run: by trial, by name, and on a machine that cannot compile them."""
 
+import os
+
 import pytest
 import torch
 
 from engine import LLMEngine
 from model.backends.base import Product
 from model.backends.native import compiler
-from model.backends.torch.products import DenseLinear
+from model.backends.native.backend import NativeBackend
 from model.backends.tuning import fastest
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
@@ -14,18 +16,21 @@ from model.runtime import kernels
 from model.spans import Span
 from tests.support.fixtures import DEMO, GOLDENS, RANDOM_LLADA
 from tests.support.models import load_runner
-from tests.support.server import ask
+from tests.support.server import Server, ask
 from tests.support.worker import decode, job
 
 
-def test_a_kernel_that_is_missing_or_wrong_is_never_chosen():
+def test_a_kernel_that_is_missing_wrong_or_unsteady_is_never_chosen():
     shape, single = Checkpoint(DEMO).architecture, torch.float32
+    backend = NativeBackend(compiler.native_library())
     candidates = [
         Product("missing", lambda weight: torch.ops.mkldnn.no_such_op(weight)),
-        Product("wrong", lambda weight: DenseLinear(weight * 1.01, single)),
-        Product("plain", lambda weight: DenseLinear(weight, single)),
+        Product("wrong", lambda weight: backend.linear(weight * 1.01)),
+        Product("unsteady", lambda weight: lambda x: backend.linear(weight)(x) + 1e-4 * len(x)),
     ]
-    assert fastest(candidates, shape, "none", single, single, torch.device("cpu")).name == "plain"
+    assert fastest(candidates, backend, shape, "none", single, single).name == "torch"
+    candidates.append(Product("right", backend.linear))
+    assert fastest(candidates, backend, shape, "none", single, single).name == "right"
 
 
 @pytest.mark.parametrize("name", ["torch", "native"])
@@ -35,7 +40,7 @@ def test_a_named_back_end_serves_and_shows_in_health(name):
         assert ask(engine, prompt="Count from 3 to 9.").text == "3, 4, 5, 6, 7, 8, 9"
 
 
-@pytest.mark.parametrize("quantize", ["none", "int4"])
+@pytest.mark.parametrize("quantize", ["none", "int8"])
 def test_a_named_back_end_is_used_even_where_it_would_lose(monkeypatch, quantize):
     monkeypatch.setattr(kernels, "fastest", lambda candidates, *_: candidates[-1])
     backend = load_runner(DEMO, kernels="native", quantize=quantize).network.backend
@@ -43,8 +48,8 @@ def test_a_named_back_end_is_used_even_where_it_would_lose(monkeypatch, quantize
 
 
 def test_a_named_back_end_that_cannot_run_is_refused_with_the_cause(fresh_compiler, monkeypatch):
-    with pytest.raises(LoadError, match="--kernels native computes in float32"):
-        load_runner(DEMO, "bfloat16", kernels="native")
+    with pytest.raises(LoadError, match="--kernels native runs on the CPU"):
+        load_runner(DEMO, device="meta", kernels="native")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(LoadError, match="--kernels triton needs a CUDA GPU"):
         load_runner(DEMO, kernels="triton")
@@ -72,7 +77,20 @@ def test_a_machine_with_no_compiler_gives_the_same_tokens(fresh_compiler, monkey
 
 def test_kernels_build_where_nothing_can_be_cached(fresh_compiler, tmp_path):
     (tmp_path / "unmask").write_text("a file in the folder's way")
-    assert compiler.native_library("-march=native").panel_width() in (8, 16, 32)
+    assert load_runner(DEMO).network.backend.name == "native"
+
+
+def test_a_truncated_library_in_the_cache_is_rebuilt(tmp_path):
+    def serve():
+        with Server("--model", "demo", env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
+            assert server.health()["kernels"] == "native"
+
+    serve()
+    (library,) = tmp_path.glob("unmask/*.so")
+    size = library.stat().st_size
+    os.truncate(library, size // 2)
+    serve()
+    assert max(file.stat().st_size for file in tmp_path.glob("unmask/*.so")) == size
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

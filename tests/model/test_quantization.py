@@ -2,12 +2,16 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from engine.text.tokenizer import Tokenizer
+from engine.worker.calibration import calibration_spans
 from model.backends.native.backend import NativeBackend
 from model.backends.native.compiler import native_library
+from model.checkpoint.files import BUNDLED, Checkpoint
 from model.quant.quantizer import may_overflow, quantize
-from model.spans import Span
-from tests.support.fixtures import DEMO
+from model.spans import Grid, Span
+from tests.support.fixtures import DEMO, MASK, variant
 from tests.support.models import error, load_runner
 from tests.support.server import Server
 
@@ -17,8 +21,8 @@ CPU = torch.device("cpu")
 def int8_linear(name, weight):
     if not (library := native_library()):
         pytest.skip("needs a C compiler")
-    if not (pack := dict(NativeBackend(library).candidates("int8")).get(name)):
-        pytest.skip(f"this machine has no {name}")
+    backend = NativeBackend(library)
+    pack = dict([*backend.candidates("int8"), backend.plain_products["int8"]])[name]
     return pack(quantize(weight, "int8", CPU))
 
 
@@ -64,7 +68,48 @@ def test_a_quantized_model_stays_close(quantize, most, options):
     assert 0 < error(ours.float(), load_runner(DEMO).logits(spans)) < most
 
 
-def test_the_flag_serves_right_answers():
-    with Server("--model", "demo", "--quantize", "int8") as server:
-        assert "int8" in server.health()["kernels"]
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+@pytest.mark.parametrize("name", ["llada", "llada-moe", "llada2", "dream", "qwen3"])
+def test_balancing_changes_the_weights_but_not_what_they_compute(tmp_path, name, kernels):
+    folder = variant(tmp_path, f"random-{name}")
+    for file in folder.glob("*.safetensors"):  # so that no rounding hides a slip
+        save_file({key: each.float() for key, each in load_file(file).items()}, file)
+    spans = [Span(list(range(20, 60)), 0, wanted=range(40))]
+    plain, balanced = (load_runner(folder, kernels=kernels, calibrated=c) for c in (False, True))
+    assert error(balanced.logits(spans), plain.logits(spans)) < 1e-4
+    assert error(*(r.network.layers[-1].mlp_norm.weight for r in (balanced, plain))) > 0.01
+
+
+def test_calibration_protects_the_channels_with_large_activations(tmp_path):
+    folder, file = variant(tmp_path, "random-llada"), "model.safetensors"
+    tensors = {key: each.float() for key, each in load_file(folder / file).items()}
+    for key, each in tensors.items():  # The same model, with the outliers of a real one.
+        if key.endswith(("attn_norm.weight", "ff_norm.weight")):
+            each[::16] *= 30
+        elif "_proj" in key:
+            each[:, ::16] /= 30
+    save_file(tensors, folder / file)
+    spans = [Span(list(range(20, 60)), 0, wanted=range(40))]
+    exact = load_runner(folder).logits(spans)
+    blind, aware = (
+        error(load_runner(folder, quantize="int4", calibrated=c).logits(spans), exact)
+        for c in (False, True)
+    )
+    assert aware < 0.6 * blind
+
+
+@pytest.mark.parametrize(("model", "least", "most"), [("demo", 0.05, 0.7), ("demo-causal", 0, 0)])
+def test_calibration_text_is_masked_as_the_model_would_meet_it(model, least, most):
+    folder = BUNDLED[model]
+    family = Checkpoint(folder).family
+    spans = calibration_spans(Tokenizer(folder, family.mask), family)
+    shares = [span.tokens.count(MASK) / len(span.tokens) for span in spans]
+    assert min(shares) <= 2 * least and most <= max(shares) <= 1.4 * most
+    assert {span.grid for span in spans} == {None if most else Grid(1)}
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_the_flag_serves_right_answers(quantize):
+    with Server("--model", "demo", "--quantize", quantize) as server:
+        assert quantize in server.health()["kernels"]
         assert server.generate(prompt="Count from 3 to 9.")["text"] == "3, 4, 5, 6, 7, 8, 9"

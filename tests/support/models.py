@@ -2,6 +2,8 @@
 
 import torch
 
+from engine.text.tokenizer import Tokenizer
+from engine.worker.calibration import calibration_spans
 from model.backends.base import Row
 from model.backends.torch.sampler import TorchSampler
 from model.checkpoint.files import Checkpoint
@@ -27,20 +29,24 @@ def load_runner(
     taps=(),
     target=None,
     cache_tokens=4096,
+    calibrated=None,
     **options,
 ):
     """`options` are fields of `Plan`, and `target` is the runner that a DFlash model drafts for."""
     checkpoint = Checkpoint(folder)
     shape, device = checkpoint.architecture, torch.device(device)
-    plan = make_plan("test", Plan(shape, checkpoint.is_bfloat16, device, **options), dtype)
+    plan = make_plan("test", Plan(shape, checkpoint.is_16_bit, device, **options), dtype)
     backend = choose_kernels(plan, Guard()).backend
-    parts = shape, load_weights(checkpoint, plan, backend), backend
+    family, spans = checkpoint.family, ()
+    if plan.is_calibrated if calibrated is None else calibrated:
+        spans = calibration_spans(Tokenizer(folder, family.mask, family.stop_tokens), family)
+    parts = shape, load_weights(checkpoint, plan, backend, calibration_spans=spans), backend
     network = DFlash(*parts, target.network) if target else Decoder(*parts)
     runner = DecoderRunner(network, KVCache(shape, cache_tokens, plan.dtype, device, taps), banned)
     if capture:
         shapes = step_rows if isinstance(step_rows, dict) else {step_rows: 32}
         runner.capture_graphs(shapes, LIMITS, capture)
-    runner.family = checkpoint.family
+    runner.family = family
     for layer in runner.cache.layers:  # so that reading a page that was never written shows
         layer[:, FIRST_PAGE:] = torch.nan
     return runner

@@ -17,7 +17,7 @@ from api.cli.batch.rows import Json, Row
 from api.cli.console import note, own_engine, stderr
 from api.cli.options import BatchOptions, given
 from engine import EngineError, InvalidRequest, LLMEngine
-from engine.params.options import EngineOptions, Options
+from engine.params.options import DTYPES, EngineOptions, Options
 
 SOME_ROWS_FAILED = 3
 _ERRORS_SHOWN = 10
@@ -37,6 +37,9 @@ def main(options: BatchOptions, decoding: Options, engine_options: EngineOptions
         with open_output(options.output, options.input) as output:
             rows = iter(source)
             output.skip_finished(rows)
+            if engine_options.dtype == "auto" and output.dtype in DTYPES:
+                # What `auto` means depends on the release, the machine and its free memory.
+                engine_options = replace(engine_options, dtype=output.dtype)
             with own_engine(engine_options) as engine:
                 output.begin(_settings(engine))
                 if output.rows:

@@ -31,6 +31,11 @@ class Output:
         self._synced_at = time.monotonic()
         self.rows = self.failures = 0
 
+    @property
+    def dtype(self) -> str:
+        """This is the type that the finished rows were computed in, if there are any."""
+        return str(self._settings.get("dtype", ""))
+
     def skip_finished(self, rows: Iterator[Row]) -> None:
         """Consume the `rows` that the file already answers, and check that they are the same."""
         with open(self._file.fileno(), "rb", closefd=False) as lines:

@@ -1,55 +1,72 @@
-"""The native back end calls native.c. It computes in float32, on the CPU."""
+"""The native back end calls the C kernels. A row's result never depends on the rows beside it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from ctypes import CDLL
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from model.backends.base import Linear, Product, Table
-from model.backends.native.products import NativeInt8Linear, NativeLinear, empty
+from model.backends.base import Linear, Product, Routing, Sampler, Table
+from model.backends.native.products import (
+    FLOAT_FORMATS,
+    NativeLinear,
+    SteadyOneDnnLinear,
+    address,
+    check_memory,
+    empty,
+)
+from model.backends.native.sampler import NativeSampler
 from model.backends.torch.backend import TorchBackend
+from model.backends.torch.products import OneDnnInt8Linear
 from model.batch import Batch
-from model.families.architecture import Architecture
-from model.quant.weights import hadamard_size
+from model.quant.quantizer import MARGINS
+from model.quant.weights import GROUP_SIZE, Weight
 
 
 class NativeBackend(TorchBackend):
     name = "native"
+    is_steady = True
 
-    def __init__(self, library: CDLL) -> None:
+    def __init__(self, library: CDLL, weight_dtype: torch.dtype = torch.float32) -> None:
+        """Activations are float32 whatever the type of the weights and of the cache."""
         super().__init__(torch.device("cpu"), torch.float32)
-        self.library, self.has_int8 = library, hasattr(library, "linear_int8")
-
-    def misfit(self, architecture: Architecture) -> str | None:
-        """Say why its operations cannot run that model, if they cannot. Its products always can."""
-        lanes = self.library.panel_width() // 2
-        if any(size % lanes for size in (architecture.head_size, *architecture.mlp_widths)):
-            return f"its head size and MLP widths must divide by {lanes}"
-        return None
+        self.library, self.weight_dtype = library, weight_dtype
+        self.products = {format_: self.candidates(format_)[0] for format_ in self.products}
 
     def candidates(self, format_: str) -> list[Product]:
-        name = "native" if format_ == "none" else f"native {format_}"
-        kind = NativeInt8Linear if format_ == "int8" else NativeLinear
-        has_own = format_ in ("none", "int4") or (format_ == "int8" and self.has_int8)
-        return [
-            *[Product(name, partial(kind, self.library))] * has_own,
-            *super().candidates(format_),
-        ]
+        """oneDNN can use AMX's tiles, which our kernels do not."""
+        pack = partial(NativeLinear, self.library, dtype=self.weight_dtype)
+        products = [Product("native" if format_ == "none" else f"native {format_}", pack)]
+        if format_ == "int8":
+            pack_int8 = partial(OneDnnInt8Linear, round_rows=self.quantize_rows)
+            products.append(Product("oneDNN int8", pack_int8))
+        if (format_, self.weight_dtype) == ("none", torch.bfloat16):
+            products += [Product("oneDNN", SteadyOneDnnLinear)] * self.library.has_bfloat16_dot()
+        return products
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
-        if not self.has_int8:
-            return super().quantize_rows(x, levels)
         rows, inputs = x.shape
         codes, scales = torch.empty(rows, inputs, dtype=torch.int8), empty(rows)
-        pointers = x.data_ptr(), codes.data_ptr(), scales.data_ptr()
-        self.library.quantize(*pointers, rows, inputs, hadamard_size(inputs), levels)
+        self.library.quantize_rows(*map(address, (x, codes, scales)), rows, inputs, levels)
         return codes, scales
 
+    def quantize_groups(self, x: Tensor, importance: Tensor) -> tuple[Tensor, ...]:
+        (rows, inputs), margins = x.shape, torch.tensor(MARGINS)
+        codes = torch.empty(rows, inputs // 2, dtype=torch.uint8)
+        fields = codes, *torch.empty(2, rows, inputs // GROUP_SIZE, dtype=torch.bfloat16)
+        pointers = map(address, (x, importance, margins, *fields))
+        self.library.quantize_int4(*pointers, len(margins), rows, inputs)
+        return fields
+
     def table(self, weight: Tensor) -> Table:
-        return NativeLinear(self.library, weight)
+        return NativeLinear(self.library, weight, self.weight_dtype)
+
+    def stack(self, weight: Weight, count: int) -> NativeLinear:
+        return NativeLinear(self.library, weight, self.weight_dtype, count)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = torch.empty_like(x)
@@ -57,6 +74,8 @@ class NativeBackend(TorchBackend):
         return y
 
     def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+        if isinstance(gate_up, NativeLinear):
+            return gate_up.swiglu(x)
         both = gate_up(x)
         rows, width = both.shape
         y = empty(rows, width // 2)
@@ -75,9 +94,10 @@ class NativeBackend(TorchBackend):
         (rows, all_heads, size), (kv_heads, pages, _) = qkv.shape, cache.shape
         context, _, half = cos_sin.shape
         if not self.library.rope(
-            qkv.data_ptr(), cos_sin.data_ptr(), None if norms is None else norms.data_ptr(),
+            qkv.data_ptr(), cos_sin.data_ptr(), address(norms),
             batch.positions.data_ptr(), batch.stores.data_ptr(), cache.data_ptr(),
-            rows, all_heads - kv_heads, kv_heads // 2, size, pages, context, half, eps,
+            FLOAT_FORMATS[cache.dtype], rows, all_heads - kv_heads, kv_heads // 2, size, pages,
+            context, half, eps,
         ):  # fmt: skip
             raise IndexError("a position is past the model's context")
 
@@ -89,7 +109,24 @@ class NativeBackend(TorchBackend):
         self.library.attend(
             qkv.data_ptr(), cache.data_ptr(), output.data_ptr(), batch.floors.data_ptr(),
             batch.seen.data_ptr(), batch.spans.data_ptr(), batch.pages.data_ptr(),
-            len(batch.extents), all_heads - kv_heads, kv_heads // 2, size, pages, window,
-            only_wanted,
+            FLOAT_FORMATS[cache.dtype], len(batch.extents), all_heads - kv_heads, kv_heads // 2,
+            size, pages, window, only_wanted,
         )  # fmt: skip
         return output
+
+    def experts(
+        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
+    ) -> Tensor:
+        if not isinstance(down, NativeLinear):  # calibration watches each expert by itself
+            return super().experts(x, routing, gate_up, down, residual)
+        shape, router, bias = routing
+        status = self.library.experts(
+            *map(address, (x, router, bias, gate_up.packed, down.packed, residual)), down.format,
+            *x.shape, shape.width, shape.count, shape.active, shape.groups, shape.active_groups,
+            shape.scale,
+        )  # fmt: skip
+        check_memory(status)
+        return residual
+
+    def sampler(self, banned: Sequence[int]) -> Sampler:
+        return NativeSampler(self.library, banned)

@@ -1,4 +1,4 @@
-"""This module builds native.c for this CPU, once, and binds its functions."""
+"""This module builds the C kernels for this CPU, once, and binds their functions."""
 
 from __future__ import annotations
 
@@ -7,35 +7,48 @@ import functools
 import hashlib
 import logging
 import os
+import platform
 import shlex
 import subprocess
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+import torch
 
 from model.backends.cache import cache_folder
 
 log = logging.getLogger("unmask.model")
 
-_SOURCE = Path(__file__).with_name("native.c")
-_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+SOURCE = Path(__file__).parent / "c" / "kernels.c"
+FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
+HOST = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
-_SIGNATURES = {
-    "linear": "ppipiiii",
-    "linear_int8": "ppppppiiiii",
-    "quantize": "pppiiii",
-    "rms_norm": "pppiid",
+# The arguments of each function are pointers, integers and doubles.
+SIGNATURES = {
+    "has_bfloat16_dot": "",
+    "packed_words": "iii",
+    "pack": "ppppiiii",
     "read_rows": "pppiiii",
-    "rope": "ppppppiiiiiiid",
+    "quantize_rows": "pppiii",
+    "quantize_int4": "ppppppiii",
+    "linear": "pppiiiii",
+    "experts": "ppppppiiiiiiiid",
+    "rms_norm": "pppiid",
+    "rope": "ppppppiiiiiiiid",
     "swiglu": "ppii",
-    "attend": "pppppppiiiiiii",
+    "attend": "pppppppiiiiiiii",
+    "sample": "ppppiii",
 }
 
 
 @functools.cache
-def native_library(target: str = "-march=native") -> ctypes.CDLL | None:
+def native_library(target: str = HOST) -> ctypes.CDLL | None:
     """Give the compiled kernels. On a machine that cannot build them, warn and give None."""
     try:
-        library = _load([*shlex.split(os.environ.get("CC") or "cc"), target, *_FLAGS])
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        library = _load([*compiler, *target.split(), *FLAGS, *_openmp_flags()])
     except (OSError, subprocess.SubprocessError) as error:
         lines = (getattr(error, "stderr", None) or str(error)).strip().splitlines()
         detail = next((line for line in lines if "error" in line), lines[0])
@@ -45,34 +58,46 @@ def native_library(target: str = "-march=native") -> ctypes.CDLL | None:
             detail,
         )
         return None
-    for name, signature in _SIGNATURES.items():
-        if function := getattr(library, name, None):
-            function.argtypes = [_TYPES[kind] for kind in signature]
+    for name, signature in SIGNATURES.items():
+        getattr(library, name).argtypes = [_TYPES[kind] for kind in signature]
+    library.packed_words.restype = ctypes.c_int64
     return library
+
+
+def _openmp_flags() -> list[str]:
+    if sys.platform != "darwin":
+        return ["-fopenmp"]
+    # Apple's clang has no OpenMP library, so the kernels use the one that torch has loaded.
+    headers = Path(torch.__file__).with_name("include")
+    return ["-Xpreprocessor", "-fopenmp", f"-I{headers}", "-Wl,-undefined,dynamic_lookup"]
 
 
 def _load(command: list[str]) -> ctypes.CDLL:
     # The macros name the compiler and the CPU's features, so a home folder can serve many hosts.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-    sources = [file.read_text() for file in sorted(_SOURCE.parent.glob("*.c"))]
-    recipe = repr((command, sorted(macros.splitlines()), sources))
+    sources = [file.read_text() for file in sorted(SOURCE.parent.glob("*.[ch]"))]
+    recipe = _digest(repr((command, sorted(macros.splitlines()), sources)).encode())
     home = cache_folder()
-    cached = home / f"native-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    try:
-        return ctypes.CDLL(str(cached))
-    except OSError:  # not built yet, or damaged
-        pass
+    # A damaged library can kill the process that loads it, so its name holds its own digest too.
+    for cached in home.glob(f"native-{recipe}-*.so"):
+        with suppress(OSError):
+            if cached.stem.endswith(_digest(cached.read_bytes())):
+                return ctypes.CDLL(str(cached))
     try:
         home.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=home)
     except OSError:  # a read-only home: build at every start
         scratch = tempfile.TemporaryDirectory()
     with scratch as folder:
-        built = Path(folder, cached.name)
-        _run([*command, str(_SOURCE), "-o", str(built), "-lm"])
+        built = Path(folder, "native.so")
+        _run([*command, str(SOURCE), "-o", str(built), "-lm"])
         if built.parent.parent == home:
-            built = built.replace(cached)
+            built = built.replace(home / f"native-{recipe}-{_digest(built.read_bytes())}.so")
         return ctypes.CDLL(str(built))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _run(command: list[str]) -> str:

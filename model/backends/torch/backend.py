@@ -16,12 +16,13 @@ from model.backends.torch.attention import attention
 from model.backends.torch.sampler import TorchSampler
 from model.batch import Batch
 from model.families.architecture import Experts
+from model.quant.quantizer import quantize, quantize_groups
 from model.quant.weights import Weight, format_of, quantize_rows
 
 
 class TorchBackend(Backend):
     name = "torch"
-    reads_pages_in_place = can_capture_experts = False
+    is_steady = reads_pages_in_place = can_capture_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -47,6 +48,13 @@ class TorchBackend(Backend):
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         return quantize_rows(x, levels)
+
+    def quantize_groups(self, x: Tensor, importance: Tensor) -> tuple[Tensor, ...]:
+        return quantize_groups(x, importance)
+
+    def quantize(self, weight: Tensor, format_: str, importance: Tensor | None = None) -> Weight:
+        rounders = self.quantize_rows, self.quantize_groups
+        return quantize(weight, format_, self.device, importance, *rounders)
 
     def linear(self, weight: Weight) -> Linear:
         return self.products[format_of(weight)].pack(weight)

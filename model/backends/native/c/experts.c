@@ -1,0 +1,100 @@
+/* A layer's experts run as two products, whose blocks are the rows that chose each expert. */
+
+/* This gives the place of the largest score, and strikes it out. A NaN still gives a place. */
+static i64 take_best(float *scores, i64 count) {
+    i64 best = 0;
+    for (i64 i = 1; i < count; i++)
+        if (scores[i] > scores[best]) best = i;
+    scores[best] = -INFINITY;
+    return best;
+}
+
+/* This leaves only the groups whose two best scores add up to the most. */
+static void keep_best_groups(float *ranks, i64 count, i64 groups, i64 kept) {
+    i64 size = count / groups;
+    float totals[groups], copy[count];
+    memcpy(copy, ranks, sizeof copy);
+    for (i64 first = 0; first < count; first += size) {
+        totals[first / size] = ranks[first + take_best(copy + first, size)];
+        totals[first / size] += ranks[first + take_best(copy + first, size)];
+    }
+    memcpy(copy, ranks, sizeof copy);
+    for (i64 i = 0; i < count; i++) ranks[i] = -INFINITY;
+    for (i64 n = 0; n < kept; n++) {
+        i64 first = take_best(totals, groups) * size;
+        memcpy(ranks + first, copy + first, size * sizeof *ranks);
+    }
+}
+
+typedef struct {
+    const float *router, *bias; /* without a bias, the scores are a softmax */
+    i64 count, active, groups, active_groups;
+    float scale;
+} Routing;
+
+/* This does as `route` in torch/backend.py for one row, from its logits. */
+static void choose(Routing r, const float *logits, float *weights, i64 *chosen) {
+    float scores[r.count], ranks[r.count], top = logits[0], total = 0, chosen_total = 1e-20f;
+    for (i64 i = 1; i < r.count; i++) top = MAX(logits[i], top);
+    for (i64 i = 0; i < r.count; i++) {
+        total += scores[i] = r.bias ? 1 / (1 + expf(-logits[i])) : expf(logits[i] - top);
+        ranks[i] = scores[i] + (r.bias ? r.bias[i] : 0);
+    }
+    if (r.bias) keep_best_groups(ranks, r.count, r.groups, r.active_groups);
+    for (i64 n = 0; n < r.active; n++) chosen_total += scores[chosen[n] = take_best(ranks, r.count)];
+    float factor = !r.bias ? 1 / total : r.active > 1 ? r.scale / chosen_total : r.scale;
+    for (i64 n = 0; n < r.active; n++) weights[n] = scores[chosen[n]] * factor;
+}
+
+static void route(Routing r, const float *x, float *logits, float *weights, i64 *chosen, i64 rows,
+                  i64 width) {
+#pragma omp parallel if (rows * r.count * width > THREADED)
+    {
+#pragma omp for
+        for (i64 expert = 0; expert < r.count; expert++)
+            for (i64 row = 0; row < rows; row++)
+                logits[row * r.count + expert] = inner_product(x + row * width, r.router + expert * width, width);
+#pragma omp for nowait
+        for (i64 row = 0; row < rows; row++)
+            choose(r, logits + row * r.count, weights + row * r.active, chosen + row * r.active);
+    }
+}
+
+/* This adds to each row of `residual` its chosen experts' outputs, times their weights. */
+int experts(const float *x, const float *router, const float *bias, const ints *gate_up,
+            const ints *down, float *residual, i64 format, i64 rows, i64 width, i64 inner,
+            i64 count, i64 active, i64 groups, i64 active_groups, double scale) {
+    i64 pairs = rows * active, next[count], used = 0;
+    i64 *chosen = malloc(3 * pairs * sizeof(i64) + (pairs * (1 + inner + width) + rows * count) * sizeof(float));
+    if (!chosen) return 0;
+    /* Once the pairs are sorted by expert, these give each one's place, and each place's row. */
+    i64 *places = chosen + pairs, *sources = places + pairs;
+    float *weights = (float *)(sources + pairs), *hidden = weights + pairs;
+    float *outputs = hidden + pairs * inner, *logits = outputs + pairs * width;
+    route((Routing){router, bias, count, active, groups, active_groups, scale}, x, logits, weights,
+          chosen, rows, width);
+
+    Block blocks[count + pairs / ROW_BLOCK];
+    memset(next, 0, sizeof next);
+    for (i64 pair = 0; pair < pairs; pair++) next[chosen[pair]]++;
+    for (i64 expert = 0, first = 0; expert < count; expert++) {
+        i64 end = first + next[expert];
+        for (next[expert] = first; first < end; first += blocks[used++].rows)
+            blocks[used] = (Block){first, MIN(ROW_BLOCK, end - first), expert};
+    }
+    for (i64 pair = 0; pair < pairs; pair++) sources[places[pair] = next[chosen[pair]]++] = pair / active;
+
+    Matrix first = {gate_up, format, width, 2 * inner}, second = {down, format, inner, width};
+    int is_done = !pairs || (multiply(first, x, sources, blocks, used, SWIGLU, hidden) &&
+                             multiply(second, hidden, NULL, blocks, used, STORE, outputs));
+#pragma omp parallel for if (pairs * width > THREADED)
+    for (i64 row = 0; row < rows * is_done; row++)
+        for (i64 i = 0; i < width; i += LANES) {
+            floats sum = load(residual + row * width + i, width - i, 0);
+            for (i64 pair = row * active; pair < (row + 1) * active; pair++)
+                sum += weights[pair] * load(outputs + places[pair] * width + i, width - i, 0);
+            store(residual + row * width + i, width - i, sum);
+        }
+    free(chosen);
+    return is_done;
+}

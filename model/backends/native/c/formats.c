@@ -1,0 +1,176 @@
+/* This file says how each format lies in memory, and how it becomes float32.
+ *
+ * The weights of one output are a column of 32-bit words:
+ *   the floats   the values, as many to a word as fit
+ *   FP8          the scale, then the values
+ *   INT8         the scale, the sum of the codes, then the codes
+ *   INT4         for each group, its scale and offset in bfloat16, then four words of codes
+ *
+ * A matrix is packed as [panel][word][2][LANES], so a product reads it from start to end. The
+ * first vector of a pair has columns from the first half of the outputs, and the second has their
+ * partners in the second half. So a gate and its up projection meet in one panel. */
+
+/* These are as in products.py. BFLOAT16_DOT rounds the activations too, for the CPU's own product. */
+enum { FLOAT32, BFLOAT16, FLOAT16, FP8, BFLOAT16_DOT, INT8, INT4 };
+
+#define GROUP 32                    /* int4 inputs that share a scale */
+#define GROUP_WORDS (1 + GROUP / 8) /* which they take in a column */
+
+typedef struct {
+    const ints *words;
+    i64 format, inputs, outputs;
+} Matrix;
+
+INLINE int per_word(int format) {
+    return format == FLOAT32 ? 1 : format == FP8 || format == INT8 ? 4 : 2;
+}
+INLINE int header_words(int format) { return format == INT8 ? 2 : format == FP8; }
+INLINE i64 column_words(int format, i64 inputs) {
+    if (format == INT4) return inputs / GROUP * GROUP_WORDS;
+    return header_words(format) + CEIL_DIV(inputs, per_word(format));
+}
+INLINE i64 half_of(i64 outputs) { return CEIL_DIV(outputs, 2); }
+INLINE i64 panels_of(i64 outputs) { return CEIL_DIV(half_of(outputs), LANES); }
+
+i64 packed_words(i64 format, i64 inputs, i64 outputs) {
+    return panels_of(outputs) * column_words(format, inputs) * 2 * LANES;
+}
+
+int has_bfloat16_dot(void) {
+#ifdef DOT_BFLOAT16
+    return 1;
+#endif
+    return 0;
+}
+
+/* This is where an output's first word lies. Its others follow 2 * LANES apart. */
+INLINE i64 column_start(i64 output, i64 outputs, i64 words) {
+    i64 side = output >= half_of(outputs), within = output - side * half_of(outputs);
+    return (within / LANES * words * 2 + side) * LANES + within % LANES;
+}
+
+/* ---- Narrow floats ------------------------------------------------------------------------- */
+
+/* This widens the float16 or e4m3 in the high bits of each lane, whose other bits are zero. No
+ * step of it makes a subnormal float32, which many CPUs are slow at. */
+INLINE floats from_small_float(ints bits, const int exponent_bits) {
+    const int bias = (1 << (exponent_bits - 1)) - 1;
+    ints size = (bits & INT32_MAX) >> (8 - exponent_bits);
+    floats as_normal = (floats)(size + ((127 - bias) << 23));
+    floats as_subnormal = as_normal + as_normal - 1.0f / (1 << (bias - 1));
+    ints is_not_finite = size >= (exponent_bits == 5 ? 31 << 23 : 127 << 20);
+    return (floats)((ints)smaller(as_normal, as_subnormal) | (bits & INT32_MIN) | is_not_finite);
+}
+
+/* This gives the values at place `part` of each word. */
+INLINE floats widened(const int format, ints words, const int part) {
+    if (format == FLOAT32) return (floats)words;
+    if (format == FP8) return from_small_float(words << (24 - 8 * part) & ~0xffffff, 4);
+#ifdef FROM_FLOAT16
+    if (format == FLOAT16) return (floats)FROM_FLOAT16(__builtin_convertvector(words >> 16 * part, halves));
+#endif
+    ints bits = words << 16 * (1 - part) & ~0xffff;
+    return format == FLOAT16 ? from_small_float(bits, 5) : (floats)bits;
+}
+
+/* This rounds to the nearest bfloat16 or float16, and gives it in the low half of each lane. */
+INLINE ints narrowed(const int format, floats values) {
+    floats size = smaller(splat(format == FLOAT16 ? 65536 : INFINITY), magnitude(values));
+    ints bits = (ints)size & (size == size), sign = (ints)values >> 16 & 0x8000;
+    if (format != FLOAT16) return sign | (bits + 0x7fff + (bits >> 16 & 1)) >> 16 | ((size != size) & 0x7fff);
+    ints normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    ints subnormal = (ints)(size + 0.5f) - (ints)splat(0.5f);
+    ints rounded = (ints)pick(size < 0x1p-14f, (floats)subnormal, (floats)normal);
+    return sign | (ints)pick(size == size, (floats)rounded, (floats)splat_word(0x7fff));
+}
+
+INLINE void write_row(const int format, const float *from, void *to, i64 count) {
+    if (format == FLOAT32) memcpy(to, from, count * sizeof *from);
+    for (i64 i = 0; format != FLOAT32 && i < count; i += LANES) {
+        halves row = __builtin_convertvector(narrowed(format, load(from + i, count - i, 0)), halves);
+        if (count - i >= LANES) *(halves *)((uint16_t *)to + i) = row;
+        else memcpy((uint16_t *)to + i, &(halves[]){row}, 2 * (count - i));
+    }
+}
+
+INLINE void read_row(const int format, const void *from, float *to, i64 count) {
+    i64 i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        const halves *narrow = (const halves *)((const uint16_t *)from + i);
+        *(floats *)(to + i) = format == FLOAT32
+                                  ? *(const floats *)((const float *)from + i)
+                                  : widened(format, __builtin_convertvector(*narrow, ints), 0);
+    }
+    for (; i < count; i++)
+        to[i] = format == FLOAT32 ? ((const float *)from)[i]
+                                  : widened(format, splat_word(((const uint16_t *)from)[i]), 0)[0];
+}
+
+/* ---- Packing ------------------------------------------------------------------------------- */
+
+/* A word of eight int4 codes gets its first four in the low halves of its bytes, so that a mask
+ * or a shift gives four in a row. */
+INLINE uint32_t interleaved(uint32_t codes) {
+    uint32_t swap = (codes ^ codes >> 8) & 0x0000ff00;
+    codes ^= swap | swap << 8;
+    swap = (codes ^ codes >> 4) & 0x00f000f0;
+    return codes ^ (swap | swap << 4);
+}
+
+/* This gives the column of one row, from the fields of `QuantizedWeight`. */
+static void make_column(int format, const char *codes, const void *scales, const uint16_t *offsets,
+                        i64 row, i64 inputs, uint32_t *column) {
+    if (format == INT4) {
+        for (i64 group = row * inputs / GROUP; group < (row + 1) * inputs / GROUP; group++) {
+            *column++ = ((const uint16_t *)scales)[group] | (uint32_t)offsets[group] << 16;
+            for (int word = 0; word < GROUP / 8; word++)
+                *column++ = interleaved(((const uint32_t *)codes)[group * GROUP / 8 + word]);
+        }
+        return;
+    }
+    i64 bytes = inputs * 4 / per_word(format);
+    column[column_words(format, inputs) - 1] = 0; /* which an odd row fills only half of */
+    memcpy(column + header_words(format), codes + row * bytes, bytes);
+    if (header_words(format)) column[0] = ((const uint32_t *)scales)[row];
+    if (format == INT8) {
+        int32_t sum = 0;
+        for (i64 i = 0; i < inputs; i++) sum += ((const int8_t *)codes)[row * inputs + i];
+        column[1] = sum;
+    }
+}
+
+/* This packs `count` matrices that are stacked by rows. */
+void pack(const char *codes, const void *scales, const uint16_t *offsets, uint32_t *packed,
+          i64 format, i64 count, i64 inputs, i64 outputs) {
+    i64 words = column_words(format, inputs), panels = panels_of(outputs), half = half_of(outputs);
+#ifdef MADV_HUGEPAGE /* A step reads every weight, and would miss the TLB at each small page. */
+    uintptr_t huge = 2 << 20, start = CEIL_DIV((uintptr_t)packed, huge) * huge;
+    uintptr_t end = (uintptr_t)(packed + count * packed_words(format, inputs, outputs)) / huge * huge;
+    if (start < end) madvise((void *)start, end - start, MADV_HUGEPAGE);
+#endif
+#pragma omp parallel for if (count * outputs * words > THREADED)
+    for (i64 panel = 0; panel < count * panels; panel++)
+        for (int slot = 0; slot < 2 * LANES; slot++) {
+            uint32_t column[words], *to = packed + panel * words * 2 * LANES + slot;
+            i64 within = panel % panels * LANES + slot % LANES, output = slot / LANES * half + within;
+            if (within < half && output < outputs)
+                make_column(format, codes, scales, offsets, panel / panels * outputs + output,
+                            inputs, column);
+            else memset(column, 0, sizeof column);
+            for (i64 word = 0; word < words; word++) to[word * 2 * LANES] = column[word];
+        }
+}
+
+/* This copies rows of an unquantized matrix out, in float32. It gives 0 if one does not exist. */
+int read_rows(const uint32_t *packed, const i64 *ids, float *rows, i64 format, i64 count,
+              i64 inputs, i64 outputs) {
+    i64 words = column_words(format, inputs);
+    uint32_t column[words];
+    for (i64 row = 0; row < count; row++) {
+        if (ids[row] < 0 || ids[row] >= outputs) return 0;
+        const uint32_t *from = packed + column_start(ids[row], outputs, words);
+        for (i64 word = 0; word < words; word++) column[word] = from[word * 2 * LANES];
+        read_row(format, column, rows + row * inputs, inputs);
+    }
+    return 1;
+}

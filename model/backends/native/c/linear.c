@@ -1,0 +1,170 @@
+/* A product prepares its rows for the format, and then shares the panels among the threads. */
+
+#define ROW_BLOCK 128 /* rows that stay in cache while the weights stream past */
+#define STREAMED_LEAD 2048 /* bytes that a streaming tile fetches ahead of itself */
+
+enum { STORE, ADD, SWIGLU }; /* what becomes of the sums, as in products.py */
+
+/* A block is up to ROW_BLOCK consecutive rows, and the matrix of a stack that they meet. */
+typedef struct {
+    i64 first, rows, matrix;
+} Block;
+
+INLINE i64 stretch_inputs(int format) {
+    if (format == INT4) return INT4_DEPTH;
+    return format == INT8 || format == BFLOAT16_DOT ? DEPTH * per_word(format) : DEPTH;
+}
+INLINE int step_words(int format) { return format == INT4 ? GROUP_WORDS : 1; }
+INLINE i64 stretch_bytes(int format) {
+    return format == INT4 ? sizeof(Int4Stretch) : sizeof(Stretch);
+}
+
+/* This writes one row as the tiles read it, with its stretches `apart` bytes from each other. */
+static void prepare_row(int format, const float *x, i64 inputs, char *to, i64 apart) {
+    int8_t codes[inputs] ALIGNED;
+    float scale = format == INT8 ? rotate_and_round(x, codes, inputs, 127, ZERO_POINT) : 0;
+    for (i64 k = 0, count; k < inputs; k += count, to += apart) {
+        count = MIN(stretch_inputs(format), inputs - k);
+        Stretch *stretch = (Stretch *)to;
+        if (format == INT4) {
+            Int4Stretch *groups = (Int4Stretch *)to;
+            groups->scale = round_to_bytes(x + k, codes, count, 127, 0);
+            memcpy(groups->words, codes, count);
+            for (i64 group = 0; group < count / GROUP; group++) {
+                int16_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+                for (int i = 0; i < GROUP; i++) sum += codes[group * GROUP + i];
+                groups->sums[group] = sum;
+            }
+        } else if (format == INT8) {
+            memcpy(stretch->words, codes + k, count);
+            stretch->scale = scale;
+        } else if (format == BFLOAT16_DOT) {
+            if (count % 2) stretch->words[count / 2] = 0;
+            write_row(BFLOAT16, x + k, stretch->words, count);
+        } else {
+            if (count % 2) stretch->values[count] = 0;
+            memcpy(stretch->values, x + k, count * sizeof *x);
+        }
+    }
+}
+
+/* Each format's tiles are a function of their own, so that nothing else takes their registers. */
+#define TILES_OF(FORMAT, Row)                                                     \
+    NOINLINE void tiles_of_##FORMAT(int rows, const Tile *t) {                    \
+        tiles(FORMAT, rows, (Tile){t->x, sizeof(Row) / 4, 1, t->w, t->steps, t->sums, t->ahead, t->pace}); \
+    }
+TILES_OF(FLOAT32, Stretch)
+TILES_OF(BFLOAT16, Stretch)
+TILES_OF(FLOAT16, Stretch)
+TILES_OF(FP8, Stretch)
+TILES_OF(BFLOAT16_DOT, Stretch)
+TILES_OF(INT8, Stretch)
+TILES_OF(INT4, Int4Stretch)
+TILES_OF(UNPACKED_INT4, Int4Stretch)
+
+/* For a few rows, one tile streams the weights. For more, they are widened once, into L1. The
+ * arithmetic is the same either way. */
+INLINE void multiply_narrow(const int format, void (*stream)(int, const Tile *), int rows, Tile t) {
+    if (rows <= STREAMED_ROWS) return stream(rows, &t);
+    ints wide[2 * MAX(DEPTH, INT4_DEPTH / GROUP * UNPACKED_WORDS)] ALIGNED;
+    const int count = 2 * (format == INT4 ? UNPACKED_WORDS : per_word(format));
+    for (i64 step = 0; step < t.steps; step++)
+        UNROLLED for (int i = 0; i < count; i++) {
+            const ints *w = t.w + 2 * step * step_words(format) + i % 2;
+            if (format == INT4) wide[step * count + i] = int4_word(INT4, w, i / 2);
+            else wide[step * count + i] = (ints)widened(format, *w, i / 2);
+        }
+    t.w = wide;
+    if (format == INT4) return tiles_of_UNPACKED_INT4(rows, &t);
+    t.steps *= per_word(format), t.pace /= per_word(format);
+    tiles_of_FLOAT32(rows, &t);
+}
+
+/* This gives sums [rows][2], for one panel and the prepared rows `x`. */
+static void multiply_panel(int format, const ints *panel, i64 inputs, const char *x, i64 apart,
+                           int rows, floats *sums) {
+    int pace = 2 * step_words(format) * sizeof *panel, depth = stretch_inputs(format);
+    int step_inputs = format == INT4 ? GROUP : per_word(format), steps = depth / step_inputs;
+    Tile t = {.x = x, .w = panel + 2 * header_words(format), .sums = sums, .pace = pace};
+    for (int i = 0; i < 2 * rows; i++)
+        sums[i] = (floats)(panel[2 * (format == INT8) + i % 2] * (format == INT8 ? -ZERO_POINT : 0));
+    for (int left = CEIL_DIV((int)inputs, step_inputs); left > 0; left -= steps) {
+        t.steps = MIN(steps, left);
+        t.ahead = (const char *)t.w + (rows <= STREAMED_ROWS ? STREAMED_LEAD : steps * pace);
+        switch (format) {
+        case FLOAT32: tiles_of_FLOAT32(rows, &t); break;
+        case BFLOAT16: multiply_narrow(BFLOAT16, tiles_of_BFLOAT16, rows, t); break;
+        case FLOAT16: multiply_narrow(FLOAT16, tiles_of_FLOAT16, rows, t); break;
+        case FP8: multiply_narrow(FP8, tiles_of_FP8, rows, t); break;
+        case BFLOAT16_DOT: tiles_of_BFLOAT16_DOT(rows, &t); break;
+        case INT8: tiles_of_INT8(rows, &t); break;
+        default: multiply_narrow(INT4, tiles_of_INT4, rows, t);
+        }
+        t.x = (const char *)t.x + apart, t.w += 2 * t.steps * step_words(format);
+    }
+    for (int i = 0; format == FP8 && i < 2 * rows; i++) sums[i] *= (floats)panel[i % 2];
+    for (int i = 0; format == INT8 && i < 2 * rows; i++)
+        sums[i] = to_floats((ints)sums[i]) * (floats)panel[i % 2] * ((const Stretch *)x)[i / 2].scale;
+}
+
+/* This puts a panel's sums in their places in y, whose rows are half as wide under SWIGLU. */
+INLINE void write_sums(const floats *sums, i64 rows, i64 panel, i64 outputs, int ending, float *y) {
+    i64 half = half_of(outputs), column = panel * LANES;
+    if (ending == SWIGLU) {
+        for (i64 row = 0; row < rows; row++)
+            store(y + row * half + column, half - column, gated(sums[2 * row], sums[2 * row + 1]));
+        return;
+    }
+    for (int side = 0; side < 2; side++) {
+        i64 count = (side ? outputs - half : half) - column;
+        for (i64 row = 0; row < rows; row++) {
+            float *out = y + row * outputs + side * half + column;
+            floats sum = sums[2 * row + side];
+            if (ending == ADD) sum += load(out, count, 0);
+            store(out, count, sum);
+        }
+    }
+}
+
+/* Row n of y comes from row n of x, or from row `sources[n]`. The blocks cover the rows in order. */
+static int multiply(Matrix m, const float *x, const i64 *sources, const Block *blocks, i64 count,
+                    int ending, float *y) {
+    i64 rows = blocks[count - 1].first + blocks[count - 1].rows, bytes = stretch_bytes(m.format);
+    i64 panels = panels_of(m.outputs), words = column_words(m.format, m.inputs);
+    i64 width = ending == SWIGLU ? half_of(m.outputs) : m.outputs, apart = rows * bytes;
+    char *prepared; /* [stretch][row] */
+    if (posix_memalign((void **)&prepared, 64, CEIL_DIV(m.inputs, stretch_inputs(m.format)) * apart))
+        return 0;
+#pragma omp parallel if ((rows + 8) * m.inputs * m.outputs > 64 * THREADED)
+    {
+#pragma omp for
+        for (i64 row = 0; row < rows; row++)
+            prepare_row(m.format, x + (sources ? sources[row] : row) * m.inputs, m.inputs,
+                        prepared + row * bytes, apart);
+        /* Runs are long enough to stream, and short enough that a slow core holds up no other. */
+        i64 run = CEIL_DIV(count * panels, 16 * omp_get_num_threads());
+#pragma omp for schedule(dynamic, run) nowait
+        for (i64 task = 0; task < count * panels; task++) {
+            floats sums[2 * ROW_BLOCK] ALIGNED;
+            Block block = blocks[task / panels];
+            i64 panel = task % panels;
+            multiply_panel(m.format, m.words + (block.matrix * panels + panel) * words * 2, m.inputs,
+                                    prepared + block.first * bytes, apart, block.rows, sums);
+            write_sums(sums, block.rows, panel, m.outputs, ending, y + block.first * width);
+        }
+    }
+    free(prepared);
+    return 1;
+}
+
+int linear(const float *x, const ints *packed, float *y, i64 format, i64 ending, i64 rows,
+           i64 inputs, i64 outputs) {
+    Matrix matrix = {packed, format, inputs, outputs};
+    i64 width = ending == SWIGLU ? half_of(outputs) : outputs;
+    for (i64 row = 0; row < rows; row += ROW_BLOCK) {
+        Block block = {0, MIN(ROW_BLOCK, rows - row), 0};
+        if (!multiply(matrix, x + row * inputs, NULL, &block, 1, ending, y + row * width)) return 0;
+    }
+    return 1;
+}

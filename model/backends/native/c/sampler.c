@@ -1,0 +1,165 @@
+/* The sampler turns each row of logits into a prediction, as torch/sampler.py does. */
+
+#define COLDEST 1e-6f /* to divide by, so that nothing overflows */
+
+enum { NO_UNCERTAINTY, ENTROPY, MARGIN }; /* as in batch.py */
+
+typedef struct { /* as in sampler.py */
+    double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target;
+} Row;
+
+#define EACH_VECTOR(values, count, body)                            \
+    for (i64 i = 0; i < (count); i += LANES) {                      \
+        floats v = load((values) + i, (count) - i, -INFINITY);      \
+        body;                                                       \
+    }
+
+static float largest(const float *logits, i64 count) {
+    floats tops = splat(-INFINITY);
+    EACH_VECTOR(logits, count, tops = larger(v, tops));
+    return largest_lane(tops);
+}
+
+/* This adds up e^((logit - top) / temperature) over the logits that are not below the floor. */
+static float mass(const float *logits, i64 count, float top, float temperature, float floor) {
+    floats sums = {0};
+    float sharpness = 1 / temperature;
+    EACH_VECTOR(logits, count, sums += pick(v < floor, splat(0), exp_negative((v - top) * sharpness)));
+    return sum_of_lanes(sums);
+}
+
+/* ---- Filters ------------------------------------------------------------------------------- */
+
+/* These two map floats to integers in the same order, and back. */
+INLINE i64 rank_of(float value) {
+    int32_t bits = ((ints)splat(value))[0];
+    return bits < 0 ? bits ^ INT32_MAX : bits;
+}
+INLINE float of_rank(int32_t rank) { return ((floats)splat_word(rank < 0 ? rank ^ INT32_MAX : rank))[0]; }
+
+/* This finds by bisection the highest floor that leaves logits whose `weights` add up to `needed`. */
+static float highest_floor(const float *logits, const float *weights, i64 count, float top, float needed) {
+    i64 low = rank_of(-INFINITY), high = rank_of(top);
+    while (low < high) {
+        i64 middle = high - (high - low) / 2;
+        floats sums = {0}, floor = splat(of_rank(middle));
+        EACH_VECTOR(logits, count, sums += (floats)((v >= floor) & *(const ints *)(weights + i)));
+        if (sum_of_lanes(sums) >= needed) low = middle;
+        else high = middle - 1;
+    }
+    return of_rank(low);
+}
+
+/* This gives the least logit among the `top_k` best, and the fewest of those with mass `top_p`. */
+static float filter_floor(const float *logits, float *weights, i64 count, float top, const Row *row) {
+    float floor = -INFINITY, sharpness = 1 / MAX(row->temperature ?: 1, COLDEST);
+    if (row->top_k && row->top_k < count) {
+        EACH_VECTOR(logits, count, (void)v; *(floats *)(weights + i) = splat(1));
+        floor = highest_floor(logits, weights, count, top, row->top_k);
+    }
+    if (row->top_p == 1) return floor;
+    floats sums = {0};
+    EACH_VECTOR(logits, count, sums += *(floats *)(weights + i) =
+                                   pick(v < floor, splat(0), exp_negative((v - top) * sharpness)));
+    return highest_floor(logits, weights, count, top, row->top_p * sum_of_lanes(sums));
+}
+
+/* ---- Noise --------------------------------------------------------------------------------- */
+
+#define STATE 624 /* words of the Mersenne Twister, which is torch's generator on a CPU */
+
+INLINE uint32_t twisted(uint32_t word, uint32_t next, uint32_t far) {
+    return far ^ ((word & 0x80000000) | (next & 0x7fffffff)) >> 1 ^ (-(next & 1) & 0x9908b0df);
+}
+
+/* This gives the next STATE draws of `Tensor.uniform_`, so a seed means the same in both samplers. */
+INLINE void draw_uniform(uint32_t *state, float *draws) {
+    for (int i = 0; i < 227; i++) state[i] = twisted(state[i], state[i + 1], state[i + 397]);
+    for (int i = 227; i < STATE - 1; i++) state[i] = twisted(state[i], state[i + 1], state[i - 227]);
+    state[STATE - 1] = twisted(state[STATE - 1], state[0], state[396]);
+    for (int i = 0; i < STATE; i++) {
+        uint32_t bits = state[i] ^ state[i] >> 11;
+        bits ^= bits << 7 & 0x9d2c5680, bits ^= bits << 15 & 0xefc60000;
+        draws[i] = (int32_t)((bits ^ bits >> 18) & 0xffffff) * 0x1p-24f;
+    }
+}
+
+/* This gives the token with the best logit plus Gumbel noise, among those not below the floor. */
+static i64 noisy_argmax(const float *logits, i64 count, float floor, const Row *row) {
+    uint32_t state[STATE] = {row->noise_seed};
+    for (int i = 1; i < STATE; i++) state[i] = 1812433253 * (state[i - 1] ^ state[i - 1] >> 30) + i;
+    float temperature = row->temperature, best = -INFINITY, draws[STATE], bounds[STATE];
+    i64 token = 0;
+    for (i64 first = 0; first < count; first += STATE) {
+        i64 size = MIN(STATE, count - first);
+        draw_uniform(state, draws);
+        /* The noise is at most -log(1 - draw), which spares nearly every token its logarithms. */
+        float sharpness = 1 / MAX(temperature, COLDEST);
+        EACH_VECTOR(logits + first, size,
+                    *(floats *)(bounds + i) = 1.01f * exp_negative(smaller((v - best) * sharpness, splat(0))));
+        for (i64 i = 0; i < size; i++) {
+            if (1 - draws[i] > bounds[i] || logits[first + i] < floor) continue;
+            float score = logits[first + i] - temperature * logf(-logf(MAX(draws[i], FLT_MIN)));
+            if (score > best) best = score, token = first + i;
+        }
+    }
+    return token;
+}
+
+/* ---- Predictions --------------------------------------------------------------------------- */
+
+static float uncertainty(float *logits, i64 count, float top, float temperature, float floor, int kind) {
+    float total = mass(logits, count, top, temperature, floor);
+    if (kind == ENTROPY) {
+        floats sums = {0};
+        EACH_VECTOR(logits, count, floats x = larger((v - top) / temperature, splat(-100));
+                    sums -= pick(v < floor, splat(0), x * exp_negative(x)));
+        /* Without the top's own 1, the logarithm keeps its precision in a row that is nearly sure. */
+        return sum_of_lanes(sums) / total + logf(total);
+    }
+    i64 best = 0;
+    while (best < count - 1 && logits[best] != top) best++;
+    logits[best] = -INFINITY;
+    float second = largest(logits, count);
+    logits[best] = top;
+    return ((second < floor ? 0 : expf((second - top) / temperature)) - 1) / total;
+}
+
+static void sample_row(float *logits, float *scratch, i64 count, const i64 *banned, i64 banned_count,
+                       const Row *row, float *prediction) {
+    float *saved = scratch + count + LANES, top_of_all = -INFINITY, floor = -INFINITY;
+    for (i64 i = 0; i < banned_count; i++) {
+        saved[i] = logits[banned[i]], logits[banned[i]] = -INFINITY;
+        top_of_all = MAX(saved[i], top_of_all);
+    }
+    float top = largest(logits, count);
+    if (row->temperature || row->is_tempered) floor = filter_floor(logits, scratch, count, top, row);
+    i64 token = row->temperature ? noisy_argmax(logits, count, floor, row) : 0;
+    while (!row->temperature && token < count - 1 && logits[token] != top) token++;
+    for (i64 i = 0; i < banned_count; i++) logits[banned[i]] = saved[i];
+
+    top = MAX(top, top_of_all), floor = row->is_tempered ? floor : -INFINITY;
+    float temperature = row->is_tempered && row->temperature ? MAX(row->temperature, COLDEST) : 1;
+    float chosen = logits[token];
+    prediction[0] = token, prediction[2] = prediction[3] = 0;
+    if (row->uncertainty)
+        prediction[2] = uncertainty(logits, count, top, temperature, floor, row->uncertainty);
+    if (row->target >= 0)
+        prediction[3] = logits[(i64)row->target] - top - logf(mass(logits, count, top, 1, -INFINITY));
+    logits[token] = -INFINITY;
+    prediction[1] = mass(logits, count, top, temperature, floor) * expf((top - chosen) / temperature);
+}
+
+/* This consumes logits [rows][count], and gives [rows][fields of Prediction]. */
+int sample(float *logits, const Row *settings, const i64 *banned, float *predictions, i64 rows,
+           i64 count, i64 banned_count) {
+    i64 room = count + LANES + banned_count;
+    float *scratch = malloc(omp_get_max_threads() * room * sizeof *scratch);
+    if (!scratch) return 0;
+#pragma omp parallel for schedule(dynamic) if (rows > 1 && rows * count > THREADED)
+    for (i64 row = 0; row < rows; row++)
+        sample_row(logits + row * count, scratch + omp_get_thread_num() * room, count, banned,
+                   banned_count, settings + row, predictions + 4 * row);
+    free(scratch);
+    return 1;
+}

@@ -1,0 +1,165 @@
+/* A tile multiplies a few rows by a stretch of one panel, with its sums in registers.
+ *
+ * A diffusion step multiplies about 32 rows by every weight. General libraries first wait for the
+ * weights and then compute. Here the tiles fetch the next stretch while they multiply this one. */
+
+#define DEPTH (2048 / LANES) /* words in a stretch, which stays in L1 while the tiles use it */
+#define INT4_DEPTH 256       /* activations that share a scale, as in model/quant/weights.py */
+#define MOST_ROWS 8          /* of any tile */
+#define STREAMED_ROWS 4      /* up to here, one tile widens the weights as it reads them */
+
+/* These two hold one row's activations for one stretch. */
+typedef struct {
+    union {
+        float values[DEPTH];
+        int32_t words[DEPTH];
+    };
+    float scale; /* of the whole row, in int8 */
+} ALIGNED Stretch;
+
+typedef struct {
+    int32_t words[INT4_DEPTH / 4];
+    float sums[INT4_DEPTH / GROUP], scale; /* of each group's codes, and of them all */
+} Int4Stretch;
+
+typedef struct {
+    const void *x;
+    i64 x_row, x_step; /* in words, between rows and between inputs */
+    const ints *w;     /* [word][2] */
+    i64 steps;         /* words of a column, or groups in int4 */
+    floats *sums;      /* [row][2], which the tile adds to; in int8 they are integers */
+    const char *ahead; /* from here, `pace` bytes are fetched at each step */
+    i64 pace;
+} Tile;
+
+enum { UNPACKED_INT4 = INT4 + 1 }; /* with a byte for each code, and float32 scales and offsets */
+#define UNPACKED_WORDS (2 + GROUP / 4)
+
+INLINE void fetch(const char *ahead, const int bytes) {
+    UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line);
+}
+
+/* A short tile may be alone, and have all of a step's bytes to fetch. Taller ones share them. */
+INLINE void fetch_for(const int rows, const int words, const char *ahead) {
+    fetch(ahead, words * sizeof(ints) * (rows <= STREAMED_ROWS ? 2 : 1));
+}
+
+INLINE void float_tile(const int format, const int rows, Tile t) {
+    floats sums[MOST_ROWS][2] = {0};
+    /* It is not unrolled: gcc then spills sums, and the product takes half as long again. */
+    for (i64 k = 0; k < t.steps; k++) {
+        fetch_for(rows, 1, t.ahead + k * t.pace);
+#ifdef DOT_BFLOAT16
+        if (format == BFLOAT16_DOT) {
+            UNROLLED for (int r = 0; r < rows; r++) {
+                ints x = splat_word(((const int32_t *)t.x)[r * t.x_row + k]);
+                sums[r][0] = (floats)DOT_BFLOAT16(sums[r][0], x, t.w[2 * k]);
+                sums[r][1] = (floats)DOT_BFLOAT16(sums[r][1], x, t.w[2 * k + 1]);
+            }
+            continue;
+        }
+#endif
+        UNROLLED for (int part = 0; part < per_word(format); part++) {
+            const float *x = (const float *)t.x + (k * per_word(format) + part) * t.x_step;
+            floats first = widened(format, t.w[2 * k], part);
+            floats second = widened(format, t.w[2 * k + 1], part);
+            UNROLLED for (int r = 0; r < rows; r++)
+                sums[r][0] += x[r * t.x_row] * first, sums[r][1] += x[r * t.x_row] * second;
+        }
+    }
+    UNROLLED for (int i = 0; i < 2 * rows; i++) t.sums[i] += sums[i / 2][i % 2];
+}
+
+INLINE void int8_tile(const int rows, Tile t) {
+    ints sums[MOST_ROWS][2];
+    UNROLLED for (int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = (ints)t.sums[i];
+    for (i64 k = 0; k < t.steps; k += 2) {
+        fetch_for(rows, 2, t.ahead + k * t.pace);
+        const ints *w = t.w + 2 * k;
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const int32_t *x = (const int32_t *)t.x + r * t.x_row + k;
+            ints x0 = splat_word(x[0]), x1 = splat_word(x[1]);
+            UNROLLED for (int side = 0; side < 2; side++) {
+                sums[r][side] = add_two_dots(sums[r][side], x0, w[side], x1, w[2 + side]);
+                PIN(sums[r][side]);
+            }
+        }
+    }
+    UNROLLED for (int i = 0; i < 2 * rows; i++) t.sums[i] = (floats)sums[i / 2][i % 2];
+}
+
+/* This gives word `index` of a group as it is when unpacked: its scale, its lowest level, or four
+ * of its codes. */
+INLINE ints int4_word(const int format, const ints *group, const int index) {
+    if (format == UNPACKED_INT4) return group[2 * index];
+    floats scale = widened(BFLOAT16, *group, 0), offset = widened(BFLOAT16, *group, 1);
+    if (index == 0) return (ints)scale;
+    if (index == 1) return (ints)(offset - 8 * scale);
+    return group[index / 2 * 2] >> 4 * (index % 2) & 0x0f0f0f0f;
+}
+
+/* A group's 32 products are summed exactly. With codes below 16, they fit 16 bits too. */
+INLINE void int4_tile(const int format, const int rows, Tile t) {
+    const Int4Stretch *x = t.x;
+    floats sums[MOST_ROWS][2] = {0};
+    for (i64 group = 0; group < t.steps; group++) {
+        const ints *w = t.w + group * 2 * (format == INT4 ? GROUP_WORDS : UNPACKED_WORDS);
+        ints partial[MOST_ROWS][2] = {0};
+        fetch(t.ahead + group * t.pace, (format == INT4 ? GROUP_WORDS : 2) * 2 * sizeof(ints));
+        UNROLLED for (int k = 0; k < GROUP / 4; k++) {
+            ints first = int4_word(format, w, 2 + k), second = int4_word(format, w + 1, 2 + k);
+            PIN(first);
+            PIN(second);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                ints codes = splat_word(x[r].words[group * GROUP / 4 + k]);
+                partial[r][0] = dot(partial[r][0], first, codes);
+                PIN(partial[r][0]);
+                partial[r][1] = dot(partial[r][1], second, codes);
+                PIN(partial[r][1]);
+            }
+        }
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int side = 0; side < 2; side++) {
+                sums[r][side] += to_floats(whole(partial[r][side])) * (floats)int4_word(format, w + side, 0);
+                sums[r][side] += x[r].sums[group] * (floats)int4_word(format, w + side, 1);
+            }
+    }
+    UNROLLED for (int i = 0; i < 2 * rows; i++) t.sums[i] += sums[i / 2][i % 2] * x[i / 2].scale;
+}
+
+/* This is how many rows of sums fit the registers beside the operands. */
+INLINE int tile_rows(const int format) {
+    if (format == FLOAT32 || format == BFLOAT16_DOT) return REGISTERS == 32 ? 8 : 6;
+    if (format == INT8) return REGISTERS == 32 ? 8 : 4;
+    if (format == UNPACKED_INT4) return REGISTERS == 32 ? 6 : 4;
+    return STREAMED_ROWS;
+}
+
+INLINE void tile(const int format, const int rows, Tile t) {
+    if (rows > tile_rows(format)) return; /* so that it is not compiled */
+    if (format == INT8) int8_tile(rows, t);
+    else if (format >= INT4) int4_tile(format, rows, t);
+    else float_tile(format, rows, t);
+}
+
+/* This covers any number of rows with tiles of nearly equal height, each compiled for its own.
+ * They share out the fetch of `t.pace` bytes for each step. */
+INLINE void tiles(const int format, int rows, Tile t) {
+    int count = CEIL_DIV(rows, tile_rows(format)), least = rows / count, taller = rows % count;
+    t.pace = CEIL_DIV((int)t.pace, count);
+    for (int n = 0; n < count; n++) {
+        int height = least + (n < taller);
+        switch (height) {
+        case 1: tile(format, 1, t); break;
+        case 2: tile(format, 2, t); break;
+        case 3: tile(format, 3, t); break;
+        case 4: tile(format, 4, t); break;
+        case 5: tile(format, 5, t); break;
+        case 6: tile(format, 6, t); break;
+        case 7: tile(format, 7, t); break;
+        default: tile(format, 8, t);
+        }
+        t.x = (const int32_t *)t.x + height * t.x_row;
+        t.sums += 2 * height, t.ahead += t.pace * t.steps;
+    }
+}

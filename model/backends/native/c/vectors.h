@@ -1,0 +1,174 @@
+/* This file holds all that depends on the instruction set. The rest uses the compiler's vectors. */
+
+#if defined(__AVX512BW__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#if LANES == 16 || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+#define THREADED 16384 /* values below which waking the other threads costs more */
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 32")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(2), may_alias))
+#define ALIGNED __attribute__((aligned(64)))
+
+typedef int64_t i64;
+typedef float floats VECTOR(4 * LANES);
+typedef int32_t ints VECTOR(4 * LANES);
+typedef int16_t shorts VECTOR(4 * LANES);
+typedef uint16_t halves VECTOR(2 * LANES);
+
+/* ---- Narrow types -------------------------------------------------------------------------- */
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+/* DOT adds to each 32-bit lane the four products of its unsigned and signed bytes. A CPU without
+ * it may have PAIRS, which gives two 16-bit sums of two products, and JOIN, which adds those. */
+#if defined(__AVX512VNNI__) && LANES == 16
+#define DOT(sums, u, s) _mm512_dpbusd_epi32((__m512i)sums, (__m512i)u, (__m512i)s)
+#elif LANES == 16
+#define PAIRS(u, s) _mm512_maddubs_epi16((__m512i)u, (__m512i)s)
+#define JOIN(pairs) _mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1))
+#elif defined(__AVXVNNI__)
+#define DOT(sums, u, s) _mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)u, (__m256i)s)
+#elif defined(__AVX2__)
+#define PAIRS(u, s) _mm256_maddubs_epi16((__m256i)u, (__m256i)s)
+#define JOIN(pairs) _mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1))
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define DOT(sums, u, s) vdotq_s32((int32x4_t)sums, (int8x16_t)u, (int8x16_t)s)
+#define ZERO_POINT 0 /* both of its sides are signed */
+#endif
+
+#ifdef __AVX512BF16__ /* This adds to each lane the two products of its bfloat16 halves. */
+#define DOT_BFLOAT16(sums, a, b) _mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b)
+#endif
+
+#if LANES == 16
+#define FROM_FLOAT16(values) _mm512_cvtph_ps((__m256i)values)
+#elif defined(__F16C__)
+#define FROM_FLOAT16(values) _mm256_cvtph_ps((__m128i)values)
+#elif defined(__aarch64__)
+#define FROM_FLOAT16(values) vcvt_f32_f16((float16x4_t)values)
+#endif
+
+#ifndef ZERO_POINT
+#define ZERO_POINT 128 /* which makes an int8 activation unsigned */
+#endif
+#if !defined(DOT) && !defined(PAIRS)
+#define PAIRS(u, s) \
+    (((shorts)u & 255) * ((shorts)s << 8 >> 8) + ((shorts)u >> 8 & 255) * ((shorts)s >> 8))
+#define JOIN(pairs) ((pairs << 16 >> 16) + (pairs >> 16))
+#endif
+
+/* A partial sum takes `dot` as often as 16 bits allow, and `whole` then makes it an int32. */
+#ifdef DOT
+INLINE ints dot(ints partial, ints u, ints s) { return (ints)DOT(partial, u, s); }
+INLINE ints whole(ints partial) { return partial; }
+#else
+INLINE ints dot(ints partial, ints u, ints s) { return (ints)((shorts)partial + (shorts)PAIRS(u, s)); }
+INLINE ints whole(ints partial) { return (ints)JOIN(partial); }
+#endif
+
+/* Without DOT, two words meet in 16 bits, where the int8 quantizer has made sure that they fit. */
+INLINE ints add_two_dots(ints sums, ints u0, ints s0, ints u1, ints s1) {
+#ifdef DOT
+    return dot(dot(sums, u0, s0), u1, s1);
+#else
+    return sums + whole(dot(dot((ints){0}, u0, s0), u1, s1));
+#endif
+}
+
+#ifdef __aarch64__
+#define VECTOR_REGISTER "+w"
+#else
+#define VECTOR_REGISTER "+v"
+#endif
+/* This keeps a sum in its register. gcc would reorder integer additions, and spill them all. */
+#if defined(__AVX2__) || defined(DOT)
+#define PIN(sum) __asm__("" : VECTOR_REGISTER(sum))
+#else
+#define PIN(sum)
+#endif
+
+/* ---- Arithmetic ---------------------------------------------------------------------------- */
+
+#define ROUNDER 12582912.0f /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
+
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE ints splat_word(int32_t word) { return word - (ints){0}; }
+INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
+INLINE floats pick(ints when, floats a, floats b) {
+    return (floats)((when & (ints)a) | (~when & (ints)b));
+}
+#if LANES == 8
+INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
+INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
+#else
+INLINE floats larger(floats a, floats b) { return pick(a > b, a, b); }
+INLINE floats smaller(floats a, floats b) { return pick(a < b, a, b); }
+#endif
+INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
+
+INLINE float sum_of_lanes(floats x) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    return sum;
+}
+
+INLINE float largest_lane(floats x) {
+    float top = x[0];
+    for (int lane = 1; lane < LANES; lane++) top = MAX(x[lane], top);
+    return top;
+}
+
+/* These two touch no more than `count` values, so a row may end within a vector. */
+INLINE floats load(const float *from, i64 count, float filler) {
+    if (count >= LANES) return *(const floats *)from;
+    floats values = splat(filler);
+    memcpy(&values, from, count * sizeof *from);
+    return values;
+}
+
+INLINE void store(float *to, i64 count, floats values) {
+    if (count >= LANES) *(floats *)to = values;
+    else memcpy(to, &(floats[]){values}, count * sizeof *to);
+}
+
+INLINE float inner_product(const float *a, const float *b, i64 count) {
+    floats sums[4] = {0}; /* four, so that no addition waits for the one before */
+    i64 i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        for (int n = 0; n < 4; n++) sums[n] += ((const floats *)(a + i))[n] * ((const floats *)(b + i))[n];
+    for (; i < count; i += LANES) sums[0] += load(a + i, count - i, 0) * load(b + i, count - i, 0);
+    return sum_of_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+/* This gives e^x for x <= 0, as 2^n times a Taylor series of the remainder. */
+INLINE floats exp_negative(floats x) {
+    floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
+    floats r2 = r * r; /* in pairs, for a shorter chain of dependent steps */
+    floats high = (r * (1.0f / 5040) + 1.0f / 720) * r2 + (r * (1.0f / 120) + 1.0f / 24);
+    floats series = (high * r2 + (r * (1.0f / 6) + 0.5f)) * r2 + (r + 1.0f);
+    return pick(x < -80.0f, splat(0), series * (floats)(((ints)shifted + 127) << 23));
+}
+
+INLINE floats gated(floats gate, floats up) {
+    floats e = exp_negative(-magnitude(gate));
+    return gate * pick(gate < 0, e, splat(1)) / (1 + e) * up;
+}

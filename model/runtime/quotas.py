@@ -1,0 +1,51 @@
+"""This module finds how much of the host this process may use. It does not import torch."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUP, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+def free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    for group in _control_groups():
+        with suppress(OSError, ValueError, KeyError):  # it has no limit
+            limit = int((group / "memory.max").read_text())
+            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            free = min(free, limit - int(usage["anon"]))
+    return free
+
+
+def usable_cores() -> int:
+    """Count the physical cores in our affinity, up to the whole cores that a quota pays for.
+
+    Two threads of one core share its arithmetic, and a thread over the quota stalls all the others.
+    """
+    try:
+        siblings = (f"cpu{n}/topology/thread_siblings_list" for n in os.sched_getaffinity(0))
+        cores = len({(_CPUS / name).read_text() for name in siblings})
+    except AttributeError:  # macOS has no affinity
+        cores = psutil.cpu_count(logical=False) or 1
+    except OSError:  # a sandbox may hide the topology
+        cores = len(os.sched_getaffinity(0))
+    quota_files = [[group / "cpu.max"] for group in _control_groups()]
+    quota_files.append([_CGROUP / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")])
+    for files in quota_files:  # the last are those of cgroup v1
+        with suppress(OSError, ValueError):  # it has no limit
+            quota, period = (int(word) for file in files for word in file.read_text().split())
+            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
+    return cores
+
+
+def _control_groups() -> list[Path]:
+    """Give our group and those above it, since a container's limit may be on any of them."""
+    own = Path()
+    with suppress(OSError):
+        own = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].partition("\n")[0])
+    return [_CGROUP / group for group in (own, *own.parents)]

@@ -13,16 +13,7 @@ if __name__ == "__main__":
     weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     print(machine())
     for quantize in sys.argv[1:] or ["none", "int8", "int4"]:
-        flags = (
-            "--device",
-            "cpu",
-            "--quantize",
-            quantize,
-            "--self-speculation",
-            "off",
-            "--timeout",
-            3600,
-        )
+        flags = f"--device cpu --quantize {quantize} --self-speculation off --timeout 3600".split()
         with Server("--model", folder, *flags, load_seconds=3600) as server:
             reply = post(server, workload() | {"max_tokens": 32, "steps": 32, "ignore_eos": True})
             health, peak = server.health(), peak_bytes(server.worker().pid)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import FLOAT32, Server, machine, peak_bytes, post
 from benchmarks.timing import interleaved, workload
+from model.backends.native.products import NativeLinear
 from model.batch import Description
 from model.checkpoint.files import Checkpoint
 from model.runtime.runner import DecoderRunner
@@ -31,17 +33,17 @@ def block_step(runner: DecoderRunner) -> Span:
 def profile(quantize: str) -> None:
     runner = load_runner(smol_llada(), quantize=quantize)
     step = block_step(runner)
-    kind = type(runner.network.head)
-    with patch.object(kind, "__call__", autospec=True, side_effect=kind.__call__) as spy:
+    kind: Any = NativeLinear
+    with patch.object(kind, "_multiply", autospec=True, side_effect=kind._multiply) as spy:
         runner.run([step])
-        calls = [call.args[:2] for call in spy.call_args_list]
+        calls = [call.args for call in spy.call_args_list]
     shape = runner.network.architecture
     qkv = torch.randn(32, shape.heads + 2 * shape.kv_heads, shape.head_size)
     description = Description([step], runner.cache.capacity)
     batch, backend = description.batch(description.values), runner.network.backend
     runs: dict[str, Callable[[], object]] = {
         "step": lambda: runner.run([step]),
-        "products": lambda: [linear(x) for linear, x in calls],
+        "products": lambda: [kind._multiply(*arguments) for arguments in calls],
         "attention": lambda: [
             backend.attention(qkv, batch, layer) for layer in runner.cache.layers
         ],
@@ -99,6 +101,6 @@ def scaling() -> None:
 
 if __name__ == "__main__":
     print(machine())
-    profile("none")
-    profile("int8")
+    for format_ in ("none", "int8", "int4"):
+        profile(format_)
     scaling()

@@ -102,7 +102,7 @@ def machine() -> str:
     features = [flag for flag in notable if flag in fields.get("flags", "").split()]
     name = fields.get("model name", platform.processor() or platform.machine())
     family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
-    return ", ".join([name + family, f"{os.cpu_count()} threads", *features])
+    return ", ".join([name + family, f"{os.cpu_count()} CPUs", *features])
 
 
 def _rules(info: ModelInfo, options: BenchOptions) -> dict[str, Json]:

@@ -5,8 +5,9 @@ model's activations are hundreds of times the rest, and would leave those no pre
 sides are first rotated by the same Hadamard matrix, which spreads such a channel over its
 neighbours and leaves the product as it was. It needs no calibration data.
 
-int4 quantizes only weights, with a scale and an offset for each group of inputs. fp8 too
-quantizes only weights, to e4m3 with a scale for each row.
+int4 has a scale and an offset for each group of inputs. A GPU multiplies those weights by 16-bit
+activations. The CPU's kernels first round the activations to int8, with a scale for every 256.
+fp8 quantizes only weights, to e4m3 with a scale for each row.
 """
 
 from __future__ import annotations

@@ -41,7 +41,8 @@ static void choose(Routing r, const float *logits, float *weights, i64 *chosen) 
         ranks[i] = scores[i] + (r.bias ? r.bias[i] : 0);
     }
     if (r.bias) keep_best_groups(ranks, r.count, r.groups, r.active_groups);
-    for (i64 n = 0; n < r.active; n++) chosen_total += scores[chosen[n] = take_best(ranks, r.count)];
+    for (i64 n = 0; n < r.active; n++)
+        chosen_total += scores[chosen[n] = take_best(ranks, r.count)];
     float factor = !r.bias ? 1 / total : r.active > 1 ? r.scale / chosen_total : r.scale;
     for (i64 n = 0; n < r.active; n++) weights[n] = scores[chosen[n]] * factor;
 }
@@ -53,7 +54,8 @@ static void route(Routing r, const float *x, float *logits, float *weights, i64 
 #pragma omp for
         for (i64 expert = 0; expert < r.count; expert++)
             for (i64 row = 0; row < rows; row++)
-                logits[row * r.count + expert] = inner_product(x + row * width, r.router + expert * width, width);
+                logits[row * r.count + expert] =
+                    inner_product(x + row * width, r.router + expert * width, width);
 #pragma omp for nowait
         for (i64 row = 0; row < rows; row++)
             choose(r, logits + row * r.count, weights + row * r.active, chosen + row * r.active);
@@ -65,7 +67,8 @@ int experts(const float *x, const float *router, const float *bias, const ints *
             const ints *down, float *residual, i64 format, i64 rows, i64 width, i64 inner,
             i64 count, i64 active, i64 groups, i64 active_groups, double scale) {
     i64 pairs = rows * active, next[count], used = 0;
-    i64 *chosen = malloc(3 * pairs * sizeof(i64) + (pairs * (1 + inner + width) + rows * count) * sizeof(float));
+    i64 *chosen = malloc(3 * pairs * sizeof(i64) +
+                         (pairs * (1 + inner + width) + rows * count) * sizeof(float));
     if (!chosen) return 0;
     /* Once the pairs are sorted by expert, these give each one's place, and each place's row. */
     i64 *places = chosen + pairs, *sources = places + pairs;
@@ -82,7 +85,8 @@ int experts(const float *x, const float *router, const float *bias, const ints *
         for (next[expert] = first; first < end; first += blocks[used++].rows)
             blocks[used] = (Block){first, MIN(ROW_BLOCK, end - first), expert};
     }
-    for (i64 pair = 0; pair < pairs; pair++) sources[places[pair] = next[chosen[pair]]++] = pair / active;
+    for (i64 pair = 0; pair < pairs; pair++)
+        sources[places[pair] = next[chosen[pair]]++] = pair / active;
 
     Matrix first = {gate_up, format, width, 2 * inner}, second = {down, format, inner, width};
     int is_done = !pairs || (multiply(first, x, sources, blocks, used, SWIGLU, hidden) &&

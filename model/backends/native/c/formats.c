@@ -10,7 +10,7 @@
  * first vector of a pair has columns from the first half of the outputs, and the second has their
  * partners in the second half. So a gate and its up projection meet in one panel. */
 
-/* These are as in products.py. BFLOAT16_DOT rounds the activations too, for the CPU's own product. */
+/* These are as in products.py. BFLOAT16_DOT rounds the activations too, as the CPU needs. */
 enum { FLOAT32, BFLOAT16, FLOAT16, FP8, BFLOAT16_DOT, INT8, INT4 };
 
 #define GROUP 32                    /* int4 inputs that share a scale */
@@ -67,7 +67,8 @@ INLINE floats widened(const int format, ints words, const int part) {
     if (format == FLOAT32) return (floats)words;
     if (format == FP8) return from_small_float(words << (24 - 8 * part) & ~0xffffff, 4);
 #ifdef FROM_FLOAT16
-    if (format == FLOAT16) return (floats)FROM_FLOAT16(__builtin_convertvector(words >> 16 * part, halves));
+    if (format == FLOAT16)
+        return (floats)FROM_FLOAT16(__builtin_convertvector(words >> 16 * part, halves));
 #endif
     ints bits = words << 16 * (1 - part) & ~0xffff;
     return format == FLOAT16 ? from_small_float(bits, 5) : (floats)bits;
@@ -77,7 +78,8 @@ INLINE floats widened(const int format, ints words, const int part) {
 INLINE ints narrowed(const int format, floats values) {
     floats size = smaller(splat(format == FLOAT16 ? 65536 : INFINITY), magnitude(values));
     ints bits = (ints)size & (size == size), sign = (ints)values >> 16 & 0x8000;
-    if (format != FLOAT16) return sign | (bits + 0x7fff + (bits >> 16 & 1)) >> 16 | ((size != size) & 0x7fff);
+    if (format != FLOAT16)
+        return sign | (bits + 0x7fff + (bits >> 16 & 1)) >> 16 | ((size != size) & 0x7fff);
     ints normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
     ints subnormal = (ints)(size + 0.5f) - (ints)splat(0.5f);
     ints rounded = (ints)pick(size < 0x1p-14f, (floats)subnormal, (floats)normal);
@@ -87,7 +89,8 @@ INLINE ints narrowed(const int format, floats values) {
 INLINE void write_row(const int format, const float *from, void *to, i64 count) {
     if (format == FLOAT32) memcpy(to, from, count * sizeof *from);
     for (i64 i = 0; format != FLOAT32 && i < count; i += LANES) {
-        halves row = __builtin_convertvector(narrowed(format, load(from + i, count - i, 0)), halves);
+        halves row =
+            __builtin_convertvector(narrowed(format, load(from + i, count - i, 0)), halves);
         if (count - i >= LANES) *(halves *)((uint16_t *)to + i) = row;
         else memcpy((uint16_t *)to + i, &(halves[]){row}, 2 * (count - i));
     }
@@ -145,14 +148,16 @@ void pack(const char *codes, const void *scales, const uint16_t *offsets, uint32
     i64 words = column_words(format, inputs), panels = panels_of(outputs), half = half_of(outputs);
 #ifdef MADV_HUGEPAGE /* A step reads every weight, and would miss the TLB at each small page. */
     uintptr_t huge = 2 << 20, start = CEIL_DIV((uintptr_t)packed, huge) * huge;
-    uintptr_t end = (uintptr_t)(packed + count * packed_words(format, inputs, outputs)) / huge * huge;
+    uintptr_t end =
+        (uintptr_t)(packed + count * packed_words(format, inputs, outputs)) / huge * huge;
     if (start < end) madvise((void *)start, end - start, MADV_HUGEPAGE);
 #endif
 #pragma omp parallel for if (count * outputs * words > THREADED)
     for (i64 panel = 0; panel < count * panels; panel++)
         for (int slot = 0; slot < 2 * LANES; slot++) {
             uint32_t column[words], *to = packed + panel * words * 2 * LANES + slot;
-            i64 within = panel % panels * LANES + slot % LANES, output = slot / LANES * half + within;
+            i64 within = panel % panels * LANES + slot % LANES,
+                output = slot / LANES * half + within;
             if (within < half && output < outputs)
                 make_column(format, codes, scales, offsets, panel / panels * outputs + output,
                             inputs, column);

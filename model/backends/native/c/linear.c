@@ -50,9 +50,10 @@ static void prepare_row(int format, const float *x, i64 inputs, char *to, i64 ap
 }
 
 /* Each format's tiles are a function of their own, so that nothing else takes their registers. */
-#define TILES_OF(FORMAT, Row)                                                     \
-    NOINLINE void tiles_of_##FORMAT(int rows, const Tile *t) {                    \
-        tiles(FORMAT, rows, (Tile){t->x, sizeof(Row) / 4, 1, t->w, t->steps, t->sums, t->ahead, t->pace}); \
+#define TILES_OF(FORMAT, Row)                                                                \
+    NOINLINE void tiles_of_##FORMAT(int rows, const Tile *t) {                               \
+        tiles(FORMAT, rows,                                                                  \
+              (Tile){t->x, sizeof(Row) / 4, 1, t->w, t->steps, t->sums, t->ahead, t->pace}); \
     }
 TILES_OF(FLOAT32, Stretch)
 TILES_OF(BFLOAT16, Stretch)
@@ -88,7 +89,8 @@ static void multiply_panel(int format, const ints *panel, i64 inputs, const char
     int step_inputs = format == INT4 ? GROUP : per_word(format), steps = depth / step_inputs;
     Tile t = {.x = x, .w = panel + 2 * header_words(format), .sums = sums, .pace = pace};
     for (int i = 0; i < 2 * rows; i++)
-        sums[i] = (floats)(panel[2 * (format == INT8) + i % 2] * (format == INT8 ? -ZERO_POINT : 0));
+        sums[i] =
+            (floats)(panel[2 * (format == INT8) + i % 2] * (format == INT8 ? -ZERO_POINT : 0));
     for (int left = CEIL_DIV((int)inputs, step_inputs); left > 0; left -= steps) {
         t.steps = MIN(steps, left);
         t.ahead = (const char *)t.w + (rows <= STREAMED_ROWS ? STREAMED_LEAD : steps * pace);
@@ -105,7 +107,8 @@ static void multiply_panel(int format, const ints *panel, i64 inputs, const char
     }
     for (int i = 0; format == FP8 && i < 2 * rows; i++) sums[i] *= (floats)panel[i % 2];
     for (int i = 0; format == INT8 && i < 2 * rows; i++)
-        sums[i] = to_floats((ints)sums[i]) * (floats)panel[i % 2] * ((const Stretch *)x)[i / 2].scale;
+        sums[i] =
+            to_floats((ints)sums[i]) * (floats)panel[i % 2] * ((const Stretch *)x)[i / 2].scale;
 }
 
 /* This puts a panel's sums in their places in y, whose rows are half as wide under SWIGLU. */
@@ -127,14 +130,15 @@ INLINE void write_sums(const floats *sums, i64 rows, i64 panel, i64 outputs, int
     }
 }
 
-/* Row n of y comes from row n of x, or from row `sources[n]`. The blocks cover the rows in order. */
+/* Row n of y comes from row n of x, or from row `sources[n]`. The blocks cover y in order. */
 static int multiply(Matrix m, const float *x, const i64 *sources, const Block *blocks, i64 count,
                     int ending, float *y) {
     i64 rows = blocks[count - 1].first + blocks[count - 1].rows, bytes = stretch_bytes(m.format);
     i64 panels = panels_of(m.outputs), words = column_words(m.format, m.inputs);
     i64 width = ending == SWIGLU ? half_of(m.outputs) : m.outputs, apart = rows * bytes;
     char *prepared; /* [stretch][row] */
-    if (posix_memalign((void **)&prepared, 64, CEIL_DIV(m.inputs, stretch_inputs(m.format)) * apart))
+    if (posix_memalign((void **)&prepared, 64,
+                       CEIL_DIV(m.inputs, stretch_inputs(m.format)) * apart))
         return 0;
 #pragma omp parallel if ((rows + 8) * m.inputs * m.outputs > 64 * THREADED)
     {
@@ -149,8 +153,8 @@ static int multiply(Matrix m, const float *x, const i64 *sources, const Block *b
             floats sums[2 * ROW_BLOCK] ALIGNED;
             Block block = blocks[task / panels];
             i64 panel = task % panels;
-            multiply_panel(m.format, m.words + (block.matrix * panels + panel) * words * 2, m.inputs,
-                                    prepared + block.first * bytes, apart, block.rows, sums);
+            multiply_panel(m.format, m.words + (block.matrix * panels + panel) * words * 2,
+                           m.inputs, prepared + block.first * bytes, apart, block.rows, sums);
             write_sums(sums, block.rows, panel, m.outputs, ending, y + block.first * width);
         }
     }

@@ -30,7 +30,8 @@ static float rotate_and_round(const float *x, int8_t *codes, i64 inputs, int lev
     for (i64 apart = LANES; apart < size; apart *= 2)
         for (float *block = rotated; block < rotated + inputs; block += 2 * apart)
             for (i64 i = 0; i < apart; i += LANES) {
-                floats *a = (floats *)(block + i), *b = (floats *)(block + apart + i), sum = *a + *b;
+                floats *a = (floats *)(block + i), *b = (floats *)(block + apart + i),
+                       sum = *a + *b;
                 *b = *a - *b, *a = sum;
             }
     return round_to_bytes(rotated, codes, inputs, levels, zero) / sqrtf(size);
@@ -62,14 +63,16 @@ INLINE void fit_groups(const floats *w, const float *importance, const float *ma
     floats step = larger((high - low) / 15, splat(1e-30f));
     *best_scale = step, *best_lowest = low + (mean - mean); /* which keeps a NaN */
     for (const float *margin = margins; margin < margins + 2 * tries; margin += 2) {
-        floats lowest = low + margin[0] * step, inverse = 15 / ((15 - margin[0] - margin[1]) * step);
+        floats lowest = low + margin[0] * step,
+               inverse = 15 / ((15 - margin[0] - margin[1]) * step);
         floats sum = {0}, squares = {0}, covariance = {0};
         for (int i = 0; i < GROUP; i++) {
             floats level = nearest_level(w[i], lowest, inverse), share = importance[i] * level;
             sum += share, squares += share * level, covariance += weighted[i] * level;
         }
         floats variance = squares - sum * sum / total, scale = covariance / variance;
-        ints is_better = (scale * covariance > best_gain) & (variance > 1e-3f * total) & (scale > 0);
+        ints is_better =
+            (scale * covariance > best_gain) & (variance > 1e-3f * total) & (scale > 0);
         best_gain = pick(is_better, scale * covariance, best_gain);
         *best_scale = pick(is_better, scale, *best_scale);
         *best_lowest = pick(is_better, mean - scale * sum / total, *best_lowest);

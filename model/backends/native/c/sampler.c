@@ -24,7 +24,8 @@ static float largest(const float *logits, i64 count) {
 static float mass(const float *logits, i64 count, float top, float temperature, float floor) {
     floats sums = {0};
     float sharpness = 1 / temperature;
-    EACH_VECTOR(logits, count, sums += pick(v < floor, splat(0), exp_negative((v - top) * sharpness)));
+    EACH_VECTOR(logits, count,
+                sums += pick(v < floor, splat(0), exp_negative((v - top) * sharpness)));
     return sum_of_lanes(sums);
 }
 
@@ -35,10 +36,13 @@ INLINE i64 rank_of(float value) {
     int32_t bits = ((ints)splat(value))[0];
     return bits < 0 ? bits ^ INT32_MAX : bits;
 }
-INLINE float of_rank(int32_t rank) { return ((floats)splat_word(rank < 0 ? rank ^ INT32_MAX : rank))[0]; }
+INLINE float of_rank(int32_t rank) {
+    return ((floats)splat_word(rank < 0 ? rank ^ INT32_MAX : rank))[0];
+}
 
-/* This finds by bisection the highest floor that leaves logits whose `weights` add up to `needed`. */
-static float highest_floor(const float *logits, const float *weights, i64 count, float top, float needed) {
+/* This bisects for the highest floor that leaves logits whose `weights` add up to `needed`. */
+static float highest_floor(const float *logits, const float *weights, i64 count, float top,
+                           float needed) {
     i64 low = rank_of(-INFINITY), high = rank_of(top);
     while (low < high) {
         i64 middle = high - (high - low) / 2;
@@ -51,7 +55,8 @@ static float highest_floor(const float *logits, const float *weights, i64 count,
 }
 
 /* This gives the least logit among the `top_k` best, and the fewest of those with mass `top_p`. */
-static float filter_floor(const float *logits, float *weights, i64 count, float top, const Row *row) {
+static float filter_floor(const float *logits, float *weights, i64 count, float top,
+                          const Row *row) {
     float floor = -INFINITY, sharpness = 1 / MAX(row->temperature ?: 1, COLDEST);
     if (row->top_k && row->top_k < count) {
         EACH_VECTOR(logits, count, (void)v; *(floats *)(weights + i) = splat(1));
@@ -72,10 +77,11 @@ INLINE uint32_t twisted(uint32_t word, uint32_t next, uint32_t far) {
     return far ^ ((word & 0x80000000) | (next & 0x7fffffff)) >> 1 ^ (-(next & 1) & 0x9908b0df);
 }
 
-/* This gives the next STATE draws of `Tensor.uniform_`, so a seed means the same in both samplers. */
+/* This gives the next STATE draws of `Tensor.uniform_`, so both samplers read a seed alike. */
 INLINE void draw_uniform(uint32_t *state, float *draws) {
     for (int i = 0; i < 227; i++) state[i] = twisted(state[i], state[i + 1], state[i + 397]);
-    for (int i = 227; i < STATE - 1; i++) state[i] = twisted(state[i], state[i + 1], state[i - 227]);
+    for (int i = 227; i < STATE - 1; i++)
+        state[i] = twisted(state[i], state[i + 1], state[i - 227]);
     state[STATE - 1] = twisted(state[STATE - 1], state[0], state[396]);
     for (int i = 0; i < STATE; i++) {
         uint32_t bits = state[i] ^ state[i] >> 11;
@@ -96,7 +102,8 @@ static i64 noisy_argmax(const float *logits, i64 count, float floor, const Row *
         /* The noise is at most -log(1 - draw), which spares nearly every token its logarithms. */
         float sharpness = 1 / MAX(temperature, COLDEST);
         EACH_VECTOR(logits + first, size,
-                    *(floats *)(bounds + i) = 1.01f * exp_negative(smaller((v - best) * sharpness, splat(0))));
+                    *(floats *)(bounds + i) =
+                        1.01f * exp_negative(smaller((v - best) * sharpness, splat(0))));
         for (i64 i = 0; i < size; i++) {
             if (1 - draws[i] > bounds[i] || logits[first + i] < floor) continue;
             float score = logits[first + i] - temperature * logf(-logf(MAX(draws[i], FLT_MIN)));
@@ -108,13 +115,13 @@ static i64 noisy_argmax(const float *logits, i64 count, float floor, const Row *
 
 /* ---- Predictions --------------------------------------------------------------------------- */
 
-static float uncertainty(float *logits, i64 count, float top, float temperature, float floor, int kind) {
+static float uncertainty(float *logits, i64 count, float top, float temperature, float floor,
+                         int kind) {
     float total = mass(logits, count, top, temperature, floor);
     if (kind == ENTROPY) {
         floats sums = {0};
         EACH_VECTOR(logits, count, floats x = larger((v - top) / temperature, splat(-100));
                     sums -= pick(v < floor, splat(0), x * exp_negative(x)));
-        /* Without the top's own 1, the logarithm keeps its precision in a row that is nearly sure. */
         return sum_of_lanes(sums) / total + logf(total);
     }
     i64 best = 0;
@@ -125,15 +132,16 @@ static float uncertainty(float *logits, i64 count, float top, float temperature,
     return ((second < floor ? 0 : expf((second - top) / temperature)) - 1) / total;
 }
 
-static void sample_row(float *logits, float *scratch, i64 count, const i64 *banned, i64 banned_count,
-                       const Row *row, float *prediction) {
+static void sample_row(float *logits, float *scratch, i64 count, const i64 *banned,
+                       i64 banned_count, const Row *row, float *prediction) {
     float *saved = scratch + count + LANES, top_of_all = -INFINITY, floor = -INFINITY;
     for (i64 i = 0; i < banned_count; i++) {
         saved[i] = logits[banned[i]], logits[banned[i]] = -INFINITY;
         top_of_all = MAX(saved[i], top_of_all);
     }
     float top = largest(logits, count);
-    if (row->temperature || row->is_tempered) floor = filter_floor(logits, scratch, count, top, row);
+    if (row->temperature || row->is_tempered)
+        floor = filter_floor(logits, scratch, count, top, row);
     i64 token = row->temperature ? noisy_argmax(logits, count, floor, row) : 0;
     while (!row->temperature && token < count - 1 && logits[token] != top) token++;
     for (i64 i = 0; i < banned_count; i++) logits[banned[i]] = saved[i];
@@ -145,9 +153,11 @@ static void sample_row(float *logits, float *scratch, i64 count, const i64 *bann
     if (row->uncertainty)
         prediction[2] = uncertainty(logits, count, top, temperature, floor, row->uncertainty);
     if (row->target >= 0)
-        prediction[3] = logits[(i64)row->target] - top - logf(mass(logits, count, top, 1, -INFINITY));
+        prediction[3] =
+            logits[(i64)row->target] - top - logf(mass(logits, count, top, 1, -INFINITY));
     logits[token] = -INFINITY;
-    prediction[1] = mass(logits, count, top, temperature, floor) * expf((top - chosen) / temperature);
+    prediction[1] =
+        mass(logits, count, top, temperature, floor) * expf((top - chosen) / temperature);
 }
 
 /* This consumes logits [rows][count], and gives [rows][fields of Prediction]. */

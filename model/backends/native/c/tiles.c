@@ -120,8 +120,9 @@ INLINE void int4_tile(const int format, const int rows, Tile t) {
         }
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int side = 0; side < 2; side++) {
-                sums[r][side] += to_floats(whole(partial[r][side])) * (floats)int4_word(format, w + side, 0);
-                sums[r][side] += x[r].sums[group] * (floats)int4_word(format, w + side, 1);
+            sums[r][side] +=
+                to_floats(whole(partial[r][side])) * (floats)int4_word(format, w + side, 0);
+            sums[r][side] += x[r].sums[group] * (floats)int4_word(format, w + side, 1);
             }
     }
     UNROLLED for (int i = 0; i < 2 * rows; i++) t.sums[i] += sums[i / 2][i % 2] * x[i / 2].scale;

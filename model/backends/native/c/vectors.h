@@ -80,7 +80,9 @@ typedef uint16_t halves VECTOR(2 * LANES);
 INLINE ints dot(ints partial, ints u, ints s) { return (ints)DOT(partial, u, s); }
 INLINE ints whole(ints partial) { return partial; }
 #else
-INLINE ints dot(ints partial, ints u, ints s) { return (ints)((shorts)partial + (shorts)PAIRS(u, s)); }
+INLINE ints dot(ints partial, ints u, ints s) {
+    return (ints)((shorts)partial + (shorts)PAIRS(u, s));
+}
 INLINE ints whole(ints partial) { return (ints)JOIN(partial); }
 #endif
 
@@ -153,7 +155,8 @@ INLINE float inner_product(const float *a, const float *b, i64 count) {
     floats sums[4] = {0}; /* four, so that no addition waits for the one before */
     i64 i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES)
-        for (int n = 0; n < 4; n++) sums[n] += ((const floats *)(a + i))[n] * ((const floats *)(b + i))[n];
+        for (int n = 0; n < 4; n++)
+            sums[n] += ((const floats *)(a + i))[n] * ((const floats *)(b + i))[n];
     for (; i < count; i += LANES) sums[0] += load(a + i, count - i, 0) * load(b + i, count - i, 0);
     return sum_of_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
 }

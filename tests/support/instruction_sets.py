@@ -24,6 +24,7 @@ X86 = {
     "AVX2": ("avx2", "-march=x86-64-v3", "AVX AVX2 F16C"),
     "AVX-VNNI": ("avx_vnni", "-march=x86-64-v3 -mavxvnni", "AVX AVX2 F16C AVXVNNI"),
     "AVX-512": ("avx512bw", "-march=x86-64-v4", "AVX512BW"),
+    "AVX-512 VNNI": ("avx512_vnni", "-march=x86-64-v4 -mavx512vnni", "AVX512BW AVX512VNNI"),
     "AVX-512 VNNI BF16": (
         "avx512_vnni avx512_bf16",
         "-march=x86-64-v4 -mavx512vnni -mavx512bf16",
@@ -54,7 +55,7 @@ def library_for(name):
         if not set(features.split()) <= set(Path("/proc/cpuinfo").read_text().split()):
             need(Path("/usr/include/simde").exists(), "libsimde-dev")
             defines = " ".join(f"-D__{macro}__" for macro in macros.split())
-            flags = f"-I{HERE / 'emulated'} {defines}"
+            flags = f"-I{HERE / 'emulated'} -fno-inline -Wno-psabi {defines}"
         yield compiler.native_library(flags)
     else:
         yield compiler.native_library()

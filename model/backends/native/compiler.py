@@ -50,7 +50,8 @@ def native_library(target: str = HOST) -> ctypes.CDLL | None:
         compiler = shlex.split(os.environ.get("CC") or "cc")
         library = _load([*compiler, *target.split(), *FLAGS, *_openmp_flags()])
     except (OSError, subprocess.SubprocessError) as error:
-        lines = (getattr(error, "stderr", None) or str(error)).strip().splitlines()
+        output = error.stderr if isinstance(error, subprocess.CalledProcessError) else ""
+        lines = (output.strip() or str(error)).splitlines()
         detail = next((line for line in lines if "error" in line), lines[0])
         log.warning(
             "the CPU kernels could not be compiled (%s), so torch's slower ones are used. "

@@ -8,6 +8,7 @@
 #undef __AVX512VNNI__
 #undef __AVX512BF16__
 #define SIMDE_NO_NATIVE
+#define SIMDE_NO_INLINE /* or the unrolled tiles take minutes to compile */
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>

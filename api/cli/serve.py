@@ -52,7 +52,7 @@ def gunicorn_settings(engine_options: EngineOptions, options: ServerOptions) -> 
         if ":" in options.host
         else f"{options.host}:{options.port}",
         "workers": 1,
-        "worker_class": "gthread",  # its heartbeat goes on while a request runs
+        "worker_class": "api.http.worker.ConnectionWorker",
         "threads": threads,
         "worker_connections": threads + 512,
         "keepalive": 75,  # longer than clients and proxies keep an idle connection

@@ -9,6 +9,7 @@ import sys
 from importlib.util import find_spec
 
 from flask import Flask
+from gunicorn.workers.gthread import ThreadWorker
 
 from api.http import errors, guards
 from api.http.disconnects import DisconnectWatcher
@@ -83,8 +84,9 @@ def _refuse_unfit_gunicorn() -> None:
     faults = {
         "--preload would start the engine before the fork": config.preload_app,
         "several --workers would each load the model": config.workers > 1,
-        "a sync or async worker cannot serve it, only gthread": config.worker_class.__name__
-        != "ThreadWorker",
+        "a sync or async worker cannot serve it, only gthread": not issubclass(
+            config.worker_class, ThreadWorker
+        ),
     }
     for fault in (fault for fault, present in faults.items() if present):
         print(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hmac
 import ipaddress
 from urllib.parse import urlsplit
@@ -32,7 +33,7 @@ def check_request() -> Response | None:
 
 def add_headers(response: Response) -> Response:
     response.headers["X-Content-Type-Options"] = "nosniff"
-    response.vary.add("Origin")
+    response.headers.add("Vary", "Origin")
     if (origin := request.headers.get("Origin")) and _is_listed(origin, state_of().options):
         response.headers["Access-Control-Allow-Origin"] = origin
         response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
@@ -97,6 +98,7 @@ def _host_name(host: str) -> str:
         return host
 
 
+@functools.lru_cache(maxsize=64)
 def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host)

@@ -9,9 +9,10 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
+from engine.frontend.commands import CommandWriter
 from engine.messages import Command, Heartbeat, ModelInfo, Report, Stop
 from engine.params.options import EngineOptions
 from engine.worker import entry
@@ -33,23 +34,20 @@ class WorkerProcess:
         on_exit: Callable[[], None],
     ) -> None:
         context: Any = multiprocessing.get_context("spawn")  # its queues' ends are private
-        # A thread writes this one, so a frozen worker never blocks a caller.
-        self._commands = context.Queue()
-        self._commands._ignore_epipe = True
-        reports = context.SimpleQueue()
-        logs = context.SimpleQueue()
+        commands, reports, logs = (context.SimpleQueue() for _ in range(3))
         self.heartbeat: Heartbeat = context.RawValue(Heartbeat)
         self._process = context.Process(
             target=entry.main,
-            args=(options, previous, excluded, self._commands, reports, logs, self.heartbeat),
+            args=(options, previous, excluded, commands, reports, logs, self.heartbeat),
             name="unmask-worker",
         )
         with _spawning, _without_main_module(), _signals_blocked():
             self._process.start()
         self.pid = self._process.pid
         # With no copy of the worker's ends here, its death is an end of file, even mid-message.
-        for end in (self._commands._reader, reports._writer, logs._writer):
+        for end in (commands._reader, reports._writer, logs._writer):
             end.close()
+        self._commands = CommandWriter(commands)
         self._readers = [
             _start_reader("unmask-reports", reports, on_report, on_exit),
             _start_reader("unmask-logs", logs, _handle_log_record, lambda: None),
@@ -60,12 +58,11 @@ class WorkerProcess:
         return self._readers[0].is_alive() and self._process.is_alive()
 
     def send(self, command: Command) -> None:
-        self._commands.put(command)
+        self._commands.send(command)
 
     def close(self, grace: float) -> str:
         """Ask the worker to stop, kill it after `grace` seconds, and say how it died."""
-        with suppress(RuntimeError):  # the queue's thread cannot start while Python exits
-            self.send(Stop())
+        self.send(Stop())
         self._process.join(grace)
         if self._process.exitcode == -signal.SIGKILL:  # by someone else, and so by no kernel
             self.heartbeat.set_suspect("")
@@ -74,7 +71,6 @@ class WorkerProcess:
         for reader in self._readers:
             reader.join(5)  # bounded, since a host's log handler may block
         self._commands.close()
-        self._commands.join_thread()  # which cannot block: the pipe has no reader left
         code = self._process.exitcode or 0
         self._process.close()
         if code == -signal.SIGKILL:
@@ -113,9 +109,8 @@ def _handle_log_record(record: logging.LogRecord) -> None:
 def _without_main_module() -> Iterator[None]:
     """Hide the file of `__main__`, which spawning would otherwise run again in the child."""
     main = sys.modules["__main__"]
-    stand_in = types.ModuleType(
-        "__main__"
-    )  # with the same names, for threads that pickle meanwhile
+    # It has the same names, for threads that pickle meanwhile.
+    stand_in = types.ModuleType("__main__")
     vars(stand_in).update(vars(main), __spec__=None, __file__=None)
     sys.modules["__main__"] = stand_in
     try:

@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 import threading
-from multiprocessing.queues import Queue, SimpleQueue
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
 from engine.messages import Command, Heartbeat, ModelInfo, Report
@@ -26,7 +26,7 @@ def main(
     options: EngineOptions,
     previous: ModelInfo | None,
     excluded: frozenset[str],
-    commands: Queue[Command],
+    commands: SimpleQueue[Command],
     reports: SimpleQueue[Report],
     logs: SimpleQueue[logging.LogRecord],
     heartbeat: Heartbeat,
@@ -47,7 +47,7 @@ def main(
         from engine.worker.loop import serve
 
         serve(options, previous, excluded, commands, reports.put, heartbeat)
-    except BrokenPipeError:  # the parent is gone
+    except (BrokenPipeError, EOFError):  # the parent is gone
         os._exit(1)
     except Exception:
         logging.getLogger("unmask.worker").exception("the worker cannot go on")

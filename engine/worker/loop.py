@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
-import queue
-from collections.abc import Callable, Iterator
-from multiprocessing.queues import Queue
+import os
+import select
+import time
+from collections.abc import Callable
+from multiprocessing.queues import SimpleQueue
 
 from engine.messages import (
     Abort,
@@ -32,13 +34,14 @@ log = logging.getLogger("unmask.worker")
 
 # On a CPU a page takes memory once it is used, so by default only this many outlive their requests.
 _MOST_IDLE = 16384
+_AWAKE_SECONDS = 0.003
 
 
 def serve(
     options: EngineOptions,
     previous: ModelInfo | None,
     excluded: frozenset[str],
-    commands: Queue[Command],
+    commands: SimpleQueue[Command],
     send: Callable[[Report], None],
     heartbeat: Heartbeat,
 ) -> None:
@@ -67,9 +70,13 @@ def serve(
     )
     send(Ready(model.info))
 
+    arrived = select.poll()  # the queue's own `empty` would build one of these at every tick
+    arrived.register(commands._reader, select.POLLIN)  # type: ignore[attr-defined]
     while True:
-        for command in _drain(commands, block=scheduler.idle):
-            if isinstance(command, Job | ScoreJob):
+        if scheduler.idle:
+            _wait_for(arrived)
+        while arrived.poll(0):
+            if isinstance(command := commands.get(), Job | ScoreJob):
                 scheduler.add(command)
             elif isinstance(command, Abort):
                 scheduler.remove(command.key)
@@ -79,6 +86,13 @@ def serve(
         heartbeat.beat()
 
 
+def _wait_for(arrived: select.poll) -> None:
+    """Stay awake for a moment first, since a core that has slept is slow for the next request."""
+    deadline = time.monotonic() + _AWAKE_SECONDS
+    while not arrived.poll(0 if time.monotonic() < deadline else None):
+        os.sched_yield()
+
+
 def _controller(options: EngineOptions) -> Controller:
     choice = options.draft_length if options.draft else options.self_speculation
     if choice == "auto" and not options.mock:
@@ -86,15 +100,6 @@ def _controller(options: EngineOptions) -> Controller:
     if not choice.isdigit() or (options.draft and options.mock):
         return FixedController(0)
     return FixedController(int(choice) - (not options.draft))  # a depth counts the ordinary step
-
-
-def _drain(commands: Queue[Command], block: bool) -> Iterator[Command]:
-    try:
-        yield commands.get(block)
-        while True:
-            yield commands.get_nowait()
-    except queue.Empty:
-        return
 
 
 def _load(

@@ -10,7 +10,6 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import islice
 
 from engine.messages import Counters, Event, Failed, Gauges, Heartbeat, Job, ScoreJob, Started, Tick
@@ -88,10 +87,8 @@ class Scheduler:
             self._run(work)
         # Waking the parent costs a small model much of a step, so quiet ticks are summed up.
         if self.events or self.idle or self.counters.seconds > 0.5:
-            gauges = replace(
-                self.gauges, cache_used=self.pages.used, draft_length=self.draft_length
-            )
-            self.send(Tick(tuple(self.events), self.counters, gauges))
+            self.gauges.cache_used, self.gauges.draft_length = self.pages.used, self.draft_length
+            self.send(Tick(tuple(self.events), self.counters, self.gauges))
             self.events, self.counters = [], Counters()
 
     def _admit(self) -> None:

@@ -79,7 +79,7 @@ class DiffusionLane:
 
         # A stop token counts only once it is settled, because these models fill the tail first.
         self.finished = (
-            any(token in job.stop_ids for token in self.canvas[before.settled : block.settled])
+            not set(job.stop_ids).isdisjoint(self.canvas[before.settled : block.settled])
             or block.settled >= self.end
             or self.step == job.decoding.max_nfe
         )

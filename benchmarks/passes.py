@@ -109,7 +109,10 @@ def main() -> None:
         columns = "".join(f"{1000 * median[name, rows]:8.1f} ms for {rows}" for rows in ROWS)
         rate = size[name] / median[name, 1] / 1e9
         print(f"{name:18}{size[name] / 1e9:5.2f} GB{columns}, one row at {rate:.1f} GB/s")
-    peak, products = statistics.median(peaks), 32 * shape.sizes["matrix"] + shape.sizes["embedding"]
+    # After the last layer's attention, only the wanted row goes on.
+    last = [shape.parameters()[f"layers.0.{name}"].size for name in ("out", "gate_up", "down")]
+    products = 32 * shape.sizes["matrix"] - 31 * sum(last) + shape.sizes["embedding"]
+    peak = statistics.median(peaks)
     print(
         f"peaks: {statistics.median(reads) / 1e9:.1f} GB/s, {peak / 1e9:.0f} G byte products/s. "
         f"32 rows in int8 take {median['int8', 32] * peak / products:.2f} times the peak's time"

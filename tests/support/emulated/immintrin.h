@@ -14,6 +14,8 @@
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/set1.h>
 #include <simde/x86/f16c.h>
 #pragma pop_macro("__AVX512BW__")

@@ -14,27 +14,36 @@ INLINE float round_to_bytes(const float *x, int8_t *codes, i64 count, int levels
     return scale + sum_of_lanes(poison);
 }
 
+/* These are the stages of a Hadamard transform that pair vectors from `apart` on, in registers. */
+INLINE void butterflies(floats *v, i64 count, i64 apart, const int radix) {
+    for (floats *block = v; block < v + count; block += radix * apart)
+        for (floats *first = block; first < block + apart; first++) {
+            floats x[8];
+            UNROLLED for (int n = 0; n < radix; n++) x[n] = first[n * apart];
+            UNROLLED for (int step = 1; step < radix; step *= 2)
+                UNROLLED for (int n = 0; n < radix; n++)
+                    if (!(n & step)) {
+                        floats sum = x[n] + x[n + step];
+                        x[n + step] = x[n] - x[n + step], x[n] = sum;
+                    }
+            UNROLLED for (int n = 0; n < radix; n++) first[n * apart] = x[n];
+        }
+}
+
 /* This rotates a row by a block-diagonal Hadamard matrix, and rounds it. It gives the scale. */
 static float rotate_and_round(const float *x, int8_t *codes, i64 inputs, int levels, int zero) {
-    float rotated[inputs] ALIGNED;
-    i64 size = MIN(inputs & -inputs, 512); /* as `hadamard_size` */
-    for (i64 i = 0; i < inputs; i += LANES) {
-        floats v = *(const floats *)(x + i), partners, signs;
-        UNROLLED for (int apart = 1; apart < LANES; apart *= 2) {
-            UNROLLED for (int lane = 0; lane < LANES; lane++)
-                partners[lane] = v[lane ^ apart], signs[lane] = lane & apart ? -1 : 1;
-            v = v * signs + partners;
-        }
-        *(floats *)(rotated + i) = v;
+    i64 size = MIN(inputs & -inputs, 512), count = inputs / LANES, apart = 1; /* `hadamard_size` */
+    floats rotated[count] ALIGNED;
+    for (i64 i = 0; i < count; i++) {
+        floats v = ((const floats *)x)[i];
+        UNROLLED for (int lanes = 1; lanes < LANES; lanes *= 2)
+            v = v * pick((lane_numbers() & lanes) != 0, splat(-1), splat(1)) + swapped(v, lanes);
+        rotated[i] = v;
     }
-    for (i64 apart = LANES; apart < size; apart *= 2)
-        for (float *block = rotated; block < rotated + inputs; block += 2 * apart)
-            for (i64 i = 0; i < apart; i += LANES) {
-                floats *a = (floats *)(block + i), *b = (floats *)(block + apart + i),
-                       sum = *a + *b;
-                *b = *a - *b, *a = sum;
-            }
-    return round_to_bytes(rotated, codes, inputs, levels, zero) / sqrtf(size);
+    for (; 8 * apart * LANES <= size; apart *= 8) butterflies(rotated, count, apart, 8);
+    if (4 * apart * LANES == size) butterflies(rotated, count, apart, 4);
+    if (2 * apart * LANES == size) butterflies(rotated, count, apart, 2);
+    return round_to_bytes((float *)rotated, codes, inputs, levels, zero) / sqrtf(size);
 }
 
 void quantize_rows(const float *x, int8_t *codes, float *scales, i64 rows, i64 inputs, i64 levels) {

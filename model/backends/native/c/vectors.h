@@ -117,7 +117,10 @@ INLINE floats to_floats(ints values) { return __builtin_convertvector(values, fl
 INLINE floats pick(ints when, floats a, floats b) {
     return (floats)((when & (ints)a) | (~when & (ints)b));
 }
-#if LANES == 8
+#if LANES == 16
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
+#elif LANES == 8
 INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
 #else
@@ -126,16 +129,30 @@ INLINE floats smaller(floats a, floats b) { return pick(a < b, a, b); }
 #endif
 INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 
+INLINE ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const ints *)numbers;
+}
+
+/* This swaps each lane with the one that is `apart` from it, which is a power of two. */
+INLINE floats swapped(floats x, const int apart) {
+#ifdef __clang__ /* which finds the shuffle by itself */
+    floats y;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) y[lane] = x[lane ^ apart];
+    return y;
+#else
+    return __builtin_shuffle(x, lane_numbers() ^ apart);
+#endif
+}
+
 INLINE float sum_of_lanes(floats x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+    UNROLLED for (int apart = 1; apart < LANES; apart *= 2) x += swapped(x, apart);
+    return x[0];
 }
 
 INLINE float largest_lane(floats x) {
-    float top = x[0];
-    for (int lane = 1; lane < LANES; lane++) top = MAX(x[lane], top);
-    return top;
+    UNROLLED for (int apart = 1; apart < LANES; apart *= 2) x = larger(swapped(x, apart), x);
+    return x[0];
 }
 
 /* These two touch no more than `count` values, so a row may end within a vector. */

@@ -100,8 +100,8 @@ class EngineOptions(Options):
     )
     self_speculation: str = column(
         Kind(_DEPTH.schema, lambda name, value: _DEPTH.check(name, str(value))),
-        "steps to try in one pass: auto, off or 1 to 16. In float32 it changes no token; in "
-        "16 bits a near tie can fall another way, and with auto that varies between runs",
+        "steps to try in one pass: auto, off or 1 to 16. On a CPU it changes no token; on a "
+        "GPU a near tie can fall another way, and with auto that varies between runs",
         "auto",
     )
     draft: str | None = column(

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from model.checkpoint.files import BUNDLED, Checkpoint
-from tests.support.fixtures import EIGHT_B
+from model.checkpoint.files import Checkpoint
+from tests.support.fixtures import real_shape
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unmask" / "benchmarks"
@@ -42,17 +42,15 @@ def smol_llada() -> Path:
     return cached("smol-llada", make)
 
 
-def random_8b() -> Path:
-    """LLaDA-8B's shape in bfloat16, 16 GB in shards, with the demo's tokenizer."""
+def random_weights(model: str = "LLaDA-8B", layers: int | None = None) -> Path:
+    """Give a real model's shape in bfloat16, in shards, with a small tokenizer."""
 
     def make(folder: Path) -> None:
-        shutil.copytree(BUNDLED["demo"], folder, ignore=shutil.ignore_patterns("*.safetensors"))
-        config = json.loads((folder / "config.json").read_text()) | EIGHT_B
-        (folder / "config.json").write_text(json.dumps(config))
+        real_shape(folder, model, layers)
         tensors = list(Checkpoint(folder).architecture.tensors().items())
         generator, files = torch.Generator().manual_seed(0), {}
         # Slices of one long draw: eight billion draws would take minutes.
-        draws = torch.randn(2**29, generator=generator, dtype=torch.bfloat16).mul_(0.02)
+        draws = torch.randn(3 * 2**28, generator=generator, dtype=torch.bfloat16).mul_(0.02)
         for first in range(0, len(tensors), 30):
             shard = {}
             for name, shape in tensors[first : first + 30]:
@@ -63,7 +61,7 @@ def random_8b() -> Path:
             save_file(shard, folder / files[name])
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
-    return cached("random-8b", make)
+    return cached(f"random-{model}" + f"-{layers}" * bool(layers), make)
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:

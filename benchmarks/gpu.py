@@ -11,7 +11,7 @@ import time
 from functools import partial
 
 from api.cli.bench import describe_step, run_in_child, time_a_step
-from benchmarks.checkpoints import random_8b
+from benchmarks.checkpoints import random_weights
 from benchmarks.timing import interleaved, workload
 from engine import EngineUnavailable, LLMEngine, SamplingParams
 
@@ -39,7 +39,7 @@ def main() -> None:
     options, began = parser.parse_args(), time.monotonic()
     probe = run_in_child("probe", device=options.device)
     print(f"{probe['hardware']}; reads {probe['bytes_per_second'] / 1e9:.0f} GB/s", flush=True)
-    folder, seconds = options.model or str(random_8b()), None
+    folder, seconds = options.model or str(random_weights()), None
     try:
         request = {"prompt": workload()["prompt"], "max_tokens": 128, "runs": 3}
         baseline = {"folder": folder, "dtype": "bfloat16", "device": options.device}

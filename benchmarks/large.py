@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks.checkpoints import random_8b
+from benchmarks.checkpoints import random_weights
 from benchmarks.harness import Server, machine, peak_bytes, post
 from benchmarks.timing import workload
 
 if __name__ == "__main__":
-    folder = random_8b()
+    folder = random_weights()
     weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     print(machine())
     for quantize in sys.argv[1:] or ["none", "int8", "int4"]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.batch import run_command
-from benchmarks.checkpoints import SMOL, random_8b, smol_llada
+from benchmarks.checkpoints import SMOL, random_weights, smol_llada
 from benchmarks.drafting import TARGET, bodies, demo_tasks, in_runs, proposer
 from benchmarks.harness import FLOAT32, Client, Server, machine, post
 from benchmarks.prompts import OPEN_ENDED, QUOTING
@@ -122,7 +122,7 @@ def large() -> Group:
     for how in ("int8", "int4"):
         flags = (
             "--model",
-            random_8b(),
+            random_weights(),
             "--device",
             "cpu",
             "--cache-tokens",

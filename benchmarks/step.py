@@ -39,7 +39,7 @@ def profile(quantize: str) -> None:
         calls = [call.args for call in spy.call_args_list]
     shape = runner.network.architecture
     qkv = torch.randn(32, shape.heads + 2 * shape.kv_heads, shape.head_size)
-    description = Description([step], runner.cache.capacity)
+    description = Description([step], runner.cache.shape)
     batch, backend = description.batch(description.values), runner.network.backend
     runs: dict[str, Callable[[], object]] = {
         "step": lambda: runner.run([step]),

@@ -106,6 +106,8 @@ class ModelInfo:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     parallel_defaults: Mapping[str, Any] = field(default_factory=dict)
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    thought_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

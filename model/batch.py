@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from torch import Tensor
 
 from model.spans import BLANK_PAGE, FIRST_PAGE, SINK_PAGE, Span
 
-# This is the usual block length. Kernels are tuned for it, and only spans up to it run in graphs.
+# This is the usual block length, which kernels are tuned for.
 STEP_ROWS = 32
-# A span's temperature, top_p, top_k, seed, step, whether it is tempered, and its uncertainty.
-SETTINGS = struct.Struct("2d5q")
+# A span's temperature, top_p, top_k, seed, step, whether it is tempered, uncertainty and divisor.
+SETTINGS = struct.Struct("2d5qd")
 UNCERTAINTIES = (None, "entropy", "margin")
 _FILLER = Span([0], 0, wanted=())
 
@@ -29,6 +29,14 @@ class Padding(NamedTuple):
     spans: int
     rows: int
     keys: int  # 0 leaves each page table its own length
+
+
+class CacheShape(NamedTuple):
+    """A batch is described for a cache with this many pages, and with these parts."""
+
+    capacity: int
+    window_capacity: int | None = None  # if some layers have a window
+    has_soft: bool = False  # if the model conditions itself
 
 
 class Extent(NamedTuple):
@@ -59,13 +67,35 @@ class Batch:
     # These two are empty unless the back end samples from the batch.
     settings: Tensor  # [spans * words of SETTINGS]
     picks: Tensor  # [wanted * 3]: the row's span, its position and its target, or else -1
-    pages: Tensor  # the spans' page tables, end to end
+    # These two are empty unless the cache has those parts. The methods below read them.
+    windows: Tensor  # `stores` and `spans` for the layers that have a window
+    soft: Tensor  # [rows] twice and [wanted]
+    pages: Tensor  # the spans' page tables, end to end, and then any for the windows
     # The rest is on the host. With padding, only `padding` is the same in every replay.
     extents: list[Extent]
     padding: Padding | None
     keeps: bool  # whether any row may be stored
     embedded: Tensor | None = None  # [rows, width], if the embedding is not on the device
     memo: dict[Any, Any] = field(default_factory=dict)  # what a back end derives once for a pass
+
+    def windowed(self) -> Batch:
+        """Give this batch as the layers with a window see it, which is on pages of their own."""
+        rows, offset = len(self.tokens), self.extents[-1].table + self.extents[-1].keys
+        extents = [each._replace(table=each.table + offset) for each in self.extents]
+        stores, spans = self.windows[:rows], self.windows[rows:]
+        return replace(self, stores=stores, spans=spans, extents=extents, memo={})
+
+    def conditioning(self) -> Conditioning:
+        rows = len(self.tokens)
+        return Conditioning(*self.soft.split_with_sizes([rows, rows, len(self.wanted)]))
+
+
+class Conditioning(NamedTuple):
+    """The last two are rows of `KVCache.soft`."""
+
+    is_canvas: Tensor  # [rows]: 1 if the row is being denoised, and 0 if it is context
+    reads: Tensor  # [rows]
+    writes: Tensor  # [wanted]
 
 
 class Description:
@@ -74,12 +104,12 @@ class Description:
     def __init__(
         self,
         spans: Sequence[Span],
-        capacity: int,
+        cache: CacheShape,
         padding: Padding | None = None,
         with_sampling: bool = False,
         embed: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """Kernels trust these numbers, so each is checked against a cache of `capacity` pages.
+        """Kernels trust these numbers, so each is checked against the cache.
 
         `embed` looks tokens up in an embedding that is on the host.
         """
@@ -87,7 +117,8 @@ class Description:
         columns: list[list[int]] = [[] for _ in range(9)]
         tokens, positions, stores, floors, seen, wanted, extents, settings, picks = columns
         pages = array("q")
-        for span in (*spans, *repeat(_FILLER, padding.spans - len(spans) if padding else 0)):
+        spans = [*spans, *repeat(_FILLER, padding.spans - len(spans) if padding else 0)]
+        for span in spans:
             start, rows, keys, grid = span.start, len(span.tokens), span.keys, span.grid
             stop, row, table = start + rows, len(tokens), len(pages)
             first, last = (min(span.wanted), max(span.wanted)) if span.wanted else (start, start)
@@ -126,10 +157,16 @@ class Description:
             wanted += (wanted[-1:] or [0]) * (len(tokens) - len(wanted))
             picks += [-1] * (3 * len(tokens) * with_sampling - len(picks))
 
+        _check_pages(pages, cache.capacity)
+        windows: list[int] = []
+        if cache.window_capacity is not None:
+            pages += _describe_windows(spans, self.extents, cache.window_capacity, windows)
+        columns += (
+            windows,
+            _describe_soft(spans, self.extents, len(wanted)) if cache.has_soft else [],
+        )
         self.sizes = [len(column) for column in columns]  # of all but the pages
         numbers = array("q", list(chain.from_iterable(columns))) + pages
-        if np.frombuffer(pages, np.uint64).max() >= FIRST_PAGE + capacity:
-            raise ValueError("a span's pages lie outside the cache")
         values = np.frombuffer(numbers, np.int64)
         self.values, self.embedded = torch.from_numpy(values), None
         if embed:
@@ -165,10 +202,44 @@ class Description:
         return self.batch(buffer)
 
 
+def _check_pages(pages: array[int], capacity: int) -> None:
+    if np.frombuffer(pages, np.uint64).max() >= FIRST_PAGE + capacity:
+        raise ValueError("a span's pages lie outside the cache")
+
+
 def _describe_sampling(span: Span, number: int, settings: list[int], picks: list[int]) -> None:
-    temperature, top_p, top_k, seed, tempered, uncertainty = span.sampling
-    measure = UNCERTAINTIES.index(uncertainty)
-    settings += array(
-        "q", SETTINGS.pack(temperature, top_p, top_k, seed, span.step, tempered, measure)
-    )
+    temperature, top_p, top_k, seed, tempered, uncertainty, divisor = span.sampling
+    measures = tempered, UNCERTAINTIES.index(uncertainty), divisor
+    settings += array("q", SETTINGS.pack(temperature, top_p, top_k, seed, span.step, *measures))
     picks += chain.from_iterable(zip(repeat(number), span.wanted, span.targets or repeat(-1)))
+
+
+def _describe_windows(
+    spans: Sequence[Span], extents: Sequence[Extent], capacity: int, column: list[int]
+) -> array[int]:
+    """Fill `column` as `Batch.windows`, and give the tables, each as long as the span's other."""
+    pages, offset = array("q"), extents[-1].table + extents[-1].keys
+    for span, extent in zip(spans, extents, strict=True):
+        table = span.window_pages[: span.keys]
+        kept = table[span.start : span.stop] if span.keep and span.pages else ()
+        if span.keep and span.pages and (len(kept) < len(span.tokens) or BLANK_PAGE in kept):
+            raise ValueError("a span that is kept lies outside its window's pages")
+        column += [*kept, *[SINK_PAGE] * (extent.rows - len(kept))]
+        pages.extend(table)
+        pages += array("q", [BLANK_PAGE]) * (extent.keys - len(table))
+    column += chain.from_iterable(each._replace(table=each.table + offset) for each in extents)
+    _check_pages(pages, capacity)
+    return pages
+
+
+def _describe_soft(spans: Sequence[Span], extents: Sequence[Extent], wanted: int) -> list[int]:
+    """Steps take turns with a page's two rows, so that a pass which fails can be repeated."""
+    is_canvas, reads, writes = list[int](), list[int](), list[int]()
+    for span, extent in zip(spans, extents, strict=True):
+        own, turn = span.pages if not span.grid else None, span.step % 2
+        is_canvas += [not span.grid] * extent.rows
+        last = own[span.start : span.stop] if own and span.conditioned else [BLANK_PAGE]
+        reads += [2 * page + 1 - turn for page in last]
+        reads += reads[-1:] * (extent.rows - len(last))
+        writes += [2 * (own[at] if own else SINK_PAGE) + turn for at in span.wanted]
+    return [*is_canvas, *reads, *writes, *[2 * SINK_PAGE] * (wanted - len(writes))]

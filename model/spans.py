@@ -12,6 +12,13 @@ if TYPE_CHECKING:
 # A page of the K/V cache holds one token. The first two belong to no request: padding reads the
 # blank one, which holds zeros, and K/V that are not kept may be written to the sink.
 BLANK_PAGE, SINK_PAGE, FIRST_PAGE = range(3)
+PREFILL = 1024  # rows of a long prompt in one pass, so that other streams keep moving
+WINDOW_SHARE = 4  # pages for each one of the layers with a window, beyond what one request needs
+
+
+def window_capacity(capacity: int, window: int) -> int:
+    """Count the pages of the layers that have a window, where the others have `capacity`."""
+    return min(capacity, window + PREFILL + capacity // WINDOW_SHARE) if window else 0
 
 
 class Sampling(NamedTuple):
@@ -23,6 +30,7 @@ class Sampling(NamedTuple):
     seed: int = 0
     tempered: bool = False  # confidence is measured after temperature and filters, not before
     uncertainty: str | None = None  # entropy or margin, if one is needed
+    divisor: float = 1.0  # of the capped logits, in a model that conditions itself
 
 
 GREEDY = Sampling()
@@ -74,6 +82,11 @@ class Span:
     step: int = 0  # with the seed and the position, it decides the noise
     targets: Sequence[int] = ()  # for scoring: a token for each wanted position
     guide: Guide | None = None
+    # The table for layers with a window. It may end early, and is blank where nothing is seen.
+    window_pages: Sequence[int] = ()
+    conditioned: bool = False  # on the probabilities that the last step left in its pages
+    # With this, its logits are pushed so far away from those of the next span, its twin.
+    contrast: float = 0.0
 
     @property
     def stop(self) -> int:
@@ -90,6 +103,15 @@ class Prediction(NamedTuple):
     odds_against: float
     uncertainty: float = 0.0  # if asked for: the entropy in nats, or the top two's margin negated
     logprob: float = 0.0  # of its position's target, if there is one
+    # In a model that conditions itself, `token` is the likeliest, and this is the sample.
+    draw: int = 0
+
+    @classmethod
+    def of(
+        cls, token: float, odds: float, uncertainty: float, logprob: float, draw: float
+    ) -> Prediction:
+        """Read a sampler's row, in which the tokens are floats too."""
+        return cls(int(token), odds, uncertainty, logprob, int(draw))
 
     @property
     def confidence(self) -> float:

@@ -44,6 +44,14 @@ def runner(request):
 
 
 @pytest.fixture
+def untried(monkeypatch):
+    """Triton's kernels skip their trials, which are slow under the interpreter."""
+    from model.runtime import trials
+
+    monkeypatch.setattr(trials.Trials, "compare", lambda *_: trials.Outcome(0.0, None))
+
+
+@pytest.fixture
 def threads():
     with ThreadPoolExecutor(32) as pool:
         yield pool

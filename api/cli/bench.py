@@ -23,6 +23,7 @@ from engine import EngineUnavailable, LLMEngine, SamplingParams
 from engine.frontend.requests.generation import Generation
 from engine.messages import Job, ModelInfo
 from engine.params.options import EngineOptions
+from engine.params.resolution import unused_fields
 
 Json = dict[str, Any]
 
@@ -106,8 +107,8 @@ def machine() -> str:
 
 
 def _rules(info: ModelInfo, options: BenchOptions) -> dict[str, Json]:
-    if info.attention == "causal":
-        return {"one token a step": {}}
+    if "steps" in unused_fields(info):
+        return {"one token a step" if info.method == "causal" else "its own sampler": {}}
     return {"one token a step": {"steps": options.max_tokens}} | RULES
 
 
@@ -122,7 +123,7 @@ def _job(engine: LLMEngine, options: BenchOptions) -> Job:
 def time_a_step(engine: LLMEngine, prompt: Any, max_tokens: int = 32) -> Json:
     """Time the passes of a block after its first, which runs the whole canvas."""
     info = engine.model_info
-    rule: Json = {} if info.method == "causal" else {"steps": max_tokens}
+    rule: Json = {} if "steps" in unused_fields(info) else {"steps": max_tokens}
 
     def totals(max_nfe: int) -> list[float]:
         before = engine.stats()

@@ -53,8 +53,12 @@ class Automaton:
             states.append(after)
         return RowGuide(self, tuple(states), left)
 
-    def for_block(self, state: int, block: Sequence[int], left: int) -> BlockGuide:
-        return BlockGuide(self, state, tuple(block), left)
+    def for_block(
+        self, state: int, block: Sequence[int], left: int, rows: Sequence[int] | None = None
+    ) -> BlockGuide:
+        """`rows` has the open positions that are wanted, if those are not all of them."""
+        rows = [at for at, token in enumerate(block) if token == OPEN] if rows is None else rows
+        return BlockGuide(self, state, tuple(block), left, tuple(rows))
 
     def row(self, state: int) -> np.ndarray:
         """Give the state that each class of tokens leads to from `state`, or -1."""
@@ -104,8 +108,9 @@ class BlockGuide:
 
     automaton: Automaton
     state: int
-    block: tuple[int, ...]  # OPEN for each wanted row
+    block: tuple[int, ...]  # OPEN where any token may come
     left: int  # positions, from the block's first
+    rows: tuple[int, ...]  # the open positions that have logits
 
     @property
     def classes(self) -> np.ndarray:
@@ -115,14 +120,15 @@ class BlockGuide:
         a, block = self.automaton, np.array(self.block)
         is_open = block == OPEN
         scores = np.full((len(block), a.class_count), -np.inf, np.float32)
-        scores[is_open] = best_scores(a.class_count)
+        scores[is_open] = 0
+        scores[list(self.rows)] = best_scores(a.class_count)
         scores[~is_open, a.classes[block[~is_open]]] = 0
         allowed = np.zeros(scores.shape, bool)
         allowed[self.left :, STOP] = True  # a last block may reach past max_tokens
         by_group = np.maximum.reduceat(scores[: self.left, a.members], a.starts[:-1], axis=1)
         for position, edge in enumerate(self._best_path(by_group)):
             allowed[position, a.group(edge)] = True
-        return allowed[is_open]
+        return allowed[list(self.rows)]
 
     def _best_path(self, scores: np.ndarray) -> list[int]:
         """Find an edge for each position by Viterbi's algorithm. `scores` is [position, group]."""

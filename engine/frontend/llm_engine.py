@@ -65,7 +65,7 @@ class LLMEngine(Engine):
         info, prompter = model.info, model.prompter
         request: Generation | Scoring
         if isinstance(params, ScoreParams):
-            params, masking = resolve_score(params)
+            params, masking = resolve_score(params, info)
             scoring = make_score_job(key, params, masking, prompter.encode_candidates(params), info)
             request = Scoring(id_, self._host, scoring, info.name)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engine.frontend.llm_engine import LLMEngine
 from engine.params.fields import SamplingParams
+from engine.params.resolution import unused_fields
 from engine.proposers.base import Draft, DraftRequest, Proposer
 from engine.text.tokenizer import Tokenizer
 
@@ -35,7 +36,7 @@ class EngineProposer(Proposer):
         params = SamplingParams(prompt=prefix, max_tokens=size, temperature=0, ignore_eos=True)
         if info.method == "diffusion":
             params = replace(params, block_length=size, steps=min(steps, size))
-        elif info.method == "block_diffusion":  # whose blocks stay those that it was trained with
+        elif "steps" not in unused_fields(info):  # its blocks stay those that it was trained with
             params = replace(params, open_ended=True, steps=min(steps, size))
         reply = self._engine.submit_request(None, params).result()
         if len(reply.token_ids) != size:

@@ -25,6 +25,12 @@ BUILT_IN: dict[str, Any] = {
     "32": {"candidate_steps": [0, 1]},
     "64": {"candidate_steps": [0]},
 }
+# A model that drafts for itself pays for a whole block, however little of it is checked.
+FOR_SELF = BUILT_IN | {
+    "1": BUILT_IN["1"] | {"candidate_steps": [0, 7, 15, 31]},
+    "8": {"candidate_steps": [0, 7, 15]},
+    "32": {"candidate_steps": [0]},
+}
 
 
 def _check_candidates(name: str, value: Any) -> list[int]:

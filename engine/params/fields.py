@@ -31,8 +31,11 @@ REQUEST_ID = matching(
 
 MOST_SCHEMA_BYTES = 2**17
 DEFAULT_MAX_TOKENS, DEFAULT_BLOCK_LENGTH = 128, 32
-_DIFFUSION = ("diffusion", "block_diffusion")  # decoding methods, as a family names them
+# These are sets of decoding methods, as a family names them.
+_UNMASKING = ("diffusion", "block_diffusion", "causal_diffusion")
+_DIFFUSION = (*_UNMASKING, "renoising")
 _ANY = (*_DIFFUSION, "causal")
+_OWN: tuple[str, ...] = ()  # for a field that only the families with a default for it have
 
 
 def _check_schema(name: str, value: Any) -> dict[str, Any]:
@@ -50,9 +53,9 @@ def _check_schema(name: str, value: Any) -> dict[str, Any]:
 JSON_SCHEMA = Kind(kinds.OBJECT.schema, _check_schema, kinds.OBJECT.parse)
 
 
-def _request(kind: Kind, about: str, fallback: Any = None) -> Any:
+def _request(kind: Kind, about: str, fallback: Any = None, only: tuple[str, ...] = _ANY) -> Any:
     """Declare a field that says what to answer, or how to deliver it."""
-    return kinds.column(kind, about, fallback=fallback, methods=_ANY)
+    return kinds.column(kind, about, fallback=fallback, methods=only)
 
 
 def _decoding(kind: Kind, about: str, fallback: Any = None, only: tuple[str, ...] = _ANY) -> Any:
@@ -81,15 +84,15 @@ class Decoding:
         COUNT, "Positions decoded together.", DEFAULT_BLOCK_LENGTH, _DIFFUSION
     )
     steps: int | None = _decoding(
-        COUNT, "Steps for max_tokens tokens; by default one each.", only=_DIFFUSION
+        COUNT, "Steps for max_tokens tokens; by default one each.", only=_UNMASKING
     )
     threshold: float | None = _decoding(
-        number(0, 1, above=True), "Commit every position at least this sure.", only=_DIFFUSION
+        number(0, 1, above=True), "Commit every position at least this sure.", only=_UNMASKING
     )
     factor: float | None = _decoding(
         number(0, 1e6, above=True),
         "Commit n positions if all are 1 - factor / (n + 1) sure.",
-        only=_DIFFUSION,
+        only=_UNMASKING,
     )
     entropy_bound: float | None = _decoding(
         number(0, 1e6),
@@ -104,10 +107,13 @@ class Decoding:
         choice("low_confidence", "random", "entropy", "margin"),
         "Which positions wait.",
         "low_confidence",
-        _DIFFUSION,
+        _UNMASKING,
     )
     cache: str | None = _decoding(
-        choice("dual", "prefix", "none"), "What a block's later steps reuse.", "dual", _DIFFUSION
+        choice("dual", "prefix", "none"),
+        "What a block's later steps reuse.",
+        "dual",
+        ("diffusion", "block_diffusion"),
     )
     suffix_window: int | None = _decoding(
         integer(0, 2**31 - 1),
@@ -119,6 +125,44 @@ class Decoding:
     stop: tuple[str, ...] = _decoding(
         list_of(kinds.text(1, 256), most=64), "Strings before which the text ends.", ()
     )
+    cfg_scale: float | None = _decoding(
+        number(0, 100),
+        "Classifier-free guidance, which doubles a step's rows; 0 is off.",
+        only=("diffusion",),
+    )
+    editing_threshold: float | None = _decoding(
+        number(0, 1), "LLaDA2.1: replace a token by a rival surer than this; 1 is off.", only=_OWN
+    )
+    preset: str | None = _decoding(
+        choice("quality", "speed"),
+        "LLaDA2.1: its authors' threshold and editing_threshold.",
+        only=_OWN,
+    )
+    sub_block_length: int | None = _decoding(
+        COUNT, "Fast-dLLM v2: fill a block in parts of this size, from the left.", only=_OWN
+    )
+    max_denoising_steps: int | None = _decoding(
+        integer(1, 4096), "DiffusionGemma: the most steps for one canvas.", only=_OWN
+    )
+    t_max: float | None = _decoding(
+        number(0.01, 100), "DiffusionGemma: what a canvas's first logits are divided by.", only=_OWN
+    )
+    t_min: float | None = _decoding(
+        number(0, 100), "DiffusionGemma: what that falls towards, step by step.", only=_OWN
+    )
+    stability_threshold: int | None = _decoding(
+        integer(0, 4096),
+        "DiffusionGemma: steps with no change, after which a canvas may end.",
+        only=_OWN,
+    )
+    confidence_threshold: float | None = _decoding(
+        number(0, 100), "DiffusionGemma: the mean entropy below which it then does.", only=_OWN
+    )
+
+    @property
+    def sequences(self) -> int:
+        """Guidance runs, and caches, a second copy of the canvas."""
+        return 2 if self.cfg_scale else 1
 
 
 DECODING_FIELDS = _table(Decoding)
@@ -163,6 +207,15 @@ class SamplingParams:
     max_nfe: int | None = _optional(DECODING_FIELDS["max_nfe"])
     ignore_eos: bool | None = _optional(DECODING_FIELDS["ignore_eos"])
     stop: str | Sequence[str] | None = _optional(DECODING_FIELDS["stop"])
+    cfg_scale: float | None = _optional(DECODING_FIELDS["cfg_scale"])
+    editing_threshold: float | None = _optional(DECODING_FIELDS["editing_threshold"])
+    preset: str | None = _optional(DECODING_FIELDS["preset"])
+    sub_block_length: int | None = _optional(DECODING_FIELDS["sub_block_length"])
+    max_denoising_steps: int | None = _optional(DECODING_FIELDS["max_denoising_steps"])
+    t_max: float | None = _optional(DECODING_FIELDS["t_max"])
+    t_min: float | None = _optional(DECODING_FIELDS["t_min"])
+    stability_threshold: int | None = _optional(DECODING_FIELDS["stability_threshold"])
+    confidence_threshold: float | None = _optional(DECODING_FIELDS["confidence_threshold"])
 
 
 FIELDS = _table(SamplingParams)
@@ -178,7 +231,9 @@ class ScoreParams:
     model: str | None = _optional(FIELDS["model"])
     request_id: str | None = _optional(FIELDS["request_id"])
     seed: int | None = _optional(FIELDS["seed"])
-    continuations: Sequence[str | Sequence[int]] | None = _request(CONTINUATIONS, "Texts to score.")
+    continuations: Sequence[str | Sequence[int]] | None = _request(
+        CONTINUATIONS, "Texts to score.", only=(*_UNMASKING, "causal")
+    )
     samples: int | None = _request(integer(1, 4096), "Random maskings of each.", 128)
 
 

@@ -106,7 +106,8 @@ class EngineOptions(Options):
     )
     draft: str | None = column(
         Kind(_NAME.schema, _check_draft),
-        "what drafts for a left-to-right model: ngram, a model or grpc://HOST:PORT[/MODEL_ID]",
+        "what drafts for a left-to-right model: ngram, a model, grpc://HOST:PORT[/MODEL_ID], "
+        "or self for Nemotron",
     )
     draft_length: str = column(
         Kind({}, _check_draft_length), "tokens in a draft: auto, or up to 64", "auto"

@@ -28,6 +28,13 @@ _PARALLEL_RULES = ("threshold", "factor", "entropy_bound")
 _RULES = ("steps", *_PARALLEL_RULES)
 _STEP_ORDERS = ("entropy", "margin")  # which give no confidence for a parallel rule to test
 _FALLBACKS = {name: field["fallback"] for name, field in FIELDS.items()}
+_HABITS = {  # of each decoding method, for which some fields make no sense
+    "diffusion": "see the whole canvas at every step",
+    "block_diffusion": "see nothing after the block that they are writing",
+    "causal_diffusion": "read all before their block left to right, and see nothing after it",
+    "renoising": "have no masks, and redraw a whole canvas until it stops changing",
+    "causal": "write one token after another",
+}
 # What a request cannot have beside these. A server's default for one is passed over.
 _EXCLUDED = {
     "parts": ("max_tokens", "suffix_window", "ignore_eos", "open_ended"),
@@ -46,11 +53,14 @@ def resolve(
     given = check_fields(vars(params))
     unused = unused_fields(model)
     if model and (name := next((name for name in given if name in unused), None)):
-        raise InvalidRequest(f"{name} does not apply to {model.family} models; leave it out", name)
+        raise InvalidRequest(f"{_why_not(name, FIELDS, model)}; leave it out", name)
     passed_over = {*unused, *_excluded(given, model)}
-    chosen = _overlay({name: defaults[name] for name in defaults.keys() - passed_over}, given)
+    server = {name: defaults[name] for name in defaults.keys() - passed_over}
+    chosen = _overlay(_with_preset(server, model), _with_preset(given, model))
 
     family = dict(model.defaults) if model else {}
+    if model and family.get("preset"):
+        family |= model.presets[family["preset"]]
     if given.get("open_ended"):
         family = {"suffix_window": OPEN_ENDED_WINDOW, "threshold": OPEN_ENDED_THRESHOLD} | family
     if model and _overlay(family, chosen).keys() & _PARALLEL_RULES:
@@ -62,15 +72,18 @@ def resolve(
         raise InvalidRequest(f"cache must be none: {model.family} models have no cache", "cache")
     _resolve_rule(values)
     if not values["open_ended"] and not values["parts"]:
-        _resolve_canvas(values)
+        _resolve_canvas(values, has_steps="steps" not in unused)
     values["seed"] = _seed(chosen)
     decoding = Decoding(**{name: values.pop(name) for name in DECODING_FIELDS})
     return SamplingParams(**values), decoding
 
 
-def resolve_score(params: ScoreParams) -> tuple[ScoreParams, Masking]:
+def resolve_score(params: ScoreParams, model: ModelInfo) -> tuple[ScoreParams, Masking]:
     """Give what the request asks to have scored, checked, and how it is to be masked."""
     given = check_fields(vars(params), SCORE_FIELDS)
+    if model.method not in SCORE_FIELDS["continuations"]["methods"]:
+        problem = f"{_why_not('continuations', SCORE_FIELDS, model)}, so they cannot score a text"
+        raise InvalidRequest(problem, "continuations", "unsupported_value")
     values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | given
     _check_prompt(values, required=not values["raw"])
     if not values["continuations"]:
@@ -99,12 +112,31 @@ def validate_params(params: SamplingParams) -> str | None:
 
 
 def unused_fields(model: ModelInfo | None) -> tuple[str, ...]:
-    return _unused_by(model.method if model else "diffusion")
+    """With no model yet, a field that only some families have may still find its use."""
+    return _unused_by(model.method, tuple(model.defaults)) if model else ()
 
 
 @functools.cache
-def _unused_by(method: str) -> tuple[str, ...]:
-    return tuple(name for name, field in FIELDS.items() if method not in field["methods"])
+def _unused_by(method: str, own: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(
+        n for n, field in FIELDS.items() if method not in field["methods"] and n not in own
+    )
+
+
+def _why_not(name: str, table: Mapping[str, Any], model: ModelInfo) -> str:
+    habit = (
+        _HABITS[model.method] if table[name]["methods"] else "have no such step in their decoding"
+    )
+    return f"{name} does not apply to {model.family} models, which {habit}"
+
+
+def _with_preset(values: dict[str, Any], model: ModelInfo | None) -> dict[str, Any]:
+    """A preset's values yield to those that are given beside it."""
+    return (
+        _overlay(model.presets[values["preset"]], values)
+        if model and "preset" in values
+        else values
+    )
 
 
 def _excluded(given: Mapping[str, Any], model: ModelInfo | None) -> list[str]:
@@ -154,17 +186,19 @@ def _resolve_rule(values: dict[str, Any]) -> None:
     if len(rules) > 1:
         raise InvalidRequest(f"give {rules[0]} or {rules[1]}, not both", rules[1])
     orders = ("low_confidence", "entropy" if rules == ["entropy_bound"] else "random")
-    if values["remasking"] not in orders:
+    if values["remasking"] not in (None, *orders):
         raise InvalidRequest(
             f"with {rules[0]}, remasking must be {' or '.join(orders)}", "remasking"
         )
     values["steps"] = None
 
 
-def _resolve_canvas(values: dict[str, Any]) -> None:
-    max_tokens = values["max_tokens"] = values["max_tokens"] or DEFAULT_MAX_TOKENS
-    if (block_length := values["block_length"]) is None:  # a causal model
+def _resolve_canvas(values: dict[str, Any], has_steps: bool) -> None:
+    block_length = values["block_length"]
+    if not has_steps:  # so any length will do
+        values["max_tokens"] = values["max_tokens"] or max(DEFAULT_MAX_TOKENS, block_length or 0)
         return
+    max_tokens = values["max_tokens"] = values["max_tokens"] or DEFAULT_MAX_TOKENS
     blocks, spare = divmod(max_tokens, block_length)
     if spare:
         raise InvalidRequest(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Protocol
 
 from engine.canvas import OPEN
@@ -51,6 +51,22 @@ class Reader:
     max_tokens: int
     stop_ids: Sequence[int]
     stop_strings: Sequence[str]
+    thought_ids: Sequence[int] = ()  # the two tokens around what is no part of the text
+
+    def text(self, ids: Sequence[int]) -> str:
+        """Decode the start of a reply, without the model's thoughts."""
+        if not self.thought_ids or self.thought_ids[0] not in ids:
+            return self.decode(ids)
+        pairs = zip(ids, self.thoughts(ids), strict=False)
+        return self.decode([token for token, is_thought in pairs if not is_thought])
+
+    def thoughts(self, ids: Sequence[int]) -> Iterator[bool]:
+        """Say of each token of a reply whether it lies in a thought."""
+        return accumulate(ids, self.is_thinking, initial=False)
+
+    def is_thinking(self, before: bool, token: int) -> bool:
+        """Say whether what follows this token is a thought."""
+        return token == self.thought_ids[0] if token in self.thought_ids else before
 
     def answer(self, canvas: Sequence[int], least: int = 0) -> Passage:
         """Read up to the first mask, stop token or stop string, or to max_tokens.
@@ -62,7 +78,7 @@ class Reader:
             if token == OPEN or (stopped := token in self.stop_ids):
                 break
             ids.append(token)
-        text = self.decode(ids)
+        text = self.text(ids)
         cut = self.stop_at(text)
         if cut is None:
             return Passage(ids, text, stopped)
@@ -70,7 +86,7 @@ class Reader:
         def spells_it(count: int) -> bool:
             # Half a character garbles SentencePiece's bytes before it, so look back over those.
             ends = range(max(count - 3, 0), count + 1)
-            return any(self.decode(ids[:end]).startswith(text[:cut]) for end in reversed(ends))
+            return any(self.text(ids[:end]).startswith(text[:cut]) for end in reversed(ends))
 
         # The fewest tokens that spell the text. The last may reach into the stop string.
         count = bisect.bisect_left(range(len(ids)), True, least, key=spells_it)
@@ -85,7 +101,7 @@ class Reader:
             if is_open:
                 pieces.append(mask * len(ids))
                 continue
-            text = self.decode(ids).lstrip(HALF_CHARACTER) if pieces else self.decode(ids)
+            text = self.decode(ids).lstrip(HALF_CHARACTER) if pieces else self.text(ids)
             if (cut := self.stop_at(text)) is not None:
                 pieces.append(text[:cut])
                 break

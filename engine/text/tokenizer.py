@@ -49,6 +49,11 @@ class Tokenizer:
     def ids(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
+    def ids_of(self, spellings: Sequence[str]) -> tuple[int, ...]:
+        """Give the ids of all those tokens, or none if the tokenizer lacks any."""
+        ids = tuple(id_ for id_ in map(self._id_of, spellings) if id_ is not None)
+        return ids if len(ids) == len(spellings) else ()
+
     def fingerprint(self) -> str:
         """Hash the ordinary tokens alone, since a drafter adds a mask to its target's."""
         added = self._backend.get_added_tokens_decoder()

@@ -19,7 +19,7 @@ class Transcript:
     def __init__(self, reader: Reader) -> None:
         self.picture, self._reader = reader.picture, reader
         self._position = 0  # of the next token to decode
-        self._has_stopped = False
+        self._has_stopped = self._is_thinking = False
         self._is_silent: dict[int, bool] = {}  # by token: it adds no text wherever it stands
         self._context: list[int] = []  # the last piece
         self._context_text = ""  # as it decodes by itself
@@ -74,7 +74,11 @@ class Transcript:
         decode, end = self._reader.decode, self._position + 1
         if token not in self._is_silent:  # twice, because a text's first space may be dropped
             self._is_silent[token] = not decode([token, token])
-        if self._is_silent[token]:
+        is_hidden, self._is_thinking = (
+            self._is_thinking,
+            self._reader.is_thinking(self._is_thinking, token),
+        )
+        if is_hidden or self._is_silent[token]:
             if not self._partial and not self._reader.stop_strings:  # which might cut it off
                 self._held.append((end, ""))
             return
@@ -93,4 +97,4 @@ class Transcript:
         self._partial, self._partial_text = [], ""
 
     def _whole_text(self, ids: Sequence[int]) -> str:
-        return self._reader.decode(ids[: self._reader.max_tokens]).rstrip(HALF_CHARACTER)
+        return self._reader.text(ids[: self._reader.max_tokens]).rstrip(HALF_CHARACTER)

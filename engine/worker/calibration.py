@@ -57,19 +57,26 @@ _TEXTS = (
 
 
 def calibration_spans(tokenizer: Tokenizer, family: Family) -> list[Span]:
-    """Give the texts as the model meets text, which for a diffusion model is partly masked."""
+    """Give the texts as the model meets text, which for a diffusion model is partly noise."""
     assert family.architecture
     shape, rng, spans = family.architecture, random.Random(0), []
     block = Grid(family.defaults.get("block_length", STEP_ROWS))
     grid = {"full": None, "block": block, "causal": Grid(1)}[family.attention]
+    is_renoised = family.method == "renoising"
     for (prompt, reply), ratio in zip(_TEXTS, cycle(_MASK_RATIOS)):
         opening = tokenizer.encode_opening(prompt)[0]
         with suppress(InvalidRequest):  # a template may want more than one user's turn
             if prompt:
                 opening = tokenizer.encode_chat([{"role": "user", "content": prompt}])
         tokens = list(tokenizer.encode_part(reply)[0][:_MOST_TOKENS])
-        if family.method != "causal" and tokenizer.mask_id is not None:
+        if is_renoised:
+            tokens = [
+                rng.randrange(shape.vocab_size) if rng.random() < ratio else t for t in tokens
+            ]
+        elif family.method != "causal" and tokenizer.mask_id is not None:
             tokens = [tokenizer.mask_id if rng.random() < ratio else token for token in tokens]
         tokens = [t for t in (*opening[:_MOST_TOKENS], *tokens) if t < shape.vocab_size]
-        spans.append(Span(tokens[: shape.context], 0, wanted=(), grid=grid))
+        spans.append(
+            Span(tokens[: shape.context], 0, wanted=(), grid=None if is_renoised else grid)
+        )
     return spans

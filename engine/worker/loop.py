@@ -21,11 +21,10 @@ from engine.messages import (
     Report,
     ScoreJob,
 )
-from engine.params.adaptive_config import BUILT_IN
+from engine.params.adaptive_config import BUILT_IN, FOR_SELF
 from engine.params.options import EngineOptions
 from engine.worker.loaded import LoadedModel
 from engine.worker.mock import load_mock
-from engine.worker.pages import PageManager
 from engine.worker.scheduler import Scheduler
 from engine.worker.speculation.controller import AdaptiveController, Controller, FixedController
 from model.errors import LoadError
@@ -61,7 +60,7 @@ def serve(
         model.runner,
         model.make_lane,
         send,
-        pages=PageManager(model.info.cache_tokens, _MOST_IDLE if is_frugal else None),
+        pages=model.page_manager(_MOST_IDLE if is_frugal else None),
         max_batch=options.batch_limit,
         token_budget=model.token_budget,
         controller=controller,
@@ -96,7 +95,9 @@ def _wait_for(arrived: select.poll) -> None:
 def _controller(options: EngineOptions) -> Controller:
     choice = options.draft_length if options.draft else options.self_speculation
     if choice == "auto" and not options.mock:
-        return AdaptiveController(options.adaptive_config or BUILT_IN)
+        return AdaptiveController(
+            options.adaptive_config or (FOR_SELF if options.draft == "self" else BUILT_IN)
+        )
     if not choice.isdigit() or (options.draft and options.mock):
         return FixedController(0)
     return FixedController(int(choice) - (not options.draft))  # a depth counts the ordinary step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
 
 from engine.messages import Job, ModelInfo, ScoreJob
 from engine.params.options import EngineOptions
@@ -22,19 +22,22 @@ _LANES = LaneFactory(Family("mock", None), mock.MASK_ID)
 
 def _make_lane(job: Job | ScoreJob) -> Lane:
     if isinstance(lane := _LANES(job), DiffusionLane):
-        lane.rule = partial(_follow_script, lane.job, lane.rule)
+        lane.rule = _Scripted(lane.job, lane.rule)
     return lane
 
 
-def _follow_script(
-    job: Job, rule: UpdateRule, block: Block, predictions: Mapping[int, Prediction], step: int
-) -> Block:
-    after, first = rule(block, predictions, step), block.start - len(job.prompt)
-    tokens = list(after.tokens)
-    for index, token in enumerate(job.script[first : first + len(tokens)]):
-        if block.start + index not in after.masked:
-            tokens[index] = token
-    return after._replace(tokens=tuple(tokens))
+@dataclass(frozen=True)
+class _Scripted(UpdateRule):
+    job: Job
+    rule: UpdateRule
+
+    def __call__(self, block: Block, predictions: Mapping[int, Prediction], step: int) -> Block:
+        after, first = self.rule(block, predictions, step), block.start - len(self.job.prompt)
+        tokens = list(after.tokens)
+        for index, token in enumerate(self.job.script[first : first + len(tokens)]):
+            if block.start + index not in after.masked:
+                tokens[index] = token
+        return after._replace(tokens=tuple(tokens))
 
 
 class MockRunner:

@@ -9,6 +9,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from engine.worker.prefixes import Node, PrefixTree
+from engine.worker.windows import Window, WindowManager
 from model.spans import FIRST_PAGE, Grid
 
 _WORTH_WAITING = 64  # tokens that a request would otherwise compute beside another
@@ -25,6 +26,7 @@ class PageTable:
     pages: array[int] = field(default_factory=lambda: array("q"))
     leaf: Node | None = None  # its pages up to this node's end belong to the prefix tree
     reused: int | None = None  # positions that it found cached when it first got pages
+    window: Window = field(default_factory=Window)  # empty unless the model has one
 
     @property
     def shared(self) -> int:
@@ -32,9 +34,11 @@ class PageTable:
 
 
 class PageManager:
-    def __init__(self, capacity: int, most_idle: int | None = None) -> None:
+    def __init__(
+        self, capacity: int, most_idle: int | None = None, windows: WindowManager | None = None
+    ) -> None:
         """Beyond `most_idle` pages of ended requests, those are reused before untouched ones."""
-        self.capacity = capacity
+        self.capacity, self._windows = capacity, windows
         self._most_idle = capacity if most_idle is None else most_idle
         self._tree = PrefixTree()
         self._free = array("q")  # the next to be handed out are last
@@ -68,16 +72,22 @@ class PageManager:
             return True
         leaf, found = None, len(table.pages)
         if table.grid and not table.pages:
-            leaf = self._tree.descend(self._tree.root(table.grid), table.tokens, table.settled)
+            leaf = self._longest_prefix(table, table.grid)
             found = sum(len(node.pages) for node in leaf.path() if node.holders)
         if count - found > self.capacity - self.used:
+            return False
+        if self._windows and not self._windows.claim(table.window, count):
             return False
         if leaf:
             self._adopt(table, leaf)
             table.cached = leaf.stop
             table.reused = leaf.stop if table.reused is None else table.reused
             self._prefilling[table] = table.settled
+            if self._windows:
+                self._windows.adopt(table.window, table.pages)
         table.pages += self._take(count - len(table.pages))
+        if self._windows:
+            self._windows.slide(table.window, table.pages, table.cached)
         return True
 
     def ran(self, table: PageTable) -> None:
@@ -86,15 +96,27 @@ class PageManager:
             self._share(table)
             if table.cached >= self._prefilling[table]:
                 del self._prefilling[table]
+        if self._windows and table.pages:
+            self._windows.slide(table.window, table.pages, table.cached)
 
     def release(self, table: PageTable) -> None:
         """Empty the table. What it had cached stays in the tree until the room is needed."""
         self._share(table)
         self._prefilling.pop(table, None)
+        if self._windows:
+            self._windows.release(table.window, table.pages, table.cached)
         self._free += table.pages[table.shared :]
         if table.leaf:
             self._tree.let_go(table.leaf)
         table.pages, table.leaf, table.cached = array("q"), None, 0
+
+    def _longest_prefix(self, table: PageTable, grid: Grid) -> Node:
+        root = self._tree.root(grid)
+        leaf = self._tree.descend(root, table.tokens, table.settled)
+        if not self._windows:
+            return leaf
+        pages = [page for node in reversed(list(leaf.path())) for page in node.pages]
+        return self._tree.descend(root, table.tokens, self._windows.reusable(pages))
 
     def _share(self, table: PageTable) -> None:
         if not table.leaf or table.cached <= table.shared:
@@ -127,4 +149,6 @@ class PageManager:
         rest = len(self._free) - count
         pages = self._free[rest:]
         del self._free[rest:]
+        if self._windows:
+            self._windows.forget(pages)
         return pages

@@ -17,6 +17,7 @@ from model.batch import STEP_ROWS
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.kv_cache import KVCache
+from model.networks import NETWORKS
 from model.networks.decoder import Decoder
 from model.networks.dflash import DFlash
 from model.runtime import graphs
@@ -84,7 +85,7 @@ class Source:
         weights = load_weights(self.checkpoint, self.plan, backend, self.report, spans)
         if shape.drafts and self.target:
             return DFlash(shape, weights, backend, self.target.network)
-        return Decoder(shape, weights, backend)
+        return NETWORKS[shape.network](shape, weights, backend)
 
     def usable_ids(self, vocab_size: int) -> frozenset[int]:
         """Leave out the mask, and the rows of the head that the tokenizer has no token for."""
@@ -108,14 +109,19 @@ class Source:
         is_capturable = not shape.experts or network.backend.can_capture_experts
         if is_capturable and (limits := self.plan.graph_limits):
             self.report("capturing CUDA graphs")
-            shapes = {**(draft_shapes or {}), self._step_rows(): graphs.SPAN_COUNTS[-1]}
+            shapes = {rows: n for rows, n in (draft_shapes or {}).items() if rows <= STEP_ROWS}
+            shapes |= dict.fromkeys(self._step_rows(), graphs.SPAN_COUNTS[-1])
             runner.capture_graphs(shapes, limits, graphs.capture_on_cuda)
         return runner
 
-    def _step_rows(self) -> int:
+    def _step_rows(self) -> list[int]:
+        """Give the rows of the spans that usual steps are made of."""
+        family, block = self.family, self.family.defaults.get("block_length", STEP_ROWS)
         if drafts := self.checkpoint.architecture.drafts:
-            return drafts.block_size
-        if self.family.method == "causal":
-            return 1
+            return [drafts.block_size]
+        if family.method == "causal":
+            return [1, family.draft_block] if self.options.draft == "self" else [1]
+        if family.method == "renoising":
+            return [block]
         # A block's first step also stores the block before it.
-        return min(STEP_ROWS, 2 * self.family.defaults.get("block_length", STEP_ROWS))
+        return [min(STEP_ROWS, 2 * block)]

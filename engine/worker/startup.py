@@ -52,6 +52,8 @@ class Startup:
         checkpoint = Checkpoint.locate(folder, options.revision, name, options.attention)
         if checkpoint.family.architecture and checkpoint.architecture.drafts:
             raise LoadError(f"{name} only drafts. Give it as --draft, with its target as --model")
+        if options.draft and checkpoint.family.as_target:
+            checkpoint.family = checkpoint.family.as_target
         guard = Guard(heartbeat.set_suspect, excluded)
         self.source = Source(name, checkpoint, options, self.device, report, heartbeat.beat, guard)
         self.mask_id = self.source.tokenizer.mask_id
@@ -113,7 +115,7 @@ class Startup:
         )
         lanes = LaneFactory(source.family, self.mask_id, usable if drafting else None)
         proposer = drafting.finish(runner, usable) if drafting else None
-        return LoadedModel(info, runner, lanes, rows, proposer)
+        return LoadedModel(info, runner, lanes, rows, proposer, shape.window)
 
     def _encoder(self) -> LoadedModel:
         from model.runtime import encoder  # transformers' model classes take seconds to import
@@ -161,6 +163,8 @@ class Startup:
             template_options=family.template_options,
             defaults=family.defaults,
             parallel_defaults=family.parallel_defaults,
+            presets=family.presets,
+            thought_ids=source.tokenizer.ids_of(family.thought),
             **loaded,
         )
 

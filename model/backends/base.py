@@ -52,7 +52,9 @@ class BatchSampler(Protocol):
 class Routing(NamedTuple):
     shape: Experts
     router: Tensor  # float32 [experts, width]
-    bias: Tensor | None  # float32 [experts]
+    bias: Tensor | None = None  # float32 [experts]
+    gains: Tensor | None = None  # float32 [experts], which multiply their weights
+    gelu: bool = False  # as for `Backend.swiglu`
 
 
 class Backend(Protocol):
@@ -84,8 +86,8 @@ class Backend(Protocol):
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Give the RMS norm of x [rows, width], times `weight` [width]."""
 
-    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
-        """Give silu(gate) * up, where those are the two halves of `gate_up(x)`."""
+    def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
+        """Give silu(gate) * up, or the like with tanh GELU, from the halves of `gate_up(x)`."""
 
     def rope(
         self,
@@ -99,25 +101,48 @@ class Backend(Protocol):
         """Norm and rotate the queries and keys in place, and store the K/V that are kept.
 
         `cos_sin` is float32 [positions, 2, rotated channels / 2]. `norms` is [2 * head_size], for
-        the queries and then the keys.
+        the queries and then the keys, or has a third part with which the values are normed too.
         """
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        window: int = 0,
+        only_wanted: bool = False,
+        scale: float | None = None,
     ) -> Tensor:
         """Give the attention output [rows, heads * head_size].
 
         With a `window`, a row sees only `window - 1` positions before its block. With
-        `only_wanted`, the other rows of the result may hold anything.
+        `only_wanted`, the other rows of the result may hold anything. With no `scale`, the scores
+        are divided by the root of the head's size.
         """
 
     def experts(
-        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        residual: Tensor,
+        routed: Tensor | None = None,
     ) -> Tensor:
-        """Add the weighted outputs of each row's experts to `residual` [rows, width], in place."""
+        """Add the weighted outputs of each row's experts to `residual` [rows, width], in place.
 
-    def sampler(self, banned: Sequence[int]) -> Sampler:
-        """Give a sampler for which `banned` ids are no candidates, but count in probabilities."""
+        The router reads x, or else `routed`.
+        """
 
-    def batch_sampler(self, banned: Sequence[int], vocab_size: int) -> BatchSampler | None:
+    def sampler(self, banned: Sequence[int], softcap: float = 0.0) -> Sampler:
+        """Give a sampler for which `banned` ids are no candidates, but count in probabilities.
+
+        With a `softcap` it serves a model that conditions itself. The logits are first capped, and
+        divided by the row's `divisor`. A prediction has the likeliest token beside the sample, and
+        the logits are left as probabilities.
+        """
+
+    def batch_sampler(
+        self, banned: Sequence[int], vocab_size: int, softcap: float = 0.0
+    ) -> BatchSampler | None:
         """Give the like of `sampler` that a graph can hold, if there is one. It takes no guide."""

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from model.errors import LoadError
-from model.families import block_diffusion, causal, dflash, dream, llada, llada_moe, masked_lm
+from model.families import (
+    block_diffusion,
+    causal,
+    dflash,
+    dream,
+    gemma,
+    llada,
+    llada_moe,
+    masked_lm,
+    nemotron,
+)
 from model.families.config import Config
 from model.families.family import Family
 
@@ -17,6 +27,10 @@ FAMILIES: dict[str, Callable[[Config], Family]] = {
     "LLaDA2MoeModelLM": llada_moe.describe_llada2,
     "DreamModel": dream.describe,
     "SDARForCausalLM": block_diffusion.describe_sdar,
+    "SDARMoeForCausalLM": block_diffusion.describe_sdar,
+    "Fast_dLLM_QwenForCausalLM": block_diffusion.describe_fast_dllm,
+    "NemotronLabsDiffusionModel": nemotron.describe,
+    "DiffusionGemmaForBlockDiffusion": gemma.describe,
     "A2DQwen2LMHeadModel": block_diffusion.describe_dllm,
     "A2DQwen3LMHeadModel": block_diffusion.describe_dllm,
     "LlamaForCausalLM": causal.describe,

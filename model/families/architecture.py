@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 Shape = tuple[int, ...]
 Tensors = dict[str, Shape]
 # A parameter's kind decides how it is stored: a router stays float32, and matrices are quantized.
-Kind = Literal["embedding", "head", "matrix", "experts", "vector", "router"]
+# `columns` is the embedding as a product that takes probabilities.
+Kind = Literal["embedding", "head", "columns", "matrix", "experts", "vector", "router"]
 
 
 class Parameter(NamedTuple):
@@ -29,7 +30,17 @@ class Rope:
     theta: float
     size: int  # the channels of a head that are rotated
     kind: str = "default"  # or linear, llama3, yarn
-    scaling: Mapping[str, float] = field(default_factory=dict)  # that kind's config keys
+    # That kind's config keys, a `gain` on the result, and how many frequencies are `turning`.
+    scaling: Mapping[str, float] = field(default_factory=dict)
+
+
+class Heads(NamedTuple):
+    """These are the sizes of one layer's attention."""
+
+    kv_heads: int
+    size: int
+    rope: Rope
+    window: int = 0  # with one, a row sees only `window - 1` positions before its block
 
 
 @dataclass(frozen=True)
@@ -39,8 +50,8 @@ class Experts:
     active: int
     width: int
     shared_width: int = 0
-    # Otherwise scores are a softmax, and are used as they are.
-    sigmoid: bool = False  # with a bias for choosing, and weights that sum to `scale`
+    sigmoid: bool = False  # with a bias for choosing; otherwise the scores are a softmax
+    normalized: bool = False  # the chosen experts' weights sum to `scale`
     scale: float = 1.0
     groups: int = 1
     active_groups: int = 1
@@ -57,7 +68,7 @@ class Drafts:
 
 @dataclass(frozen=True)
 class Architecture:
-    """This describes a pre-norm RoPE decoder whose SwiGLU MLPs are dense or routed."""
+    """This describes a pre-norm RoPE decoder whose gated MLPs are dense or routed."""
 
     layers: int
     width: int
@@ -76,6 +87,23 @@ class Architecture:
     qk_norm: bool = False
     experts: Experts | None = None
     drafts: Drafts | None = None
+    network: Literal["decoder", "gemma"] = "decoder"
+    gelu: bool = False  # gates the MLPs, in its tanh form, in place of SiLU
+    window: int = 0  # of the layers that have one
+    # With (beta, length), queries are multiplied by 1 + beta * ln(1 + position // length).
+    query_growth: tuple[float, int] | None = None
+    softcap: float = 0.0  # of the logits, in a model that is fed its last step's probabilities
+
+    @property
+    def conditions_itself(self) -> bool:
+        return self.softcap > 0
+
+    def heads_of(self, layer: int) -> Heads:
+        return Heads(self.kv_heads, self.head_size, self.rope, self.window)
+
+    @cached_property
+    def layer_heads(self) -> list[Heads]:
+        return [self.heads_of(layer) for layer in range(self.layers)]
 
     def parameters(self) -> dict[str, Parameter]:
         """Give the network's parameters by its own names. A tied head is none of them."""
@@ -168,15 +196,11 @@ class Architecture:
     @property
     def activations_per_token(self) -> int:
         """This many values are alive at a layer's widest point, which is in its MLP."""
-        attention = (2 * self.heads + 2 * self.kv_heads) * self.head_size
+        attention = max(2 * (self.heads + each.kv_heads) * each.size for each in self.layer_heads)
         routed = self.experts.active * (self.experts.width + 2 * self.width) if self.experts else 0
         return 2 * self.width + attention + 3 * max(*self.mlp_widths, routed)
 
-    @property
-    def cache_shapes(self) -> list[tuple[int, int]]:
-        """These are each layer's K/V heads and head size."""
-        return [(self.kv_heads, self.head_size)] * self.layers
-
-    @property
-    def cache_values_per_token(self) -> int:
-        return sum(2 * kv_heads * head_size for kv_heads, head_size in self.cache_shapes)
+    def cache_values(self, windowed: bool) -> int:
+        """Count a token's K/V in the layers that have a window, or in the others."""
+        chosen = (each for each in self.layer_heads if bool(each.window) == windowed)
+        return sum(2 * each.kv_heads * each.size for each in chosen)

@@ -1,8 +1,9 @@
-"""SDAR, and dllm-hub's mdlm and bd3lm, are Qwen models retrained to denoise."""
+"""SDAR, Fast-dLLM v2, and dllm-hub's mdlm and bd3lm, are Qwen models retrained to denoise."""
 
 import re
 
 from model.errors import LoadError
+from model.families.architecture import Experts
 from model.families.config import Config
 from model.families.family import Family
 from model.families.layout import decoder
@@ -11,15 +12,43 @@ from model.families.layout import decoder
 def describe_sdar(config: Config) -> Family:
     named = re.search(r"-b([1-9]\d*)\b", config.name)  # as in SDAR-1.7B-Chat-b32
     block = int(named[1]) if named else config.size("block_size", 4)
+    experts = _qwen3_experts(config) if "Moe" in config.class_name else None
     return Family(
         "SDAR",
-        decoder(config, qk_norm=True),
+        decoder(config, qk_norm=True, experts=experts),
         method="block_diffusion",
-        tempered=True,
+        tempered="always",
         mask=config.mask("<|MASK|>"),
         stop_tokens=(*config.stop_ids(), "<|im_end|>"),
         # The authors' sampler. generation_config.json holds Qwen's, which they do not use.
         defaults={"block_length": block, "temperature": 1.0, "threshold": 0.85},
+    )
+
+
+def _qwen3_experts(config: Config) -> Experts:
+    step, dense = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    layers = range(step - 1, config.size("num_hidden_layers"), step)
+    return Experts(
+        layers=frozenset(n for n in layers if n not in dense),
+        count=config.size("num_experts", config.get("num_local_experts")),
+        active=config.size("num_experts_per_tok"),
+        width=config.size("moe_intermediate_size"),
+        normalized=config.get("norm_topk_prob", False),
+    )
+
+
+def describe_fast_dllm(config: Config) -> Family:
+    block = config.size("bd_size", 32)
+    return Family(
+        "Fast-dLLM v2",
+        decoder(config, qkv_bias=True),
+        method="block_diffusion",
+        shifted=True,
+        tempered="when sampling",
+        lead="greedy",
+        mask=config.mask(151665),
+        stop_tokens=(*config.stop_ids(), "<|im_end|>"),
+        defaults={"block_length": block, "sub_block_length": 8, "threshold": 0.9, "top_p": 0.95},
     )
 
 

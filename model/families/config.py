@@ -31,7 +31,7 @@ class Config:
     def with_keys_of(self, key: str) -> Config:
         nested = self.get(key, {})
         if not isinstance(nested, dict):
-            self._refuse(key, "an object")
+            self.refuse(key, "an object")
         return Config(self._values | nested)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -40,13 +40,13 @@ class Config:
     def size(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < 1:
-            self._refuse(key, "a positive whole number")
+            self.refuse(key, "a positive whole number")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
-            self._refuse(key, "a positive number")
+            self.refuse(key, "a positive number")
         return float(value)
 
     def choice(self, key: str, options: list[str], default: str) -> str:
@@ -57,26 +57,29 @@ class Config:
             )
         return value
 
-    def mask(self, spelling: str) -> int | str:
+    def mask(self, usual: int | str) -> int | str:
         if "mask_token_id" not in self._values:
-            return spelling
+            return usual
         return self._token_ids("mask_token_id", self._values["mask_token_id"])[0]
 
-    def stop_ids(self) -> tuple[int, ...]:
-        """Give those of both config.json and generation_config.json, which often disagree."""
+    def stop_ids(self, text: Config | None = None) -> tuple[int, ...]:
+        """Give those of both config.json and generation_config.json, which often disagree.
+
+        `text` is the part of the config that has the vocabulary, if that is nested.
+        """
         found = (source.get("eos_token_id", []) for source in (self._values, self.generation))
-        return tuple(id_ for ids in found for id_ in self._token_ids("eos_token_id", ids))
+        return tuple(id_ for ids in found for id_ in (text or self)._token_ids("eos_token_id", ids))
 
     def _token_ids(self, key: str, value: Any) -> list[int]:
         ids, limit = value if isinstance(value, list) else [value], self.size("vocab_size")
         if any(type(id_) is not int or not 0 <= id_ < limit for id_ in ids):
-            self._refuse(key, f"a token id below {limit}")
+            self.refuse(key, f"a token id below {limit}")
         return ids
 
     def divisor(self, key: str, of: int, default: int | None = None) -> int:
         value = self.size(key, default)
         if of % value:
-            self._refuse(key, f"a divisor of {of}")
+            self.refuse(key, f"a divisor of {of}")
         return value
 
     def require(self, **implemented: Any) -> None:
@@ -88,7 +91,7 @@ class Config:
                     f"{json.dumps(value)} is implemented. Choose a checkpoint without that option"
                 )
 
-    def _refuse(self, key: str, expected: str) -> NoReturn:
+    def refuse(self, key: str, expected: str) -> NoReturn:
         found = json.dumps(self.get(key)) if key in self._values else "missing"
         raise LoadError(
             f"{key} in config.json is {found}, but must be {expected}. "

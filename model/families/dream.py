@@ -15,7 +15,7 @@ def describe(config: Config) -> Family:
         "Dream",
         decoder(config, qkv_bias=True, context=_CONTEXT),
         shifted=True,
-        tempered=True,
+        tempered="always",
         mask=config.mask("<|mask|>"),
         stop_tokens=(*config.stop_ids(), "<|im_end|>", "<|dlm_pad|>"),
         defaults={"remasking": "entropy", **sampling},

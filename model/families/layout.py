@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from model.families.architecture import Architecture, Rope
@@ -82,7 +83,18 @@ def _rope(config: Config, head_size: int) -> tuple[Rope, int]:
     if kind in ("llama3", "yarn"):
         scaling["original_context"] = config.size("original_max_position_embeddings", context)
     if kind == "yarn":
-        config.require(attention_factor=None, mscale=None, mscale_all_dim=None, truncate=True)
+        config.require(truncate=True)
+        scaling["gain"] = _yarn_gain(config, scaling["factor"])
         context = max(context, int(scaling["factor"] * scaling["original_context"]))
     size = int(head_size * min(1, config.number("partial_rotary_factor", 1))) // 2 * 2
     return Rope(config.number("rope_theta", 10_000), size, kind, scaling), context
+
+
+def _yarn_gain(config: Config, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, factor))
+
+    usual = gain(1)
+    if config.get("mscale") and config.get("mscale_all_dim"):
+        usual = gain(config.number("mscale")) / gain(config.number("mscale_all_dim"))
+    return config.number("attention_factor", usual)

@@ -14,6 +14,10 @@ _LLADA2_NAMES = NAMES | {
     "out": _ATTENTION + "dense",
 }
 _STOPS = ("<|endoftext|>", "<|role_end|>")
+_PRESETS = {  # LLaDA2.1's
+    "quality": {"threshold": 0.7, "editing_threshold": 0.5},
+    "speed": {"threshold": 0.5, "editing_threshold": 0.0},
+}
 
 
 def describe(config: Config) -> Family:
@@ -56,15 +60,17 @@ def describe_llada2(config: Config) -> Family:
         use_qkv_bias=False,
     )
     count, width = config.size("num_experts"), config.size("moe_intermediate_size")
+    active = config.size("num_experts_per_tok")
     experts = Experts(
         layers=frozenset(
             range(config.get("first_k_dense_replace", 0), config.size("num_hidden_layers"))
         ),
         count=count,
-        active=config.size("num_experts_per_tok"),
+        active=active,
         width=width,
         shared_width=width * config.get("num_shared_experts", 0),
         sigmoid=True,
+        normalized=active > 1,
         scale=config.number("routed_scaling_factor"),
         groups=config.divisor("n_group", of=count),
         active_groups=config.size("topk_group"),
@@ -76,9 +82,13 @@ def describe_llada2(config: Config) -> Family:
             config, names=_LLADA2_NAMES, qk_norm=config.get("use_qk_norm", True), experts=experts
         ),
         method="block_diffusion",
-        tempered=True,
+        tempered="when sampling" if edits else "always",
         mask=config.mask("<|mask|>"),
         stop_tokens=(*config.stop_ids(), *_STOPS),
-        defaults={"threshold": 0.95},
-        notice="LLaDA2.1 runs without its token editing: a committed token is final" * edits,
+        defaults={
+            "threshold": 0.95,
+            "editing_threshold": None,
+            "preset": "quality" if edits else None,
+        },
+        presets=_PRESETS,
     )

@@ -19,6 +19,7 @@ class Attention:
     qkv_bias: Tensor | None = None
     qk_norms: Tensor | None = None  # [2 * head_size], for the queries and then the keys
     eps: float = 0.0
+    query_growth: tuple[float, int] | None = None  # as in `Architecture`
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, only_wanted: bool = False
@@ -38,4 +39,10 @@ class Attention:
             qkv += self.qkv_bias
         qkv = qkv.view(x.shape[0], -1, cache.shape[2])
         self.backend.rope(qkv, self.cos_sin, self.qk_norms, self.eps, batch, cache)
+        if self.query_growth:
+            if "query gains" not in batch.memo:
+                beta, length = self.query_growth
+                gains = 1 + beta * (batch.positions // length).float().log1p()
+                batch.memo["query gains"] = gains.to(qkv.dtype)[:, None, None]
+            qkv[:, : -len(cache)].mul_(batch.memo["query gains"])
         return qkv

@@ -15,10 +15,11 @@ class GatedMlp:
     backend: Backend
     gate_up: Linear
     down: Linear
+    gelu: bool = False
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        """Add to `residual`, which like x is [rows, width]."""
-        return self.down(self.backend.swiglu(x, self.gate_up), residual)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Add to any `residual`, which like x is [rows, width]."""
+        return self.down(self.backend.swiglu(x, self.gate_up, self.gelu), residual)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""RoPE's table of cosines and sines is always built from the config."""
+"""RoPE's cosines and sines are always built from the config."""
 
 from __future__ import annotations
 
@@ -12,12 +12,19 @@ from model.families.architecture import Rope
 
 def cos_sin_table(rope: Rope, context: int) -> Tensor:
     """Give float32 [context, (cos, sin), rope.size / 2]."""
+    return cos_sin(torch.arange(context), frequencies_of(rope)) * rope.scaling.get("gain", 1.0)
+
+
+def cos_sin(positions: Tensor, frequencies: Tensor) -> Tensor:
+    angles = positions.float()[:, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], 1)
+
+
+def frequencies_of(rope: Rope) -> Tensor:
     frequencies = 1 / rope.theta ** (torch.arange(0, rope.size, 2).float() / rope.size)
+    frequencies[int(rope.scaling.get("turning", rope.size)) :] = 0
     factor = rope.scaling.get("factor", 1.0)
-    frequencies = torch.lerp(frequencies, frequencies / factor, _slowed(rope, frequencies))
-    angles = torch.arange(context).float()[:, None] * frequencies
-    gain = 1 + 0.1 * math.log(max(1, factor)) if rope.kind == "yarn" else 1
-    return torch.stack([angles.cos(), angles.sin()], 1) * gain
+    return torch.lerp(frequencies, frequencies / factor, _slowed(rope, frequencies))
 
 
 def _slowed(rope: Rope, frequencies: Tensor) -> Tensor:

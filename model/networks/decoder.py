@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -22,15 +22,19 @@ from model.layers.rope import cos_sin_table
 Weights = Mapping[str, Any]
 
 
+class Layer(Protocol):
+    def __call__(self, x: Tensor, batch: Batch, cache: Tensor, only_wanted: bool) -> Tensor:
+        """Give the next x [rows, width], or only its wanted rows. It may overwrite x."""
+
+
 class DecoderLayer:
     def __init__(
         self, shape: Architecture, weights: Weights, backend: Backend, cos_sin: Tensor
     ) -> None:
         eps, w = shape.norm_eps, weights
         self.attention_norm = RMSNorm(backend, w["attention_norm"], eps)
-        self.attention = Attention(
-            backend, w["qkv"], w["out"], cos_sin, w.get("qkv_bias"), w.get("qk_norms"), eps
-        )
+        extras = w.get("qkv_bias"), w.get("qk_norms"), eps, shape.query_growth
+        self.attention = Attention(backend, w["qkv"], w["out"], cos_sin, *extras)
         self.mlp_norm = RMSNorm(backend, w["mlp_norm"], eps)
         dense = GatedMlp(backend, w["gate_up"], w["down"]) if "gate_up" in w else None
         if shape.experts and "router" in w:
@@ -53,17 +57,30 @@ class Decoder:
         self.norm = RMSNorm(backend, weights["norm"], shape.norm_eps)
         self.device: torch.device = self.norm.weight.device
         self.dtype: torch.dtype = self.norm.weight.dtype
-        cos_sin = cos_sin_table(shape.rope, shape.context).to(self.device)
-        self.layers = [
-            DecoderLayer(shape, _under(f"layers.{n}.", weights), backend, cos_sin)
-            for n in range(shape.layers)
-        ]
+        make = self.layer_maker(shape, backend, self.device)
+        self.layers = [make(n, under(f"layers.{n}.", weights)) for n in range(shape.layers)]
+
+    @staticmethod
+    def layer_maker(
+        shape: Architecture, backend: Backend, device: torch.device
+    ) -> Callable[[int, Weights], Layer]:
+        """Give a function that builds a layer from its number and weights. Calibration uses it."""
+        cos_sin = cos_sin_table(shape.rope, shape.context).to(device)
+        return lambda _, weights: DecoderLayer(shape, weights, backend, cos_sin)
+
+    @staticmethod
+    def scale(embedded: Tensor) -> Tensor:
+        """Turn rows of the embedding into the first layer's input."""
+        return embedded
+
+    def embed(self, batch: Batch, cache: KVCache) -> Tensor:
+        return self.embedding(batch)
 
     def __call__(
         self, batch: Batch, cache: KVCache, heartbeat: Callable[[], None] = lambda: None
     ) -> Tensor:
         """Give the wanted rows' final hidden states [wanted, width]. `head` makes them logits."""
-        x = self.embedding(batch)
+        x = self.embed(batch, cache)
         for number, layer in enumerate(self.layers):
             x = layer(x, batch, cache.layers[number], only_wanted=layer is self.layers[-1])
             if number in cache.outputs:
@@ -73,5 +90,5 @@ class Decoder:
         return self.norm(x)
 
 
-def _under(prefix: str, weights: Weights) -> Weights:
+def under(prefix: str, weights: Weights) -> Weights:
     return {n.removeprefix(prefix): each for n, each in weights.items() if n.startswith(prefix)}

@@ -11,7 +11,7 @@ from model.batch import Batch
 from model.families.architecture import Architecture
 from model.kv_cache import KVCache
 from model.layers.norm import RMSNorm
-from model.networks.decoder import Decoder, Weights
+from model.networks.decoder import Decoder, DecoderLayer, Weights
 
 
 class DFlash(Decoder):
@@ -29,4 +29,5 @@ class DFlash(Decoder):
         """Turn the target's outputs [rows, taps * width] into the K/V of the batch's rows."""
         context = self.fused_norm(self.fuse(target_outputs.to(self.dtype)))
         for layer, pages in zip(self.layers, cache.layers, strict=True):
+            assert isinstance(layer, DecoderLayer)
             layer.attention.project(context, batch, pages)

@@ -30,18 +30,18 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
     taps = sum(len(p.architecture.drafts.taps) for p in plans if p.architecture.drafts)
     token_bytes = sum(p.token_bytes for p in plans) + taps * shape.width * plan.dtype.itemsize
     if plan.device.type == "cuda":
-        used = _profile(network) + GPU_RESERVE + sum(p.graph_bytes for p in plans)
+        used = _profile(network) + GPU_RESERVE + sum(p.graph_bytes + p.window_bytes for p in plans)
         spare = hardware.free_bytes(plan.device) - used
         # A diffusion request runs its whole canvas in one pass, so a larger cache needs more rows.
         room = max(
             (spare + LEAST_ROWS * plan.row_bytes) // (token_bytes + plan.row_bytes),
-            (spare - (MOST_ROWS - LEAST_ROWS) * plan.row_bytes) // token_bytes,
+            (spare - (plan.most_rows - LEAST_ROWS) * plan.row_bytes) // token_bytes,
         )
         room = max(0, min(room, spare // token_bytes))
-        rows = min(max(room, LEAST_ROWS), MOST_ROWS)
+        rows = min(max(room, LEAST_ROWS), plan.most_rows)
     else:
         room, rows = (
-            hardware.free_bytes(plan.device) // token_bytes,
+            max(0, hardware.free_bytes(plan.device) - plan.window_bytes) // token_bytes,
             rows_on_a_cpu(shape.sizes.total()),
         )
 
@@ -52,7 +52,7 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
             "Lower it, or free some"
         )
     # Half is left to the rest of the machine. A GPU first takes enough for one long request.
-    least = min(room, MOST_ROWS) if plan.device.type == "cuda" else 1
+    least = min(room, plan.long_request) if plan.device.type == "cuda" else 1
     return Budget(plan.cache_tokens or min(max(room // 2, least), requests * shape.context), rows)
 
 

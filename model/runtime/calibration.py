@@ -9,6 +9,7 @@ computes what it did before, and no kernel needs to know.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from torch import Tensor
 from model.backends.base import Backend
 from model.batch import Description
 from model.families.architecture import Architecture
-from model.layers.rope import cos_sin_table
-from model.networks.decoder import DecoderLayer
+from model.kv_cache import cache_shape
+from model.networks import NETWORKS
 from model.spans import FIRST_PAGE, Span
 
 _POWER = 0.15  # of an activation's mean square, which gives its factor. 0.12 to 0.2 do as well
@@ -44,11 +45,12 @@ class Calibration:
         self, shape: Architecture, backend: Backend, spans: Sequence[Span], embedded: Tensor
     ) -> None:
         """`embedded` is the spans' tokens as [rows, width], in the back end's type and device."""
-        self._shape, self._backend, self._x = shape, backend, embedded
-        self._batch = Description(spans, 0).on(embedded.device)
+        network, device = NETWORKS[shape.network], embedded.device
+        self._shape, self._backend, self._x = shape, backend, network.scale(embedded)
+        self._batch = Description(spans, cache_shape(shape, 0)).on(device)
         longest = max(span.stop for span in spans)
-        self._cos_sin = cos_sin_table(shape.rope, longest).to(embedded.device)
-        self._cache = embedded.new_zeros(2 * shape.kv_heads, FIRST_PAGE, shape.head_size)
+        self._make_layer = network.layer_maker(replace(shape, context=longest), backend, device)
+        self._number = 0  # of the next layer
 
     def balance(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
         """Rescale the next layer in place. Give the mean squares of each matrix's new inputs."""
@@ -66,19 +68,24 @@ class Calibration:
         layer["attention_norm"].div_(factors)
         rescale("qkv", factors)
 
-        # The heads that share values must share their factors.
-        by_head = squares["out"].view(shape.kv_heads, -1, shape.head_size)
-        factors = _factors(by_head.mean(1).flatten())
-        layer["qkv"][-len(factors) :].div_(factors[:, None])
-        if "qkv_bias" in layer:
-            layer["qkv_bias"][-len(factors) :].div_(factors)
-        rescale("out", factors.view(shape.kv_heads, 1, -1).expand_as(by_head).flatten())
+        if shape.network == "decoder":  # whose values have no norm that would undo their factors
+            # The heads that share values must share their factors.
+            by_head = squares["out"].view(shape.kv_heads, -1, shape.head_size)
+            factors = _factors(by_head.mean(1).flatten())
+            layer["qkv"][-len(factors) :].div_(factors[:, None])
+            if "qkv_bias" in layer:
+                layer["qkv_bias"][-len(factors) :].div_(factors)
+            rescale("out", factors.view(shape.kv_heads, 1, -1).expand_as(by_head).flatten())
 
         mlps = [prefix for prefix in ("", "experts.") if f"{prefix}gate_up" in layer]
-        factors = _factors(squares[f"{mlps[0]}gate_up"].mean(0))
-        layer["mlp_norm"].div_(factors)
-        for name in {"gate_up", "experts.gate_up", "router"} & layer.keys():
-            rescale(name, factors)
+        readers = {"mlp_norm": [n for n in ("gate_up", "experts.gate_up", "router") if n in layer]}
+        if "experts_norm" in layer:
+            readers = {"mlp_norm": ["gate_up"], "experts_norm": ["experts.gate_up"]}
+        for norm, names in readers.items():
+            factors = _factors(squares[names[0]].mean(0))
+            layer[norm].div_(factors)
+            for name in names:
+                rescale(name, factors)
         for prefix in mlps:
             factors = _factors(squares[f"{prefix}down"])
             ups = layer[f"{prefix}gate_up"].view(len(factors), 2, -1, shape.width)[:, 1]
@@ -94,8 +101,10 @@ class Calibration:
             count = experts.count if experts and name.startswith("experts.") else 0
             stacks[name] = [_Observed(self._backend, w) for w in layer[name].chunk(count or 1)]
             weights[name] = stacks[name] if count else stacks[name][0]
-        run = DecoderLayer(self._shape, weights, self._backend, self._cos_sin)
-        self._x = run(self._x, self._batch, self._cache, only_wanted=False)
+        kv_heads, size, *_ = self._shape.heads_of(self._number)
+        cache = self._x.new_zeros(2 * kv_heads, FIRST_PAGE, size)
+        self._x = self._make_layer(self._number, weights)(self._x, self._batch, cache, False)
+        self._number += 1
         return {name: _mean_squares(stack) for name, stack in stacks.items()}
 
 

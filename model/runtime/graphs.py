@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from model.batch import STEP_ROWS, Batch, Description, Padding
+from model.batch import Batch, Description, Padding
 from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.spans import FIRST_PAGE, Span
@@ -35,6 +35,7 @@ class Output(NamedTuple):
 
     hidden: Tensor  # [wanted, width]
     sampled: Tensor | None = None  # [wanted, fields of Prediction], if the pass samples too
+    writes: Tensor | None = None  # as in `Conditioning`, if the model conditions itself
 
 
 class Limits(NamedTuple):
@@ -70,7 +71,8 @@ class Graph:
         self.passes, self.padding = passes, padding
         self.most_pages = min(padding.spans * (padding.keys or longest), _MOST_PAGES)
         description = passes.describe([], padding)
-        size = len(description.values) + (0 if padding.keys else self.most_pages)
+        tables = 1 if passes.cache.shape.window_capacity is None else 2
+        size = len(description.values) + (0 if padding.keys else tables * self.most_pages)
         self.buffer = torch.zeros(size, dtype=torch.int64, device=passes.network.device)
         description.upload(self.buffer)
         batch = description.batch(self.buffer)
@@ -140,7 +142,7 @@ def graph_shapes(
         for rows, most_spans in sorted(step_shapes.items())
         for fewer, spans in zip([0, *counts], counts, strict=False)
         for keys in ([0] if in_place else lengths)
-        if rows <= STEP_ROWS and fewer < most_spans
+        if fewer < most_spans
         if spans * rows <= limits.rows and spans * keys <= limits.gathered_keys
     ]
 
@@ -149,6 +151,7 @@ def _check(graph: Graph, keys: int) -> None:
     """Compare on inputs that the capture never saw, with padding in both rows and keys."""
     passes, count = graph.passes, min(max(1, graph.padding.rows - 1), keys)
     start, network = (keys - count) // 2, passes.network
+    windowed = passes.cache.shape.window_capacity or 0
     spans = [
         Span(
             [
@@ -158,6 +161,7 @@ def _check(graph: Graph, keys: int) -> None:
             start,
             wanted=range(start, start + count),
             pages=range(FIRST_PAGE, FIRST_PAGE + keys),
+            window_pages=range(FIRST_PAGE, FIRST_PAGE + min(keys, windowed)),
         )
         for n in range(graph.padding.spans)
     ]

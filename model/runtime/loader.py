@@ -70,6 +70,8 @@ def _stages(plan: Plan) -> Iterator[tuple[str, dict[str, Parameter]]]:
     embedding = parameters.pop("embedding", None)
     if embedding and plan.architecture.tied:  # if it is quantized, the embedding is a second copy
         parameters = {"head": embedding._replace(kind="head"), **parameters}
+    if embedding and plan.architecture.conditions_itself:
+        parameters = {"mean_embedding": embedding._replace(kind="columns"), **parameters}
 
     def prefix_of(name: str) -> str:
         return f"layers.{name.split('.')[1]}." if name.startswith("layers.") else ""
@@ -106,16 +108,20 @@ class _Loader:
 
     def _stacked(self, parameter: Parameter) -> Tensor:
         """Copy its tensors into one. Mapped pages count as our memory, so go in pieces."""
-        shapes, first = list(parameter.tensors.values()), 0
+        # Experts that come as one tensor are stacked by rows too.
+        shapes = {
+            n: (s[0] * s[1], s[2]) if len(s) == 3 else s for n, s in parameter.tensors.items()
+        }
+        (_, *row), first = next(iter(shapes.values())), 0
         dtypes = {_read(self.files[name], name).dtype for name in parameter.tensors}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         if parameter.kind == "embedding":
             dtype = min(dtype, self.plan.dtype, key=lambda each: each.itemsize)
-        stacked = torch.empty(sum(shape[0] for shape in shapes), *shapes[0][1:], dtype=dtype)
+        stacked = torch.empty(sum(shape[0] for shape in shapes.values()), *row, dtype=dtype)
         count = max(1, _COPIED_AT_ONCE // stacked[0].numel())
-        for name, (rows, *_) in parameter.tensors.items():
+        for name, (rows, *_) in shapes.items():
             for start in range(0, rows, count):
-                piece = _read(self.files[name], name)[start : start + count]
+                piece = _read(self.files[name], name).view(rows, *row)[start : start + count]
                 stacked[first : first + len(piece)] = piece
                 first += len(piece)
         if parameter.kind in ("vector", "router"):
@@ -133,7 +139,9 @@ class _Loader:
             return Embedding(partial(rows.index_select, 0), plan.activation_dtype, plan.lean)
         if kind == "head" and plan.shares_embedding:
             return backend.table(stored.to(plan.device))
-        format_ = plan.head_format if kind == "head" else plan.quantize
+        if kind == "columns":
+            stored = stored.T.contiguous()
+        format_ = plan.head_format if kind in ("head", "columns") else plan.quantize
         weight = backend.quantize(stored, format_, importance)
         if kind == "experts" and plan.architecture.experts:
             return backend.stack(weight, plan.architecture.experts.count)

@@ -14,6 +14,7 @@ from model.quant.weights import GROUP_SIZE
 from model.runtime import hardware
 from model.runtime.graphs import LEAN_LIMITS, LIMITS, Limits
 from model.runtime.runner import BYTES_FOR_A_LOGIT, LOGITS_AT_ONCE
+from model.spans import PREFILL, WINDOW_SHARE
 
 LEAST_ROWS, MOST_ROWS = 1024, 4096  # that a GPU has room for in one pass
 # What a GPU holds outside torch's tensors, or between them: cuBLAS's workspaces, kernels that
@@ -86,12 +87,15 @@ class Plan:
             "fp8": 1 + 4 / shape.width,
             "int4": 1 / 2 + 4 / GROUP_SIZE,
         }
-        table = sizes["embedding"]
+        table, rope = (
+            sizes["embedding"],
+            shape.context * shape.rope.size * (shape.network == "decoder"),
+        )
         return int(
             (sizes["matrix"] + sizes["experts"]) * by_format[self.quantize]
-            + table * by_format[self.head_format]
+            + table * by_format[self.head_format] * (1 + shape.conditions_itself)
             + (0 if self.lean or self.shares_embedding else table * stored)
-            + 4 * (sizes["vector"] + sizes["router"] + shape.context * shape.rope.size)
+            + 4 * (sizes["vector"] + sizes["router"] + rope)
         )
 
     @property
@@ -101,7 +105,17 @@ class Plan:
 
     @property
     def token_bytes(self) -> int:
-        return self.architecture.cache_values_per_token * self.dtype.itemsize
+        """Each token of the cache takes this much, beside `window_bytes` for them all."""
+        shape = self.architecture
+        windowed = shape.cache_values(windowed=True) // WINDOW_SHARE
+        soft = 2 * shape.width * shape.conditions_itself
+        return (shape.cache_values(windowed=False) + windowed + soft) * self.dtype.itemsize
+
+    @property
+    def window_bytes(self) -> int:
+        """The layers that have a window take this much to serve one long request."""
+        shape = self.architecture
+        return (shape.window + PREFILL) * shape.cache_values(windowed=True) * self.dtype.itemsize
 
     @property
     def row_bytes(self) -> int:
@@ -110,25 +124,37 @@ class Plan:
         return self.architecture.activations_per_token * itemsize
 
     @property
+    def most_rows(self) -> int:
+        """A diffusion request may run its whole canvas in one pass, but never one with a window."""
+        return LEAST_ROWS if self.architecture.window else MOST_ROWS
+
+    @property
+    def long_request(self) -> int:
+        """A GPU caches this many tokens before it spares any memory. A window makes them cheap."""
+        return MOST_ROWS * (WINDOW_SHARE if self.architecture.window else 1)
+
+    @property
     def graph_bytes(self) -> int:
         """The graphs keep the memory of their largest pass, and each one keeps its output."""
         if not (limits := self.graph_limits):
             return 0
         # torch's attention gathers keys, and only Triton's sampler brings the logits into a graph.
-        gathered = limits.gathered_keys * self.token_bytes // self.architecture.layers
-        logits = limits.rows * self.architecture.vocab_size * self.dtype.itemsize
+        shape, itemsize = self.architecture, self.dtype.itemsize
+        widest = max(2 * each.kv_heads * each.size for each in shape.layer_heads)
+        gathered = limits.gathered_keys * widest * itemsize
+        logits = limits.rows * shape.vocab_size * itemsize
         return 2 * limits.rows * self.row_bytes + max(gathered, logits)
 
     @property
     def needed_bytes(self) -> int:
         """This is the least memory in which the plan can serve."""
         if self.device.type != "cuda":
-            cache = (self.cache_tokens or 0) * self.token_bytes
+            cache = (self.cache_tokens or 0) * self.token_bytes + self.window_bytes
             return int(_CPU_HEADROOM * self.weight_bytes + cache)
         tokens = self.cache_tokens or LEAST_ROWS
-        rows = min(max(tokens, LEAST_ROWS), MOST_ROWS)
+        rows = min(max(tokens, LEAST_ROWS), self.most_rows)
         one_pass = rows * self.row_bytes + LOGITS_AT_ONCE * BYTES_FOR_A_LOGIT
-        fixed = self.weight_bytes + GPU_RESERVE + self.graph_bytes
+        fixed = self.weight_bytes + GPU_RESERVE + self.graph_bytes + self.window_bytes
         return fixed + one_pass + tokens * self.token_bytes
 
 
@@ -165,6 +191,7 @@ def make_plan(source: str, wanted: Plan, dtype: str = "auto", taken: int = 0) ->
 def _check_options(source: str, plan: Plan) -> None:
     shape = plan.architecture
     widths = [shape.width, shape.heads * shape.head_size, *shape.mlp_widths]
+    widths += [shape.vocab_size] * shape.conditions_itself  # its probabilities are inputs too
     if plan.quantize != "none" and any(width % GROUP_SIZE for width in widths):
         raise LoadError(
             f"--quantize needs layers whose widths divide by {GROUP_SIZE}, and {source} has "
@@ -186,7 +213,7 @@ def _forms(plan: Plan, dtype: str, free: int) -> list[Plan]:
     if plan.device.type != "cuda":
         return forms
     # A GPU that cannot cache one long request gains more from the room than from the speed.
-    roomy = replace(forms[0], cache_tokens=plan.cache_tokens or MOST_ROWS)
+    roomy = replace(forms[0], cache_tokens=plan.cache_tokens or forms[0].long_request)
     return forms if roomy.needed_bytes <= free else [replace(forms[0], lean=True)]
 
 

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from model.backends.base import Backend, Routing, Row
-from model.batch import STEP_ROWS, Batch, Description
+from model.batch import STEP_ROWS, Batch, CacheShape, Description
+from model.families.architecture import Heads
 from model.layers.rope import cos_sin_table
 from model.quant.quantizer import quantize
 from model.quant.weights import Weight
 from model.runtime.graphs import capture_on_cuda
 from model.runtime.plan import Plan
-from model.spans import FIRST_PAGE, Grid, Sampling, Span
+from model.spans import FIRST_PAGE, Grid, Prediction, Sampling, Span
 
 LARGE_ROWS = 500  # as in a block's first step
 _STEPS_IN_A_BLOCK = 8
@@ -28,6 +29,10 @@ _SAMPLINGS = (
     Sampling(uncertainty="entropy"),
     Sampling(top_k=20, top_p=0.9, tempered=True, uncertainty="margin"),
     Sampling(temperature=0.7, top_k=1, seed=1),
+)
+_CAPPED_SAMPLINGS = (
+    Sampling(uncertainty="entropy", divisor=0.4),
+    Sampling(temperature=1.0, top_k=1, uncertainty="entropy", divisor=0.8),
 )
 
 Run = Callable[[], list[Tensor]]
@@ -43,6 +48,7 @@ class Outcome(NamedTuple):
 class Trials:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.shape = plan, plan.architecture
+        self.kinds_of_heads = list({each.window: each for each in self.shape.layer_heads}.values())
 
     def operations(self) -> Iterator[tuple[str, Operation]]:
         """Give those that the model uses. The products are named by their format."""
@@ -102,36 +108,49 @@ class Trials:
     def _swiglu(self, backend: Backend) -> Callable[[int], Run]:
         def make(rows: int) -> Run:
             both = self._random(rows, 2 * self.shape.mlp_width)
-            return lambda: [backend.swiglu(both, lambda x, residual=None: x)]
+            return lambda: [backend.swiglu(both, lambda x, residual=None: x, self.shape.gelu)]
 
         return make
 
-    def _attention_inputs(self, rows: int) -> tuple[Tensor, Batch, Tensor]:
+    def _attention_inputs(self, rows: int) -> list[tuple[Heads, Tensor, Batch, Tensor]]:
         """A step sees all of its scattered pages, and a larger span is masked by blocks."""
-        shape, start = self.shape, (_KEYS - rows) // 2
-        pages = [FIRST_PAGE + n * 7 % _KEYS for n in range(_KEYS)]
+        start, pages = (_KEYS - rows) // 2, [FIRST_PAGE + n * 7 % _KEYS for n in range(_KEYS)]
         grid = None if rows == STEP_ROWS else Grid(4)
         span = Span([0] * rows, start, [start], pages, keep=True, grid=grid)
-        qkv = self._random(rows, shape.heads + 2 * shape.kv_heads, shape.head_size)
-        cache = self._random(2 * shape.kv_heads, FIRST_PAGE + _KEYS, shape.head_size)
-        return qkv, Description([span], _KEYS).on(self.plan.device), cache
+        return [
+            (
+                heads,
+                self._random(rows, self.shape.heads + 2 * heads.kv_heads, heads.size),
+                Description([span], CacheShape(_KEYS)).on(self.plan.device),
+                self._random(2 * heads.kv_heads, FIRST_PAGE + _KEYS, heads.size),
+            )
+            for heads in self.kinds_of_heads
+        ]
 
     def _rope(self, backend: Backend) -> Callable[[int], Run]:
-        shape = self.shape
-        cos_sin = cos_sin_table(shape.rope, _KEYS).to(self.plan.device)
-        norms = self._random(2 * shape.head_size) if shape.qk_norm else None
+        shape, parts = self.shape, 3 if self.shape.network == "gemma" else 2
+        tables = [
+            (
+                cos_sin_table(heads.rope, _KEYS).to(self.plan.device),
+                self._random(parts * heads.size) if shape.qk_norm else None,
+            )
+            for heads in self.kinds_of_heads
+        ]
 
-        def run(qkv: Tensor, batch: Batch, cache: Tensor) -> list[Tensor]:
-            backend.rope(qkv, cos_sin, norms, shape.norm_eps, replace(batch, memo={}), cache)
-            return [qkv, cache]
+        def run(inputs: list[tuple[Heads, Tensor, Batch, Tensor]]) -> list[Tensor]:
+            for (cos_sin, norms), (_, qkv, batch, cache) in zip(tables, inputs, strict=True):
+                backend.rope(qkv, cos_sin, norms, shape.norm_eps, replace(batch, memo={}), cache)
+            return [each for _, qkv, _, cache in inputs for each in (qkv, cache)]
 
-        return lambda rows: partial(run, *self._attention_inputs(rows))
+        return lambda rows: partial(run, self._attention_inputs(rows))
 
     def _attention(self, backend: Backend) -> Callable[[int], Run]:
-        def run(qkv: Tensor, batch: Batch, cache: Tensor) -> list[Tensor]:
-            return [backend.attention(qkv, batch, cache)]
+        def run(inputs: list[tuple[Heads, Tensor, Batch, Tensor]]) -> list[Tensor]:
+            return [
+                backend.attention(qkv, batch, cache, h.window) for h, qkv, batch, cache in inputs
+            ]
 
-        return lambda rows: partial(run, *self._attention_inputs(rows))
+        return lambda rows: partial(run, self._attention_inputs(rows))
 
     def _products(self, format_: str, backend: Backend) -> Callable[[int], Run]:
         shape, width, queries = (
@@ -140,6 +159,8 @@ class Trials:
             self.shape.heads * self.shape.head_size,
         )
         sizes = {"head": (shape.vocab_size, width)} if format_ == self.plan.head_format else {}
+        if "head" in sizes and shape.conditions_itself:
+            sizes["columns"] = width, shape.vocab_size
         if format_ == self.plan.quantize:
             sizes["qkv"] = queries + 2 * shape.kv_heads * shape.head_size, width
             sizes["out"], sizes["down"] = (width, queries), (width, shape.mlp_width)
@@ -156,8 +177,10 @@ class Trials:
                 is_rounded = self.plan.quantize == "int8"  # by the norm
                 normed = backend.norm(x, gains, shape.norm_eps) if is_rounded else x
                 results = [linears[name](normed) for name in ("head", "qkv") if name in linears]
+                if "columns" in linears:
+                    results.append(linears["columns"](results[0]))
                 if "out" in linears:
-                    gated = backend.swiglu(normed, linears["gate_up"])
+                    gated = backend.swiglu(normed, linears["gate_up"], shape.gelu)
                     results += linears["out"](attended, x.clone()), linears["down"](gated)
                 return results
 
@@ -170,6 +193,11 @@ class Trials:
         assert experts
         router = self._random(experts.count, width, dtype=torch.float32) * width**-0.5
         bias = self._random(experts.count, dtype=torch.float32) / 10 if experts.sigmoid else None
+        gains = (
+            self._random(experts.count, dtype=torch.float32)
+            if self.shape.network == "gemma"
+            else None
+        )
         gate_up, down = (
             backend.stack(
                 self._weight(self.plan.quantize, experts.count * outputs, inputs), experts.count
@@ -178,31 +206,36 @@ class Trials:
         )
 
         def make(rows: int) -> Run:
-            x, routing = self._random(rows, width), Routing(experts, router, bias)
+            x, routing = (
+                self._random(rows, width),
+                Routing(experts, router, bias, gains, self.shape.gelu),
+            )
             return lambda: [backend.experts(x, routing, gate_up, down, torch.zeros_like(x))]
 
         return make
 
     def _sampler(self, backend: Backend) -> Callable[[int], Run]:
         size, banned = self.shape.vocab_size, [0, 5]
-        from_batch, from_rows = backend.batch_sampler(banned, size), backend.sampler(banned)
+        from_batch = backend.batch_sampler(banned, size, self.shape.softcap)
+        from_rows = backend.sampler(banned, self.shape.softcap)
+        samplings = _CAPPED_SAMPLINGS if self.shape.softcap else _SAMPLINGS
 
         def make(_: int) -> Run:
             """Even a large pass wants only a block's logits."""
-            spans = [Span([0] * 8, 0, range(8), sampling=each) for each in _SAMPLINGS]
+            spans = [Span([0] * 8, 0, range(8), sampling=each) for each in samplings]
             rows = [Row(span.sampling, at, 0) for span in spans for at in span.wanted]
-            batch = Description(spans, 0, with_sampling=True).on(self.plan.device)
+            batch = Description(spans, CacheShape(0), with_sampling=True).on(self.plan.device)
             logits = self._random(len(rows), size)
             logits[:, 7:].diagonal().fill_(6)  # so that no row's best is a tie
 
             def run() -> list[Tensor]:
+                left = logits.clone() if self.shape.softcap or not from_batch else logits
                 if from_batch:
-                    from_batch(
-                        logits, batch, 0, out := logits.new_empty(len(rows), 4, dtype=torch.float32)
-                    )
+                    out = logits.new_empty(len(rows), len(Prediction._fields), dtype=torch.float32)
+                    from_batch(left, batch, 0, out)
                 else:
-                    out = from_rows(logits.clone(), rows)
-                return [out[:, 0], out[:, 1], out[:, 2]]
+                    out = from_rows(left, rows)
+                return [*out[:, :3].unbind(1), out[:, 4], *[left] * self.shape.conditions_itself]
 
             return run
 

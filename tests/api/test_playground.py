@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from engine.params.fields import DECODING_FIELDS, FIELDS
+from tests.support.fixtures import GEMMA
 from tests.support.server import Server, wait_for
 
 try:
@@ -330,7 +331,7 @@ def test_any_setting_of_the_controls_is_a_valid_request(visit, mock):
         assert response.value.status == 200, response.value.text()
         sent |= set(response.value.request.post_data_json)
         last_reply(page)
-    assert sent >= {"steps", "threshold", "factor", "entropy_bound", "top_p", "seed"}
+    assert sent >= {"steps", "threshold", "factor", "entropy_bound", "top_p", "seed", "cfg_scale"}
 
 
 def test_a_causal_model_gets_no_diffusion_settings_and_no_infill(visit, mock):
@@ -346,3 +347,30 @@ def test_a_causal_model_gets_no_diffusion_settings_and_no_infill(visit, mock):
     page.get_by_role("tab", name="Infill").click()
     expect(page.get_by_role("tabpanel")).to_contain_text("cannot infill")
     expect(button(page, "Fill")).to_be_hidden()
+
+
+def test_a_token_that_changes_is_replayed_as_it_was(visit, mock):
+    def snapshot(*tokens):
+        details = [{"text": text, "confidence": 0.5, "step": step} for text, step in tokens]
+        return f"data: {json.dumps({'nfe': 1, 'tokens': details})}\n\n"
+
+    page = visit(mock)
+    body = snapshot(("one", 1), (" too", 1)) + snapshot(("one", 1), (" two", 2))
+    page.route("**/generate", lambda route: route.fulfill(body=body))
+    send(page, "hello")
+    card = last_reply(page)
+    expect(card.locator(".canvas")).to_have_text("one two")
+    card.get_by_text("two", exact=True).hover()
+    expect(card.locator(".detail")).to_contain_text('in step 2, in place of " too"')
+    card.get_by_role("slider").fill("1")
+    expect(card.locator(".canvas")).to_have_text("one too")
+
+
+def test_a_model_with_no_masks_gets_its_own_settings(visit):
+    with Server("--model", GEMMA, "--device", "cpu") as server:
+        page = visit(server)
+        with page.expect_request("**/generate") as request:
+            send(page, "Reverse: apple moon tree")
+        expect(last_reply(page).locator(".canvas")).to_have_text("tree moon apple")
+        sent = set(request.value.post_data_json) & set(DECODING_FIELDS)
+        assert {"entropy_bound", "max_denoising_steps"} <= sent and "steps" not in sent

@@ -94,11 +94,6 @@ def test_a_schema_and_a_score_work_beside_its_sampler(server_for, noise):
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-@pytest.fixture
-def untried(monkeypatch):
-    monkeypatch.setattr(trials.Trials, "compare", lambda *_: trials.Outcome(0.0, None))
-
-
 @pytest.mark.parametrize("name", ["random-llada2", "random-qwen3"])
 def test_a_graph_with_the_sampler_in_it_gives_the_eager_tokens(untried, name):
     def load(**more):
@@ -120,8 +115,9 @@ def test_a_graph_with_the_sampler_in_it_gives_the_eager_tokens(untried, name):
 )
 def test_a_quantized_model_is_that_of_torch(untried, quantize, dtype):
     spans, folder = [Span([20, 30, 40], 0, range(3))], FIXTURES / "random-qwen3"
-    ours = load_runner(folder, dtype, DEVICE, kernels="triton", quantize=quantize).logits(spans)
-    theirs = load_runner(folder, kernels="torch", quantize=quantize).logits(spans)
+    options = {"quantize": quantize, "calibrated": False}  # or each type would have its own codes
+    ours = load_runner(folder, dtype, DEVICE, kernels="triton", **options).logits(spans)
+    theirs = load_runner(folder, kernels="torch", **options).logits(spans)
     assert error(ours.float().cpu(), theirs) < (1e-4 if dtype == "float32" else 0.05)
 
 

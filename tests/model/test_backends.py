@@ -9,7 +9,7 @@ import torch
 from model.backends.base import Routing
 from model.backends.native.backend import NativeBackend
 from model.backends.torch.backend import TorchBackend, route
-from model.batch import Description, Padding
+from model.batch import CacheShape, Description, Padding
 from model.families.architecture import Experts
 from model.quant.quantizer import quantize
 from model.spans import BLANK_PAGE, FIRST_PAGE, Grid, Span
@@ -74,7 +74,7 @@ def rounded_to_int8(x):
 
 
 def batch_of(spans, padding=None, device=CPU):
-    return Description(spans, 800, padding).on(device)
+    return Description(spans, CacheShape(800), padding).on(device)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
@@ -123,8 +123,9 @@ def test_quantized_products(backend, format_, rows, inputs, outputs):
         assert_near(backend, fast(x[-1:].clone()), product[-1:].float().cpu())
         if name.startswith("triton") and rows <= 256:  # a step's row does not depend on its batch
             assert torch.equal(fast(x[-1:].clone()), product[-1:])
-        if name.startswith("triton") and not outputs % 2:
-            assert_near(backend, backend.swiglu(x, fast), TORCH.swiglu(plain, lambda x: x))
+        for gelu in (False, True) if backend is not TORCH and not outputs % 2 else ():
+            gated = backend.swiglu(x, fast, gelu)
+            assert_near(backend, gated, TORCH.swiglu(plain, lambda x: x, gelu))
 
 
 @pytest.mark.parametrize("rows", [1, 300])
@@ -142,6 +143,8 @@ def test_norm_and_swiglu(backend, rows):
         1e-5,
         1.3e-6,
     )
+    expected = torch.nn.functional.gelu(gate.double() / 8, approximate="tanh").float() * up / 8
+    assert_close(backend, backend.swiglu(given(backend, x / 8), lambda x: x, gelu=True), expected)
 
 
 @needs_triton
@@ -179,7 +182,8 @@ def random_spans(rng):
 def test_rope_and_the_store(backend, seed):
     spans = random_spans(random.Random(seed))
     batch, cos_sin = batch_of(spans), torch.rand(200, 2, (8, 16)[seed % 2])
-    norms, cache = randn(backend, 64) if seed < 2 else None, randn(backend, 2, FIRST_PAGE + 800, 32)
+    norms = randn(backend, (64, 96)[seed]) if seed < 2 else None
+    cache = randn(backend, 2, FIRST_PAGE + 800, 32)
     qkv = randn(backend, len(batch.tokens), 6, 32, scale=30)
     expected, stored = qkv.clone(), cache.clone()
     qkv, cache, gains = (t if t is None else given(backend, t) for t in (qkv, cache, norms))
@@ -189,7 +193,8 @@ def test_rope_and_the_store(backend, seed):
 
     if norms is not None:
         expected[:, :4] = TORCH.norm(expected[:, :4], norms[:32], 1e-5)
-        expected[:, 4] = TORCH.norm(expected[:, 4], norms[32:], 1e-5)
+        expected[:, 4] = TORCH.norm(expected[:, 4], norms[32:64], 1e-5)
+        expected[:, 5] = TORCH.norm(expected[:, 5], norms[64:], 1e-5) if seed else expected[:, 5]
     cos, sin = cos_sin[batch.positions, None].unbind(2)
     first, second = expected[:, :5, : 2 * cos.shape[2]].chunk(2, 2)
     first[:], second[:] = first * cos - second * sin, second * cos + first * sin
@@ -256,32 +261,42 @@ def test_attention_over_many_keys_and_large_heads(backend, rows, size, window):
     inputs = given(backend, qkv), batch_of([span], device=backend.device), given(backend, cache)
     for _ in range(2):  # the second finds the counts of the first's splits cleared
         assert_close(backend, backend.attention(*inputs, window), expected)
+    inputs[0][:, :2] /= 4
+    assert_close(backend, backend.attention(*inputs, window, scale=4 / size**0.5), expected)
 
 
 @pytest.mark.parametrize("format_", ["none", "int8", "fp8", "int4"])
-@pytest.mark.parametrize(("rows", "sigmoid"), [(1, False), (3, True), (70, False), (19, True)])
-def test_routing_and_experts(backend, format_, rows, sigmoid):
+@pytest.mark.parametrize(
+    ("rows", "kind"),
+    [(1, "softmax"), (3, "sigmoid"), (70, "softmax"), (19, "sigmoid"), (9, "gemma")],
+)
+def test_routing_and_experts(backend, format_, rows, kind):
     if backend.name == "triton" and format_ == "int8":
         rows = min(rows, 5)  # the interpreter rounds one row at a time
-    shape = Experts(frozenset(), 6, 3, 32)
-    shape = replace(shape, sigmoid=True, scale=2.5, groups=3, active_groups=2) if sigmoid else shape
+    shape, gelu = Experts(frozenset(), 6, 3, 32, normalized=kind != "softmax"), kind == "gemma"
+    if kind == "sigmoid":
+        shape = replace(shape, sigmoid=True, scale=2.5, groups=3, active_groups=2)
     x, router = randn(backend, rows, 64), torch.randn(6, 64) / 8
-    bias = torch.randn(6) if sigmoid else None
-    weights, chosen = route(x, shape, router, bias)
+    bias, gains = (torch.randn(6) if kind == each else None for each in ("sigmoid", "gemma"))
+    routed = randn(backend, rows, 64) if gelu else x
+    weights, chosen = route(routed, Routing(shape, router, bias, gains))
     stacks = [randn(backend, 6 * 64, inputs, scale=1 / 8) for inputs in (64, 32)]
     gate_up, down = (TORCH.stack(quantize(stack, format_, CPU), 6) for stack in stacks)
-    every = torch.stack([down[n](TORCH.swiglu(x, gate_up[n])) for n in range(6)], 1)
+    every = torch.stack([down[n](TORCH.swiglu(x, gate_up[n], gelu)) for n in range(6)], 1)
     expected = 1 + (every[torch.arange(rows)[:, None], chosen] * weights[..., None]).sum(1)
 
-    routing = Routing(shape, *(t if t is None else t.to(backend.device) for t in (router, bias)))
+    routing = Routing(
+        shape, *(t if t is None else t.to(backend.device) for t in (router, bias, gains)), gelu
+    )
     packed = [backend.stack(quantize(stack, format_, backend.device), 6) for stack in stacks]
     x, residual = given(backend, x), given(backend, torch.ones(rows, 64))
-    ours = backend.experts(x, routing, *packed, residual.clone())
+    routed = given(backend, routed) if gelu else None
+    ours = backend.experts(x, routing, *packed, residual.clone(), routed)
     # In 16 bits, int8's second rounding can fall another way. The native int4 rounds its inputs.
     is_exact = backend.dtype == torch.float32 and (backend.name, format_) != ("native", "int4")
     assert error(ours.float().cpu(), expected) < (1e-3 if is_exact else 0.02)
     x[0, 0] = torch.nan  # which spoils its own row alone
-    spoiled = backend.experts(x, routing, *packed, residual)
+    spoiled = backend.experts(x, routing, *packed, residual, routed)
     assert spoiled[0].isnan().all() and torch.allclose(spoiled[1:], ours[1:], atol=1e-5)
 
 

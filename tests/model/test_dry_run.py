@@ -20,6 +20,12 @@ def runs():
         "Turing, torch": small | {"quantize": "int4", "capability": [7, 5], "kernels": "torch"},
         "experts": experts,
         "experts in int8": experts | {"quantize": "int8"},
+        "gemma": {
+            "model": "DiffusionGemma",
+            "gigabytes": 24,
+            "quantize": "int4",
+            "kernels": "triton",
+        },
         "too large": {"gigabytes": 12},
         "too large in int4": {"gigabytes": 6, "quantize": "int4"},
         "too much cache": {"gigabytes": 24, "cache_tokens": 20_000},
@@ -39,7 +45,7 @@ def test_llada_8b_starts_and_serves_inside_the_card(runs, name):
     assert run["most_bytes"] < gigabytes * 1e9 - 300e6
 
 
-@pytest.mark.parametrize("name", [*CARDS, "torch", "Turing", "experts", "experts in int8"])
+@pytest.mark.parametrize("name", [*CARDS, "torch", "Turing", "experts", "experts in int8", "gemma"])
 def test_a_tick_has_one_upload_and_one_copy_back_and_compiles_nothing(runs, name):
     for tick, replays in ((runs[name]["first_step"], 0), (runs[name]["step"], 1)):
         assert (tick["pinned_uploads"], tick["syncs"], tick["replays"]) == (
@@ -63,6 +69,15 @@ def test_experts_are_few_launches_inside_the_graph(runs, name):
     run, step = runs[name], runs[name]["step"]
     assert step["launches"]["_grouped_product"] == 4 and step["launched_by_the_host"] == 0
     assert sum(step["launches"].values()) <= 16 * run["layers"]
+
+
+def test_diffusion_gemma_serves_a_long_prompt_inside_24_gb_with_one_graph_for_a_step(runs):
+    run = runs["gemma"]
+    assert (run["layers"], run["longest"], run["served"]) == (30, 8256, 9)
+    assert run["kernels"] == "triton int4" and run["step"]["launched_by_the_host"] == 0
+    assert run["cache_tokens"] >= 16_000 and run["most_bytes"] < 24e9 - 300e6
+    assert abs(run["unaccounted_bytes"]) < 0.005 * run["weight_bytes"]
+    assert 0 < run["graph_bytes"][0] <= run["graph_bytes"][1]
 
 
 def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):

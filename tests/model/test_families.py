@@ -16,7 +16,7 @@ from engine.worker.speculation.controller import FixedController
 from model.backends.torch.backend import TorchBackend
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.networks.decoder import Decoder
+from model.networks import NETWORKS
 from model.runtime import loader
 from model.runtime.plan import Plan
 from model.spans import Grid, Span
@@ -76,10 +76,8 @@ def test_dream_gives_the_published_tokens_and_has_its_authors_defaults(threads):
         assert [p.pid for p in server.family() if has_torch(p)] == [server.health()["worker_pid"]]
 
 
-def test_llada2_gives_the_published_tokens_and_says_that_it_does_not_edit(tmp_path, threads):
-    with Server(
-        "--model", variant(tmp_path, "random-llada2", "LLaDA2.1-tiny"), "--device", "cpu"
-    ) as server:
+def test_llada2_gives_the_published_tokens(threads):
+    with Server("--model", FIXTURES / "random-llada2", "--device", "cpu") as server:
         cases = goldens("llada2")
         replies = threads.map(lambda case: server.generate(**case["request"]), cases)
         assert [reply["token_ids"] for reply in replies] == [case["canvas"] for case in cases]
@@ -91,7 +89,6 @@ def test_llada2_gives_the_published_tokens_and_says_that_it_does_not_edit(tmp_pa
         )
         assert server.generate(prompt="hi", max_tokens=32)["params"]["threshold"] == 0.95
         assert "does not apply to LLaDA2" in server.post({"prompt": "hi", "suffix_window": 8}).text
-        assert "without its token editing" in server.log
 
 
 @pytest.mark.parametrize("name", ["dream", "llada2"])
@@ -237,7 +234,7 @@ def test_a_masked_lm_predicts_as_transformers_does_alone_and_in_a_batch(tmp_path
 
 
 def test_only_the_chosen_experts_run():
-    runner, ran = load_runner(FIXTURES / "random-llada2"), []
+    runner, ran = load_runner(FIXTURES / "random-llada2", kernels="torch"), []
     down = runner.network.layers[1].mlp.down
     down[:] = [lambda x, expert=expert: ran.append(len(x)) or expert(x) for expert in down]
     runner.run([Span([9], 0, [0])])
@@ -284,11 +281,7 @@ def test_sdar_takes_its_block_from_its_name(tmp_path):
         ("random-llada2", {"expert_capacity": 48}, r"LLaDA2\.2.*DreamModel"),
         ("random-llada2", {"use_qkv_bias": True}, "use_qkv_bias"),
         ("random-llada-moe", {"norm_topk_prob": True}, "norm_topk_prob"),
-        (
-            "random-qwen3",
-            {"architectures": ["Fast_dLLM_QwenForCausalLM"]},
-            "Fast_dLLM.*SDARForCausalLM",
-        ),
+        ("random-qwen3", {"architectures": ["WeDLMForCausalLM"]}, "WeDLM.*SDARForCausalLM"),
         (
             "random-qwen3",
             {"rope_scaling": {"type": "dynamic", "factor": 2}},
@@ -306,6 +299,7 @@ def test_what_would_be_silently_wrong_is_refused_by_name(tmp_path, source, chang
 
 PARAMETERS = {
     "Dream-org--Dream-v0-Base-7B": 7_615_616_512,
+    "Efficient-Large-Model--Fast_dLLM_v2_7B": 7_615_616_512,
     "GSAI-ML--LLaDA-8B-Base": 16_031_162_368 // 2,
     "GSAI-ML--LLaDA-8B-Instruct": 16_031_162_368 // 2,
     "JetLM--SDAR-4B-Chat": 8_822_848_512 // 2,
@@ -314,18 +308,17 @@ PARAMETERS = {
 
 
 @pytest.mark.skipif(not CONFIGS.exists(), reason="needs the real config files")
-def test_every_real_config_builds_with_its_parameter_count_or_is_refused(monkeypatch):
+def test_every_real_config_builds_with_its_parameter_count(monkeypatch):
     for folder in (path for path in CONFIGS.iterdir() if (path / "config.json").exists()):
-        if "Fast_dLLM" in folder.name or "gemma" in folder.name:
-            with pytest.raises(LoadError, match=r"Fast_dLLM_QwenForCausalLM|DiffusionGemma"):
-                Checkpoint(folder)
-            continue
         checkpoint, meta = Checkpoint(folder), torch.device("meta")
         shape, backend = checkpoint.architecture, TorchBackend(meta, torch.bfloat16)
         tensors = {name: torch.empty(size, device=meta) for name, size in shape.tensors().items()}
         monkeypatch.setattr(checkpoint, "verify", lambda files=tensors: files)
         monkeypatch.setattr(loader, "_read", lambda tensor, name: tensor)
-        weights = loader.load_weights(checkpoint, Plan(shape, True, meta, torch.bfloat16), backend)
-        assert len(Decoder(shape, weights, backend).layers) == shape.layers
+        with meta:
+            weights = loader.load_weights(
+                checkpoint, Plan(shape, True, meta, torch.bfloat16), backend
+            )
+        assert len(NETWORKS[shape.network](shape, weights, backend).layers) == shape.layers
         total = sum(tensor.numel() for tensor in tensors.values())
         assert total == shape.sizes.total() == PARAMETERS.get(folder.name, total)

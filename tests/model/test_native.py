@@ -13,7 +13,7 @@ from model.backends.native import compiler
 from model.backends.native.backend import NativeBackend
 from model.backends.native.products import SteadyOneDnnLinear
 from model.backends.torch.sampler import TorchSampler
-from model.batch import Description
+from model.batch import CacheShape, Description
 from model.families.architecture import Experts
 from model.quant.quantizer import quantize
 from model.quant.weights import QuantizedWeight, widen
@@ -102,7 +102,7 @@ def test_a_narrow_cache_rounds_as_torch_does_and_reads_back_the_same(library, dt
 
     def attend(start):
         span = Span([0] * (rows - start), start, [rows - 1], pages(rows), not start, Grid(1))
-        batch, own = Description([span], rows).on(CPU), qkv[start:].clone()
+        batch, own = Description([span], CacheShape(rows)).on(CPU), qkv[start:].clone()
         backend.rope(own, unturned, None, 0, batch, cache)
         return backend.attention(own, batch, cache)
 
@@ -147,6 +147,24 @@ def test_the_sampler_gives_torchs_tokens_and_measures(library, size):
     ours = NativeBackend(library).sampler([1, 3])(logits, rows)
     assert torch.equal(ours[:, 0], expected[:, 0])
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [5, 799, 4500])
+def test_the_capped_sampler_gives_torchs_draws_and_leaves_probabilities(library, size):
+    rng, rows = random.Random(size), []
+    for position in range(60):
+        filters = rng.choice([0, 0.5, 1.0]), rng.choice([1.0, 1.0, 0.9]), rng.choice([0, 0, 3])
+        sampling = Sampling(*filters, position, False, "entropy", rng.choice([0.4, 0.8]))
+        rows.append(Row(sampling, position, 1))
+    logits = torch.randn(len(rows), size) * torch.logspace(-1, 1.3, len(rows))[:, None]
+    logits[::7, 1], logits[-1, 2] = 25, math.nan  # the first is banned
+    z = 30 * (logits / 30).tanh() / torch.tensor([[row.sampling.divisor] for row in rows])
+    expected = TorchSampler([1, 3], CPU, 30.0)(left := logits.clone(), rows)[:-1]
+    ours = NativeBackend(library).sampler([1, 3], 30.0)(logits, rows)
+    assert torch.equal(ours[:-1, ::4], expected[:, ::4]) and ours[-1, 1].isnan()
+    assert not torch.equal(expected[:, 0], expected[:, 4])
+    torch.testing.assert_close(ours[:-1], expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close([logits[:-1], left[:-1]], [z.softmax(1)[:-1]] * 2, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 0.9, 2, tempered=True)])

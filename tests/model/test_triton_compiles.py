@@ -17,7 +17,9 @@ HOT = ("_product", "_grouped_product", "_attention")
 def variants(dtype):
     common = {"layers": 2, "kernels": "triton", "dtype": dtype}
     formats = ("none", "int8", "fp8", "int4")
-    runs = dry_runs(*(common | {"model": m, "quantize": how} for m in SHAPES for how in formats))
+    # DiffusionGemma's int4 has an int8 head, and its own kernels do not depend on the format.
+    pairs = [(m, how) for m in SHAPES for how in formats if m != "DiffusionGemma" or how == "int4"]
+    runs = dry_runs(*(common | {"model": model, "quantize": how} for model, how in pairs))
     assert not any(run["compiled_while_serving"] for run in runs)
     return list({key: call for run in runs for key, call in run["variants"].items()}.values())
 
@@ -41,7 +43,8 @@ def test_the_hot_kernels_spill_nothing_and_stream_into_tensor_cores(capability, 
 
 
 def test_what_a_turing_card_would_launch_compiles_and_fits():
-    (run,) = dry_runs({"layers": 2, "quantize": "int4", "capability": [7, 5]})
-    kernels = compile_ahead(75, list(run["variants"].values()))
+    common = {"layers": 2, "quantize": "int4", "capability": [7, 5]}
+    runs = dry_runs(common, common | {"model": "DiffusionGemma"})
+    kernels = compile_ahead(75, list((runs[0]["variants"] | runs[1]["variants"]).values()))
     assert max(each["shared"] for each in kernels) <= 1024 * SHARED_KIB[75]
     assert [each["spilled"] for each in kernels if each["kernel"][0] == "_product"] == [0]

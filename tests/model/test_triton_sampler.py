@@ -9,7 +9,7 @@ import torch
 
 from model.backends.base import Row
 from model.backends.torch.sampler import TorchSampler
-from model.batch import Description, Padding
+from model.batch import CacheShape, Description, Padding
 from model.spans import Sampling, Span
 from tests.support.interpreter import DEVICE, needs_triton
 
@@ -17,15 +17,17 @@ pytestmark = needs_triton
 BANNED = [1, 3]
 
 
-def sample(logits, spans, padding=None, banned=BANNED):
+def sample(logits, spans, padding=None, banned=BANNED, softcap=0.0):
     from model.backends.triton.sampler import TritonSampler
 
     device = torch.device(DEVICE)
-    batch = Description(spans, 0, padding, with_sampling=True).on(device)
-    out = torch.full((len(logits), 4), 7.0, device=device)
-    sampler = TritonSampler(banned, logits.shape[1], device)
+    batch = Description(spans, CacheShape(0), padding, with_sampling=True).on(device)
+    out = torch.full((len(logits), 5), 7.0, device=device)
+    sampler = TritonSampler(banned, logits.shape[1], device, softcap)
     for first in (0, 1):  # in two parts, as a large pass is
-        sampler(logits[first : len(logits) if first else 1].to(device), batch, first, out)
+        part = logits[first : len(logits) if first else 1]
+        sampler(left := part.to(device), batch, first, out)
+        part.copy_(left)
     return out.cpu()
 
 
@@ -59,6 +61,26 @@ def test_tokens_and_measures_are_torchs(dtype, size):
     logits[0, 1], logits[1, 2], logits[2, 4] = 15, -torch.inf, 20  # the first is banned
     expected = TorchSampler(BANNED, torch.device("cpu"))(logits.clone(), rows)
     torch.testing.assert_close(sample(logits, spans), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 799), (torch.bfloat16, 4500)])
+def test_capped_logits_give_torchs_measures_and_are_left_as_probabilities(dtype, size):
+    torch.manual_seed(size)
+    settings = ({"divisor": 0.4}, {"divisor": 0.8, "temperature": 1.0, "top_k": 1})
+    spans = [span(3, uncertainty="entropy", **each) for each in settings]
+    rows = [Row(s.sampling, at, 0) for s in spans for at in s.wanted]
+    logits = (6 * torch.randn(len(rows), size)).to(dtype)
+    logits[0, 1] = 40  # which is banned
+    expected = TorchSampler(BANNED, torch.device("cpu"), 30.0)(left := logits.clone(), rows)
+    torch.testing.assert_close(sample(logits, spans, softcap=30.0), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits, left, atol=1e-5, rtol=torch.finfo(dtype).eps)
+
+
+def test_a_capped_draw_follows_the_probabilities_while_the_token_stays_the_likeliest():
+    logits = torch.tensor([[0.0, 9.0, 0.5, 9.0, -30.0]]).repeat(150, 1)
+    out = sample(logits, [span(150, temperature=1.0, divisor=0.5)], softcap=30.0)
+    counts = Counter(out[:, 4].tolist())
+    assert set(out[:, 0].tolist()) == {2} and counts.keys() == {0, 2} and 25 < counts[0] < 57
 
 
 def test_odds_keep_their_precision_and_a_nan_shows():

@@ -7,7 +7,6 @@ For each argument, whose keys are those of `dry_run`, it prints what happened as
 
 import json
 import os
-import shutil
 import sys
 import tempfile
 from collections import Counter
@@ -27,9 +26,10 @@ from engine.worker.speculation.controller import FixedController
 from engine.worker.startup import Startup
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
+from model.quant import quantizer
 from model.runtime import graphs
 from tests.support.fake_cuda import fake_cuda
-from tests.support.fixtures import SHAPES, edit_config
+from tests.support.fixtures import real_shape
 from tests.support.worker import Loop, job
 
 
@@ -38,10 +38,9 @@ def dry_run(
 ):
     """With `few_graphs`, only a step's and the largest are captured, which saves minutes."""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), model)
-        source, depth, sizes = SHAPES[model]
-        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-        edit_config(folder, **sizes | {depth: layers or sizes[depth], "dtype": "bfloat16"})
+        folder = real_shape(
+            Path(stack.enter_context(tempfile.TemporaryDirectory()), model), model, layers
+        )
         tensors, download = Checkpoint(folder).architecture.tensors(), mock.Mock()
         audit = stack.enter_context(fake_cuda(int(gigabytes * 1e9), tuple(capability)))
         clock = SimpleNamespace(perf_counter=lambda: audit.seconds)
@@ -51,6 +50,8 @@ def dry_run(
                 "model.runtime.loader._read",
                 lambda size, _: torch.empty(size, dtype=torch.bfloat16),
             ),
+            # Each further margin takes time, and no more memory.
+            mock.patch.object(quantizer, "MARGINS", quantizer.MARGINS[:2]),
             mock.patch("model.backends.tuning.time", clock),
             mock.patch("model.runtime.trials.time", clock),
             mock.patch.object(Source, "usable_ids", lambda _, size: frozenset(range(size - 115))),
@@ -73,13 +74,21 @@ def _serve(audit, loaded, plan):
         limits = info.cache_tokens, 64, loaded.token_budget
         return Loop(loaded.runner, jobs, *limits, FixedController(0), make_lane=loaded.make_lane)
 
-    loop, audit.keys = start(job(range(384), 128, 32)), 512
+    block, longest = 32, min(info.cache_tokens, info.context, 4096)
+    own, sampled = {}, {"max_nfe": 2, "temperature": 1.0, "top_p": 0.9}
+    if info.method == "renoising":
+        own = {name: value for name, value in info.defaults.items() if name != "block_length"}
+        block = info.defaults["block_length"]
+        longest = min(info.cache_tokens, 8000 + block)
+
+    def request(prompt, blocks, **more):
+        return job(range(prompt), blocks * block, block, **own | more)
+
+    loop, audit.keys = start(request(384, 4)), 512
     first_step, step = (_measure(audit, loop.scheduler.step) for _ in range(2))
     # The longest request that is admitted, sampled, and then several that share their passes.
-    longest = min(info.cache_tokens, info.context, 4096)
-    sampled = {"max_nfe": 2, "temperature": 1.0, "top_p": 0.9}
-    served = len(start(job(range(longest - 128), 128, 32, **sampled)).run().finished)
-    crowd = (job(range(1 + 13 * key), 32, 32, key=key, **sampled) for key in range(8))
+    served = len(start(request(longest - block, 1, **sampled)).run().finished)
+    crowd = (request(1 + 13 * key, 1, key=key, **sampled) for key in range(8))
     served += len(start(*crowd).run().finished)
     held = info.weight_bytes + info.cache_bytes
     return {
@@ -95,6 +104,7 @@ def _serve(audit, loaded, plan):
         "graphs": len(loaded.runner.graphs.by_shape),
         "streams": audit.streams,
         "served": served,
+        "longest": longest,
         "first_step": first_step,
         "step": step,
         "least_step_bytes": info.step_bytes + 512 * plan.token_bytes,

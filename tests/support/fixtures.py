@@ -4,10 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+from safetensors import safe_open
+
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 RANDOM_LLADA = FIXTURES / "random-llada"
 QWEN, DFLASH = FIXTURES / "random-qwen3", FIXTURES / "random-dflash"
+GEMMA = FIXTURES / "trained-gemma"  # by benchmarks/train_gemma.py
 DEMO = ROOT / "model" / "demo" / "llada"
 END, END_OF_TURN, MASK = 1, 4, 5
 ALL_IDS = frozenset(range(799))
@@ -42,6 +45,44 @@ def variant(tmp_path, source, name="model", **changes):
     return folder
 
 
+# These families have the tensors of another, so a config makes their tiny checkpoints.
+DERIVED = {
+    "llada2.1": ("random-llada2", {}),
+    "fast-dllm": ("random-dream", {"architectures": ["Fast_dLLM_QwenForCausalLM"], "bd_size": 8}),
+    "sdar-moe": ("random-llada-moe", {
+        "architectures": ["SDARMoeForCausalLM"], "moe_intermediate_size": 16,
+        "norm_topk_prob": True, "intermediate_size": 96,
+    }),
+    "nemotron": ("random-dream", {
+        "architectures": ["NemotronLabsDiffusionModel"], "block_size": 8, "head_dim": 16,
+        "max_position_embeddings": 2048,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "mscale": 1.0,
+            "mscale_all_dim": 1.0, "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.3,
+        },
+    }),
+}  # fmt: skip
+
+
+def derived(tmp_path, name, **changes):
+    source, config = DERIVED[name]
+    folder = variant(tmp_path, source, name, **config | changes)
+    if name == "nemotron":
+        from safetensors.torch import save_file
+
+        with safe_open(folder / "model.safetensors", "pt") as file:
+            tensors = {
+                name.replace("model.", "encoder.").replace("lm_", "diffusion_"): file.get_tensor(
+                    name
+                ).clone()
+                for name in file.keys()  # noqa: SIM118 (not a dict)
+                if not name.endswith(".bias")
+            }
+        save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 # For each model, a checkpoint in its layout, the key for its depth, and its config's sizes.
 SHAPES = {
     "LLaDA-8B": (DEMO, "n_layers", EIGHT_B),
@@ -56,4 +97,22 @@ SHAPES = {
         "topk_group": 4, "num_shared_experts": 1, "first_k_dense_replace": 1,
         "partial_rotary_factor": 0.5, "max_position_embeddings": 16384,
     }),
+    "DiffusionGemma": (GEMMA, "num_hidden_layers", {
+        "num_hidden_layers": 30, "hidden_size": 2816, "intermediate_size": 2112, "head_dim": 256,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "global_head_dim": 512,
+        "num_global_key_value_heads": 2, "vocab_size": 262144, "num_experts": 128,
+        "top_k_experts": 8, "moe_intermediate_size": 704, "sliding_window": 1024,
+        "max_position_embeddings": 262144,
+    }),
 }  # fmt: skip
+
+
+def real_shape(folder, model, layers=None):
+    """Make a folder with that model's config and a small tokenizer, but no weights."""
+    source, depth, sizes = SHAPES[model]
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    sizes = sizes | {depth: layers or sizes[depth], "dtype": "bfloat16"}
+    if model == "DiffusionGemma":
+        sizes = {"text_config": sizes, "canvas_length": 256, "dtype": "bfloat16"}
+    edit_config(folder, **sizes)
+    return folder

@@ -8,7 +8,7 @@ from model.backends.base import Row
 from model.backends.torch.sampler import TorchSampler
 from model.checkpoint.files import Checkpoint
 from model.kv_cache import KVCache
-from model.networks.decoder import Decoder
+from model.networks import NETWORKS
 from model.networks.dflash import DFlash
 from model.runtime.graphs import LIMITS
 from model.runtime.kernels import Guard, choose_kernels
@@ -41,7 +41,7 @@ def load_runner(
     if plan.is_calibrated if calibrated is None else calibrated:
         spans = calibration_spans(Tokenizer(folder, family.mask, family.stop_tokens), family)
     parts = shape, load_weights(checkpoint, plan, backend, calibration_spans=spans), backend
-    network = DFlash(*parts, target.network) if target else Decoder(*parts)
+    network = DFlash(*parts, target.network) if target else NETWORKS[shape.network](*parts)
     runner = DecoderRunner(network, KVCache(shape, cache_tokens, plan.dtype, device, taps), banned)
     if capture:
         shapes = step_rows if isinstance(step_rows, dict) else {step_rows: 32}
@@ -49,6 +49,7 @@ def load_runner(
     runner.family = family
     for layer in runner.cache.layers:  # so that reading a page that was never written shows
         layer[:, FIRST_PAGE:] = torch.nan
+    runner.cache.soft[2 * FIRST_PAGE :] = torch.nan
     return runner
 
 
@@ -59,7 +60,7 @@ def pages(count, first=0):
 def sample(logits, banned=(), step=0, **sampling):
     rows = [Row(Sampling(**sampling), position, step) for position in range(len(logits))]
     sampled = TorchSampler(banned, torch.device("cpu"))(logits.clone(), rows)
-    return [Prediction(int(token), *rest) for token, *rest in sampled.tolist()]
+    return [Prediction.of(*row) for row in sampled.tolist()]
 
 
 def static_output(forward):

@@ -7,15 +7,22 @@ from engine.worker.lanes import LaneFactory
 from engine.worker.pages import PageManager
 from engine.worker.scheduler import Scheduler
 from engine.worker.speculation.controller import FixedController
+from engine.worker.windows import WindowManager
 from model.families.family import Family
-from model.spans import Prediction
+from model.spans import Prediction, window_capacity
 from tests.support.fixtures import ALL_IDS, MASK
 
 
-def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, length=None, **more):
+def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, length=None, room=None, **more):
     steps_per_block = (steps or max_tokens) * block_length // max_tokens
     decoding = Decoding(**{name: more.pop(name) for name in more.keys() & DECODING_FIELDS})
-    sizes = max_tokens, length or max_tokens, length or max_tokens, block_length, steps_per_block
+    sizes = (
+        max_tokens,
+        length or max_tokens,
+        room or length or max_tokens,
+        block_length,
+        steps_per_block,
+    )
     return Job(key, tuple(prompt), decoding, *sizes, **more)
 
 
@@ -35,14 +42,17 @@ class Loop:
         most_idle=None,
     ):
         family = getattr(runner, "family", Family("scripted", None))
-        mask = None if family.method == "causal" else MASK
+        mask = None if family.mask is None and family.method == "causal" else MASK
         self.canvases, self.nfe, self.cached, self.failures, self.finished = {}, {}, {}, {}, []
-        self.rounds, self.scores = {}, {}
+        self.rounds, self.scores, self.reports = {}, {}, {}
+        shape = runner.network.architecture if hasattr(runner, "network") else None
+        size = shape.window if shape else 0
+        windows = WindowManager(window_capacity(cache_tokens, size), size) if size else None
         self.scheduler = Scheduler(
             runner,
             make_lane or LaneFactory(family, mask, proposer and ALL_IDS),
             self._receive,
-            pages=PageManager(cache_tokens, most_idle),
+            pages=PageManager(cache_tokens, most_idle, windows),
             max_batch=max_batch,
             token_budget=token_budget,
             controller=controller or FixedController(0),
@@ -72,6 +82,7 @@ class Loop:
             if isinstance(event, Scored):
                 self.scores.setdefault(event.key, []).append(event.estimate)
                 continue
+            self.reports.setdefault(event.key, []).append(event)
             self.rounds.setdefault(event.key, []).extend(event.rounds)
             self.canvases.setdefault(event.key, [])[event.offset :] = event.tokens
             self.nfe[event.key], self.cached[event.key] = event.nfe, event.cached_tokens

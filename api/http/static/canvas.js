@@ -36,6 +36,7 @@ class Cell {
     const isSame = this.token?.text === token.text && this.isShown === isShown;
     this.token = token;
     this.isShown = isShown;
+    this.word.style.setProperty("--confidence", token.confidence ?? 1);
     if (isSame) return;
 
     // The spaces around a word are left untinted.
@@ -47,7 +48,6 @@ class Cell {
     this.word.textContent = isShown ? core : "";
     // A mask is as wide as the word that it hides, if that is known, so a replay never reflows.
     this.word.dataset.hides = isShown ? "" : core;
-    this.word.style.setProperty("--confidence", token.confidence ?? 1);
     if (token.text === null) this.word.className = "mask blank";
     else if (!core) this.word.className = "";
     else if (!isShown) this.word.className = "mask";

@@ -47,6 +47,13 @@ const LIMITS = {
   entropy_bound: ["Entropy bound", [0, ...hundredths(5, 400)], 0.5],
 };
 
+// Settings that only some models have: a label, the values, and the one that turns it off.
+const EXTRAS = {
+  editing_threshold: ["Editing threshold (1 is off)", [0, ...hundredths(5, 100)], 1],
+  max_denoising_steps: ["Most steps for a canvas", multiples(4, 128)],
+  cfg_scale: ["Guidance", [0, ...hundredths(25, 400)], 0],
+};
+
 /**
  * The controls to show, and the request fields that they come to. `wishes` is what the person
  * has set; each wish gets the nearest valid value. `gapTokens` is null except in an infill.
@@ -72,12 +79,12 @@ export function resolve(model, wishes, gapTokens) {
     return control;
   }
 
-  const isDiffusion = model.attention !== "causal";
+  const has = (name) => name in defaults; // which has just the fields that the model uses
   const isInfill = gapTokens !== null;
   // Half of the context is left for the prompt.
   const room = Math.min(model.context_length, model.cache_tokens || Infinity) / 2;
   const blockLengths = [4, 8, 16, 32, 64, 128].filter((length) => length <= room);
-  const block = isDiffusion ? slider("block_length", "Block length", blockLengths) : 16;
+  const block = has("block_length") ? slider("block_length", "Block length", blockLengths) : 16;
   const usualLength = defaults.max_tokens ?? 128;
   const lengths = multiples(block, Math.min(room, Math.max(LONGEST, usualLength)));
   const length = isInfill
@@ -86,7 +93,7 @@ export function resolve(model, wishes, gapTokens) {
   controls.reverse();
 
   let isGreedyByDefault = false;
-  if (isDiffusion) {
+  if (has("steps")) {
     const usualRule = Object.keys(RULES).findLast((name) => defaults[name] != null) ?? "steps";
     const names = Object.fromEntries(Object.entries(RULES).map(([name, [text]]) => [name, text]));
     const ruleControl = choice("segments", "rule", "Tokens to commit", names, usualRule);
@@ -104,10 +111,20 @@ export function resolve(model, wishes, gapTokens) {
 
     const orders = pick(ORDERS, ORDERS_OF_RULE[rule]);
     fields.remasking = choice("menu", "remasking", "Order", orders).value;
-    const caches = pick(CACHES, model.cache_tokens ? Object.keys(CACHES) : ["none"]);
-    fields.cache = choice("segments", "cache", "Cache", caches).value;
+    if (has("cache")) {
+      const caches = pick(CACHES, model.cache_tokens ? Object.keys(CACHES) : ["none"]);
+      fields.cache = choice("segments", "cache", "Cache", caches).value;
+    }
     // Dream's low temperature goes with its own order. It would let every token pass a threshold.
     isGreedyByDefault = rule !== "steps" && !ORDERS_OF_RULE.threshold.includes(defaults.remasking);
+  } else if (has("entropy_bound")) {
+    slider("entropy_bound", ...LIMITS.entropy_bound.slice(0, 2));
+  }
+  for (const [name, [label, values, off]] of Object.entries(EXTRAS)) {
+    // One that is off is left out of the request, unless the server would then turn it on.
+    if (has(name) && slider(name, label, values, defaults[name] ?? off) === off) {
+      if (defaults[name] === null) delete fields[name];
+    }
   }
 
   const heat = isGreedyByDefault ? 0 : defaults.temperature;

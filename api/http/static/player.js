@@ -9,7 +9,7 @@ const FASTEST_MS = 30;
 const LAG_MS = 400; // how far it may trail a reply that is still arriving
 
 export class Player {
-  #tokens = [];
+  #versions = []; // of each position, oldest first, since some models change what they have shown
   #stops = [0]; // the steps that change the text; others commit only end tokens
   #step = 0;
   #timer = null;
@@ -43,9 +43,19 @@ export class Player {
     return this.#stops.filter((step) => step > this.#step);
   }
 
+  /** Each position's token as it stood after the present step, or else its first. */
+  get #shown() {
+    return this.#versions.map((all) => all.findLast(({ step }) => step <= this.#step) ?? all[0]);
+  }
+
   update(tokens) {
-    this.#tokens = tokens;
-    const steps = tokens.filter((token) => token.text).map((token) => token.step);
+    this.#versions = tokens.map((token, index) => {
+      const known = this.#versions[index] ?? [];
+      const earlier = known.filter((old) => old.step !== null && old.step < token.step);
+      return [...earlier, { ...token, replaces: earlier.at(-1)?.text }];
+    });
+    const changes = this.#versions.flat().filter((token) => token.text || token.replaces);
+    const steps = changes.map((token) => token.step);
     this.#stops = [...new Set([0, ...steps])].sort((a, b) => a - b);
     const skips = this.#isPlaying && !this.#isPaced;
     this.#step = skips ? this.#last : Math.min(this.#step, this.#last);
@@ -88,8 +98,8 @@ export class Player {
   }
 
   #draw() {
-    this.canvas.draw(this.#tokens, this.#step);
-    this.bar.hidden = this.#last === 0 && !(this.#isLive && this.#tokens.length);
+    this.canvas.draw(this.#shown, this.#step);
+    this.bar.hidden = this.#last === 0 && !(this.#isLive && this.#versions.length);
     this.bar.classList.toggle("playing", this.#isPlaying);
     const isAtEnd = this.#step === this.#last;
     this.button.ariaLabel = this.#isPlaying ? "Pause" : isAtEnd ? "Replay" : "Play";
@@ -103,7 +113,7 @@ export class Player {
 
   #describeStep() {
     if (this.#step === 0) return "Nothing is committed yet";
-    const fresh = this.#tokens.filter((token) => token.step === this.#step && token.text);
+    const fresh = this.#shown.filter((token) => token.step === this.#step && token.text);
     if (fresh.length === 0) return "This step adds no text";
     const least = percent(Math.min(...fresh.map((token) => token.confidence)));
     if (fresh.length === 1) return `This step: ${JSON.stringify(fresh[0].text)}, ${least} sure`;
@@ -111,5 +121,6 @@ export class Player {
   }
 }
 
-const describe = ({ text, confidence, step }) =>
-  `${JSON.stringify(text)}: ${percent(confidence)} sure, in step ${step}`;
+const describe = ({ text, confidence, step, replaces }) =>
+  `${JSON.stringify(text)}: ${percent(confidence)} sure, in step ${step}` +
+  (replaces ? `, in place of ${JSON.stringify(replaces)}` : "");

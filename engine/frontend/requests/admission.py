@@ -27,7 +27,7 @@ def make_job(
     _check_ids(field, prompt.ids, info)
     template = prompt.template.ids if prompt.template else ()
     block_length = decoding.block_length or 1
-    limit, limit_name = _limit(decoding.cache, info)
+    limit, limit_name = _limit(decoding.cache, info, decoding.sequences)
     room = limit - len(prompt.ids)
     if template:
         length, wanted = len(template), template.count(OPEN)
@@ -106,9 +106,9 @@ def _check_fit(field: str, tokens: int, limit: int, limit_name: str) -> None:
         raise InvalidRequest(problem, field, "context_length_exceeded")
 
 
-def _limit(cache: str | None, info: ModelInfo) -> tuple[int, str]:
-    if cache != "none" and info.cache_tokens < info.context:
-        return info.cache_tokens, "the server's --cache-tokens"
+def _limit(cache: str | None, info: ModelInfo, sequences: int = 1) -> tuple[int, str]:
+    if cache != "none" and (share := info.cache_tokens // sequences) < info.context:
+        return share, "the server's --cache-tokens" + ", halved for cfg_scale" * (sequences > 1)
     return info.context, "the model's context"
 
 

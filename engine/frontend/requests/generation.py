@@ -40,7 +40,10 @@ class Generation(LocalRequest[Reply, Progress]):
     ) -> None:
         super().__init__(id_, job.key, host)
         self.job, self._params, self._prompt, self._info = job, params, prompt, info
-        self._transcript = _transcript_for(job, params, prompt, info)
+        self._reader = reader = _reader_for(job, params, prompt, info)
+        self._transcript = (
+            InfillTranscript(reader, prompt.template) if prompt.template else Transcript(reader)
+        )
         self._canvas = list(job.template)
         self._details: list[TokenDetail | None] = [None] * len(job.template)
         self._rounds: list[Round] = []
@@ -113,15 +116,21 @@ class Generation(LocalRequest[Reply, Progress]):
             },
             params=vars(self.job.decoding) | {"stop": list(self.job.decoding.stop)},
             fills=answer.fills,
-            tokens=self._spell(template.size if template else len(answer.ids)),
+            tokens=self._spell(template.size if template else len(answer.ids), is_final=True),
             speculation=_speculation(self._rounds) if self._info.draft else None,
         )
 
-    def _spell(self, length: int) -> list[dict[str, Any]] | None:
+    def _spell(self, length: int, is_final: bool = False) -> list[dict[str, Any]] | None:
         """Give the token details of the canvas's first positions, if they were asked for."""
         if not self.job.token_details:
             return None
-        texts = spell(self._canvas[:length], self._prompt.decode_more)
+        canvas = self._canvas[:length]
+        texts = spell(canvas, self._prompt.decode_more)
+        if is_final:  # its texts join to the reply's, while a snapshot shows the thinking too
+            texts = [
+                "" if hide else t
+                for t, hide in zip(texts, self._reader.thoughts(canvas), strict=False)
+            ]
         return [
             {"text": text, **detail._asdict()}
             if detail
@@ -170,14 +179,13 @@ class Generation(LocalRequest[Reply, Progress]):
         return [append] if reply or new.text else []
 
 
-def _transcript_for(
-    job: Job, params: SamplingParams, prompt: Prompt, info: ModelInfo
-) -> Transcript | InfillTranscript:
+def _reader_for(job: Job, params: SamplingParams, prompt: Prompt, info: ModelInfo) -> Reader:
     stop_ids = info.stop_ids if prompt.template else job.stop_ids
     runs_on = job.decoding.ignore_eos or constraint_field(params)
     stops = (*job.decoding.stop, *(() if runs_on else info.stop_strings))
-    reader = Reader(prompt.decode, info.mask_id or 0, job.max_tokens, stop_ids, stops)
-    return InfillTranscript(reader, prompt.template) if prompt.template else Transcript(reader)
+    return Reader(
+        prompt.decode, info.mask_id or 0, job.max_tokens, stop_ids, stops, info.thought_ids
+    )
 
 
 def _speculation(rounds: Sequence[Round]) -> dict[str, Any]:

@@ -7,14 +7,21 @@ from dataclasses import dataclass
 from engine.canvas import OPEN
 from engine.messages import Job, ScoreJob
 from engine.worker.lanes.base import Lane
-from engine.worker.lanes.caching import ApproximateCache, CachePolicy, ExactCache, NoCache
+from engine.worker.lanes.caching import (
+    ApproximateCache,
+    CachePolicy,
+    ExactCache,
+    NoCache,
+    StoredContext,
+)
 from engine.worker.lanes.causal import CausalLane
-from engine.worker.lanes.diffusion import DiffusionLane
+from engine.worker.lanes.diffusion import DiffusionLane, Unconditioned
 from engine.worker.lanes.layouts import Blocks, Gaps, GridBlocks, Layout
-from engine.worker.lanes.rules import Unmask
+from engine.worker.lanes.revision import Edit, Renoise
+from engine.worker.lanes.rules import Unmask, UpdateRule
 from engine.worker.lanes.scoring import ScoreLane
 from model.families.family import Family
-from model.spans import Sampling
+from model.spans import GREEDY, Grid, Sampling
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,9 @@ class LaneFactory:
             return ScoreLane(job, self.mask_id, self.family)
         if self.family.method == "causal":
             return CausalLane(job, self.draftable)
-        if self.family.method == "block_diffusion":
-            return self._block_diffusion(job)
-        return self._infill(job) if job.template else self._diffusion(job)
+        if self.family.method == "diffusion":
+            return self._infill(job) if job.template else self._diffusion(job)
+        return self._by_blocks(job)
 
     def _diffusion(self, job: Job) -> DiffusionLane:
         prompt = len(job.prompt)
@@ -45,27 +52,55 @@ class LaneFactory:
         layout = Gaps(job.block_length, len(job.prompt) + len(given), gaps)
         return self._unmasking(job, layout, _bidirectional_cache(job, given), gaps[-1] + 1)
 
-    def _block_diffusion(self, job: Job) -> DiffusionLane:
-        prompt, canvas = len(job.prompt), list(job.prompt)
-        grid = self.family.grid(prompt, job.block_length)
+    def _by_blocks(self, job: Job) -> DiffusionLane:
+        family, prompt, canvas = self.family, len(job.prompt), list(job.prompt)
+        grid, end = family.grid(prompt, job.block_length), prompt + job.max_tokens
         # The last block is decoded whole, even past max_tokens.
-        end = min(grid.ceiling(prompt + job.max_tokens), prompt + job.room)
-        is_cached = job.decoding.cache != "none"
-        cache = ExactCache(canvas, grid, end) if is_cached else NoCache(canvas, grid)
-        return self._unmasking(job, GridBlocks(grid, end), cache, prompt + job.max_tokens)
+        layout = GridBlocks(grid, min(grid.ceiling(end), prompt + job.room))
+        cache: CachePolicy
+        if family.method != "block_diffusion":
+            cache = StoredContext(canvas, Grid(1), layout.end)
+        elif job.decoding.cache == "none":
+            cache = NoCache(canvas, grid)
+        else:
+            cache = (StoredContext if family.lead else ExactCache)(canvas, grid, layout.end)
+        make = self._renoising if family.method == "renoising" else self._unmasking
+        return make(job, layout, cache, end)
+
+    def _renoising(self, job: Job, layout: Layout, cache: CachePolicy, end: int) -> DiffusionLane:
+        assert self.family.architecture
+        rule = Renoise(job.decoding, self.family.architecture.vocab_size)
+        return DiffusionLane(job, layout, cache, rule, self._sampling(job, "entropy"), 0, end)
 
     def _unmasking(self, job: Job, layout: Layout, cache: CachePolicy, end: int) -> DiffusionLane:
         assert self.mask_id is not None
         family, decoding = self.family, job.decoding
         # In a shifted model, the row that predicts a block's first position lies before the block,
         # where a cached step cannot reach it.
-        first_alone = family.shifted and decoding.cache != "none"
-        rule = Unmask(decoding, job.block_length, job.steps_per_block, first_alone)
+        first_alone = family.shifted and not family.lead and decoding.cache != "none"
+        parts = Grid(decoding.sub_block_length) if decoding.sub_block_length else None
+        fill = Unmask(decoding, job.block_length, job.steps_per_block, first_alone, parts)
+        rule: UpdateRule = fill
+        if decoding.editing_threshold is not None and decoding.editing_threshold < 1:
+            rule = Edit(fill, decoding.editing_threshold, job.automaton is not None)
+        sampling, twin = self._sampling(job, fill.uncertainty), None
+        if decoding.cfg_scale:
+            given = (at for at, token in enumerate((*job.prompt, *job.template)) if token != OPEN)
+            twin = Unconditioned(frozenset(given), self.mask_id, cache)
+        lead = {"greedy": GREEDY, "sampled": sampling, None: None}[family.lead]
+        return DiffusionLane(
+            job, layout, cache, rule, sampling, self.mask_id, end, family.shifted, lead, twin
+        )
+
+    def _sampling(self, job: Job, uncertainty: str | None) -> Sampling:
+        decoding, when = job.decoding, self.family.tempered
+        tempered = when == "always" or (when == "when sampling" and decoding.temperature > 0)
         filters = decoding.temperature, decoding.top_p, decoding.top_k
-        sampling = Sampling(*filters, decoding.seed, family.tempered, rule.uncertainty)
-        return DiffusionLane(job, layout, cache, rule, sampling, self.mask_id, end, family.shifted)
+        return Sampling(*filters, decoding.seed, tempered, uncertainty)
 
 
 def _bidirectional_cache(job: Job, given: list[int]) -> CachePolicy:
     canvas, mode = [*job.prompt, *given], job.decoding.cache
-    return NoCache(canvas) if mode == "none" else ApproximateCache(canvas, dual=mode == "dual")
+    if mode == "none":
+        return NoCache(canvas)
+    return ApproximateCache(canvas, dual=mode == "dual", copies=job.decoding.sequences)

@@ -7,10 +7,9 @@ from typing import NamedTuple, Protocol
 
 from engine.worker.lanes.base import Cache
 from engine.worker.pages import PageTable
-from model.spans import Grid
+from model.spans import PREFILL, Grid
 
 STRETCH = 256  # tokens that a lane reserves ahead; after them it takes its turn in line again
-PREFILL = 1024  # rows of a long prompt in one pass, so that other streams keep moving
 
 
 class Part(NamedTuple):
@@ -26,7 +25,8 @@ class Part(NamedTuple):
 class CachePolicy(Cache, Protocol):
     """The lane's canvas is `table.tokens`."""
 
-    def begin_block(self, block: range) -> None: ...
+    def begin_block(self, block: range, is_led: bool) -> None:
+        """If the block `is_led`, the row before it must be run for its logits."""
 
     def part(self) -> Part:
         """Give what the next pass runs. A part that ends before the block only fills the cache."""
@@ -43,7 +43,7 @@ class NoCache:
     def __init__(self, canvas: list[int], grid: Grid | None = None) -> None:
         self.table, self.grid = PageTable(canvas), grid
 
-    def begin_block(self, block: range) -> None:
+    def begin_block(self, block: range, is_led: bool) -> None:
         pass
 
     def part(self) -> Part:
@@ -57,18 +57,18 @@ class ApproximateCache:
     """These are Fast-dLLM's caches, for models in which every position sees the masks.
 
     A block's first step runs and keeps the whole canvas. Its later steps run the block alone
-    (`dual`), or the block and all after it.
+    (`dual`), or the block and all after it. With guidance, its twin has a second copy of the pages.
     """
 
-    def __init__(self, canvas: list[int], dual: bool) -> None:
-        self.table, self.dual = PageTable(canvas), dual
+    def __init__(self, canvas: list[int], dual: bool, copies: int = 1) -> None:
+        self.table, self.dual, self.copies = PageTable(canvas), dual, copies
         self.block, self.at_boundary = range(0), True
 
     @property
     def needed(self) -> int:
-        return len(self.table.tokens)
+        return self.copies * len(self.table.tokens)
 
-    def begin_block(self, block: range) -> None:
+    def begin_block(self, block: range, is_led: bool) -> None:
         self.block, self.at_boundary = block, True
 
     def part(self) -> Part:
@@ -100,7 +100,7 @@ class ExactCache:
     def at_boundary(self) -> bool:
         return len(self.table.tokens) > len(self.table.pages)
 
-    def begin_block(self, block: range) -> None:
+    def begin_block(self, block: range, is_led: bool) -> None:
         self.table.settled = self.grid.floor(block.start)
 
     def part(self) -> Part:
@@ -113,3 +113,26 @@ class ExactCache:
 
     def ran(self, stop: int) -> None:
         self.table.cached = min(stop, self.table.settled)
+
+
+class StoredContext(ExactCache):
+    """This is the exact cache for a block that runs apart from the pass that stores its context.
+
+    The two may differ in their attention, or the block may need a token from that pass.
+    """
+
+    def begin_block(self, block: range, is_led: bool) -> None:
+        self.start = self.grid.floor(block.start)
+        self.table.settled = self.grid.floor(self.start - is_led)
+
+    def part(self) -> Part:
+        table, grid = self.table, self.grid
+        if table.cached == self.start:
+            return Part(self.start, len(table.tokens), table.pages[: len(table.tokens)])
+        piece_end = max(grid.floor(table.cached + PREFILL), grid.ceiling(table.cached + 1))
+        stop = min(self.start, piece_end)
+        return Part(table.cached, stop, table.pages[:stop], keep=True, grid=grid)
+
+    def ran(self, stop: int) -> None:
+        self.table.cached = min(stop, self.start)
+        self.table.settled = max(self.table.settled, self.table.cached)

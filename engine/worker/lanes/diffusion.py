@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from engine.canvas import OPEN
 from engine.messages import Job, Progress, TokenDetail
 from engine.worker.lanes.base import Acceptance, require_finite
 from engine.worker.lanes.caching import CachePolicy, Part
 from engine.worker.lanes.layouts import Layout
-from engine.worker.lanes.rules import Block, UpdateRule
+from engine.worker.lanes.rules import Block, UpdateRule, commit
 from model.spans import Guide, Prediction, Sampling, Span
 
 
@@ -24,6 +24,9 @@ class DiffusionLane:
     mask_id: int
     end: int  # decoding is over once the positions before this are settled
     shift: int = 0  # row i - shift predicts position i
+    # With this, the context's last row gives a block's first token, where the context ends there.
+    lead: Sampling | None = None
+    twin: Callable[[Span], Span] | None = None  # gives the span that guidance steers away from
     block: Block = field(init=False)
     predictions: dict[int, Prediction] = field(init=False)  # of the block's last step
     details: dict[int, TokenDetail] = field(init=False)
@@ -32,20 +35,23 @@ class DiffusionLane:
         self.key, self.canvas = self.job.key, self.cache.table.tokens
         self.state = self.job.automaton.start if self.job.automaton else 0  # at the block's start
         self.step = self.passes = 0
-        self.finished = False
+        self.finished = self.is_leading = False
         self.acceptance: Acceptance | None = None
         self._begin_block(len(self.job.prompt))
 
     def spans(self, draft_length: int) -> list[Span]:
         """Give the present block's span, then guesses at the next steps' from the last pass."""
-        part = self.cache.part()
-        if part.stop < self.block.stop:  # a piece of a long prompt; a pass must want something
-            tokens = self.canvas[part.start : part.stop]
-            return [Span(tokens, part.start, [part.stop - 1], part.pages, part.keep, part.grid)]
-        block, spans = self.block, [self._span(part, self.block, self.step)]
-        for step in range(self.step, self.step + draft_length) if self.predictions else ():
+        part, block = self.cache.part(), self.block
+        if self._is_prefill(part.stop):  # a pass must want something
+            return [self._span_of(part, self.canvas[part.start : part.stop], [part.stop - 1])]
+        spans = [self._span(part, block, self.step)]
+        if self.twin:
+            return [*spans, self.twin(spans[0])]
+        for step in range(self.step, self.step + draft_length) if self._can_guess else ():
+            if any(at not in self.predictions for at in block.wanted):
+                break
             block = self.rule(block, self.predictions, step)
-            if not block.wanted or any(at not in self.predictions for at in block.wanted):
+            if not block.wanted:
                 break
             spans.append(self._span(part, block, step + 1))
         return spans
@@ -54,26 +60,43 @@ class DiffusionLane:
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
         """Take one step, and another for as long as the next guess is what came of it."""
+        guesses = () if self.twin else spans[1:]
         self.passes += 1
-        self.acceptance = Acceptance(len(spans) - 1, 0) if self.predictions else None
+        self.acceptance = Acceptance(len(guesses), 0) if self._can_guess else None
         self.cache.ran(spans[0].stop)
-        if spans[0].stop < self.block.stop:
+        if self._is_prefill(spans[0].stop):
             return []
         events = self._take_step(results[0])
-        for accepted, (guess, result) in enumerate(zip(spans[1:], results[1:], strict=True), 1):
-            if self.finished or guess != self._span(self.cache.part(), self.block, self.step):
+        for accepted, guess in enumerate(guesses, 1):
+            is_over = self.finished or not self.predictions
+            if is_over or guess != self._span(self.cache.part(), self.block, self.step):
                 break
-            events += self._take_step(result)
-            self.acceptance = Acceptance(len(spans) - 1, accepted)
+            events += self._take_step(results[accepted])
+            self.acceptance = Acceptance(len(guesses), accepted)
         return events
+
+    @property
+    def _can_guess(self) -> bool:
+        """A step that is conditioned on the one before it cannot run beside that one."""
+        return bool(self.predictions) and not self.twin and not self.rule.conditions
+
+    def _is_prefill(self, stop: int) -> bool:
+        """Say whether a part that ends there only fills the cache."""
+        return stop < (self.block.start if self.is_leading else self.block.stop)
 
     def _take_step(self, result: Sequence[Prediction]) -> list[Progress]:
         require_finite(result)
         job, before = self.job, self.block
         self.predictions = dict(zip(before.wanted, result, strict=True))
-        block = self.block = self.rule(before, self.predictions, self.step)
-        self.canvas[block.start : block.stop] = block.tokens
-        self.step += 1
+        if self.is_leading:
+            block = commit(before, self.predictions, before.wanted)._replace(steps=0)
+            block = self.rule.open(block, self.step + 1) if block.wanted else block
+        else:
+            block = self.rule(before, self.predictions, self.step)
+        self.step, self.is_leading = self.step + 1, False
+        if self.step == job.decoding.max_nfe:  # so nothing will change again
+            block = block._replace(settled=block.masked[0] if block.masked else block.stop)
+        self.block, self.canvas[block.start : block.stop] = block, block.tokens
         if job.token_details:
             self._note_details(before)
 
@@ -96,30 +119,55 @@ class DiffusionLane:
         masked = tuple(positions)  # by position, because the prompt may hold a mask too
         extent = range(masked[0], masked[-1] + 1)
         tokens = tuple(self.canvas[extent.start : extent.stop])
-        self.block = Block(extent.start, tokens, masked, wanted=masked, settled=extent.start)
-        self.cache.begin_block(extent)
+        block = Block(extent.start, tokens, masked, wanted=masked, settled=extent.start)
+        self.is_leading = self.lead is not None and self.layout.opens_at(extent.start)
+        self.block = (
+            block._replace(wanted=masked[:1])
+            if self.is_leading
+            else self.rule.open(block, self.step)
+        )
+        self.cache.begin_block(extent, self.is_leading)
         self.predictions, self.details = {}, {}
 
     def _span(self, part: Part, block: Block, step: int) -> Span:
         tokens = self.canvas[part.start : part.stop]
-        tokens[block.start - part.start : block.stop - part.start] = block.tokens
-        wanted = [at - self.shift for at in block.wanted] if self.shift else block.wanted
+        if part.stop > block.start:
+            tokens[block.start - part.start : block.stop - part.start] = block.tokens
+        shift = 1 if self.is_leading else self.shift
+        span = self._span_of(
+            part, tokens, [at - shift for at in block.wanted] if shift else block.wanted
+        )
+        span.sampling = self.lead if self.is_leading and self.lead else self.sampling
+        span.step, span.guide = step, self._guide(block)
+        if self.twin:
+            span.contrast = self.job.decoding.cfg_scale or 0.0
+        if self.rule.conditions:
+            span.sampling = self.sampling._replace(divisor=block.divisor)
+            span.conditioned = block.steps > 0
+        return span
+
+    def _span_of(self, part: Part, tokens: list[int], wanted: Sequence[int]) -> Span:
+        window = self.cache.table.window.pages
         return Span(
-            tokens, part.start, wanted, part.pages, part.keep, part.grid, self.sampling, step,
-            guide=self._guide(block),
-        )  # fmt: skip
+            tokens, part.start, wanted, part.pages, part.keep, part.grid, window_pages=window
+        )
 
     def _guide(self, block: Block) -> Guide | None:
         if not self.job.automaton:
             return None
-        pinned = _with_open(block, block.wanted)
-        return self.job.automaton.for_block(self.state, pinned, self.end - block.start)
+        pinned = _with_open(block.tokens, block.start, (*block.masked, *block.wanted))
+        rows = [at - block.start for at in block.wanted]
+        return self.job.automaton.for_block(self.state, pinned, self.end - block.start, rows)
 
     def _note_details(self, before: Block) -> None:
-        old, new = (_with_open(block, block.masked) for block in (before, self.block))
+        """A token has the step in which it last changed, and its latest confidence."""
+        old, new = _shown(before), _shown(self.block)
         for at, prediction in self.predictions.items():
-            if new[at - before.start] != old[at - before.start]:
-                self.details[at] = TokenDetail(prediction.confidence, self.step)
+            if (token := new[at - before.start]) == prediction.token or token != old[
+                at - before.start
+            ]:
+                step = self.details[at].step if token == old[at - before.start] else self.step
+                self.details[at] = TokenDetail(prediction.confidence, step)
 
     def _progress(self) -> Progress:
         block, prompt = self.block, len(self.job.prompt)
@@ -127,7 +175,7 @@ class DiffusionLane:
         return Progress(
             self.key,
             offset=block.start - prompt,
-            tokens=_with_open(block, block.masked),
+            tokens=_shown(block),
             settled=block.settled - prompt,
             nfe=self.passes,
             finished=self.finished,
@@ -136,8 +184,28 @@ class DiffusionLane:
         )
 
 
-def _with_open(block: Block, positions: Sequence[int]) -> tuple[int, ...]:
-    tokens = list(block.tokens)
+@dataclass(frozen=True)
+class Unconditioned:
+    """Classifier-free guidance contrasts each span with a twin whose given tokens are masked."""
+
+    given: frozenset[int]  # positions
+    mask_id: int
+    cache: CachePolicy
+
+    def __call__(self, span: Span) -> Span:
+        tokens = [
+            self.mask_id if at in self.given else t for at, t in enumerate(span.tokens, span.start)
+        ]
+        pages = span.pages and self.cache.table.pages[span.keys : 2 * span.keys]
+        return replace(span, tokens=tokens, pages=pages, guide=None, contrast=0.0)
+
+
+def _shown(block: Block) -> tuple[int, ...]:
+    return block.likeliest or _with_open(block.tokens, block.start, block.masked)
+
+
+def _with_open(tokens: Sequence[int], start: int, positions: Sequence[int]) -> tuple[int, ...]:
+    opened = list(tokens)
     for position in positions:
-        tokens[position - block.start] = OPEN
-    return tuple(tokens)
+        opened[position - start] = OPEN
+    return tuple(opened)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from model.spans import Grid
 
 
-class Layout(Protocol):
+class Layout:
     def next_block(self, start: int) -> tuple[Sequence[int], int]:
         """Give the positions to decode from `start` on, and the canvas's length meanwhile."""
+        raise NotImplementedError
+
+    def opens_at(self, start: int) -> bool:
+        """Say whether the block from `start` on holds nothing of what came before."""
+        return True
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Blocks(Layout):
     """Equal blocks follow the prompt, on a canvas that is fixed or reaches `window` past each."""
 
     size: int
@@ -28,7 +32,7 @@ class Blocks:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class Gaps(Layout):
     """A block is the next `size` gaps of a given text, with the tokens that lie between them."""
 
     size: int
@@ -40,7 +44,7 @@ class Gaps:
 
 
 @dataclass(frozen=True)
-class GridBlocks:
+class GridBlocks(Layout):
     """Blocks are those of the model's attention, so the first may begin inside the prompt."""
 
     grid: Grid
@@ -49,3 +53,6 @@ class GridBlocks:
     def next_block(self, start: int) -> tuple[Sequence[int], int]:
         stop = min(self.grid.ceiling(start + 1), self.end)
         return range(start, stop), stop
+
+    def opens_at(self, start: int) -> bool:
+        return self.grid.floor(start) == start

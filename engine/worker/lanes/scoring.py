@@ -71,7 +71,7 @@ class ScoreLane:
 
     def _samples(self, tokens: list[int]) -> Iterator[Sample]:
         job, family, start = self.job, self.family, len(self.job.prompt)
-        if family.method == "causal":
+        if family.method in ("causal", "causal_diffusion"):
             rows = range(start - 1, len(tokens) - 1)
             span = Span(tokens[:-1], 0, rows, grid=Grid(1), targets=tokens[start:])
             yield Sample(span, 1.0, None, True)

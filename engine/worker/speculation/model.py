@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from engine.messages import Job, Progress
@@ -90,7 +90,7 @@ class ModelProposer(Proposer):
     def _job(self, request: DraftRequest, tokens: Sequence[int]) -> Job:
         family, length = self.lanes.family, request.length
         block = length
-        if family.method == "block_diffusion":
+        if family.attention == "block":
             block = family.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
         steps = max(1, min(self.steps, length) * block // max(block, length))
         # Under the target's own noise, a causal model often draws the target's own sample.
@@ -125,19 +125,10 @@ class DFlashProposer(Proposer):
         self.contexts.forget(key)
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
-        claimed, spans = self.contexts.claim(requests), {}
+        claimed = self.contexts.claim(requests)
         self._catch_up(claimed)
-        for request, context in claimed:
-            last = len(request.tokens) - 1
-            # The block is the one that it was trained on, even for a shorter draft.
-            stop = min(last + self.block_size, len(request.pages))
-            block = [request.tokens[-1], *[self.mask_id] * (stop - last - 1)]
-            wanted = range(last + 1, stop)[: request.length]
-            spans[request.key] = Span(block, last, wanted, context.table.pages[:stop])
-        results = dict(
-            zip(spans, self.runner.run(list(spans.values())) if spans else (), strict=True)
-        )
-        return [Draft([each.token for each in results.get(r.key, ())]) for r in requests]
+        tables = {request.key: context.table.pages for request, context in claimed}
+        return _draft_at_once(self.runner, requests, tables, self.block_size, self.mask_id)
 
     def _catch_up(self, claimed: Sequence[tuple[DraftRequest, _Context]]) -> None:
         """Cache the K/V of every committed token but the last, which the target has not run."""
@@ -153,3 +144,40 @@ class DFlashProposer(Proposer):
             self.runner.store_context(spans, self.target, sources)
             for (_, context), span in zip(claimed, spans, strict=False):
                 context.table.cached = span.stop
+
+
+@dataclass
+class SelfProposer(Proposer):
+    """The target itself denoises a block in one pass, over the pages that it already has."""
+
+    runner: DecoderRunner
+    block_size: int
+    mask_id: int
+
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+        tables = {request.key: request.pages for request in requests}
+        return _draft_at_once(self.runner, requests, tables, self.block_size, self.mask_id)
+
+
+def _draft_at_once(
+    runner: DecoderRunner,
+    requests: Sequence[DraftRequest],
+    tables: Mapping[int, Sequence[int]],
+    block_size: int,
+    mask_id: int,
+) -> list[Draft]:
+    """Run the last token and masks of each request that has a page table."""
+    spans, drafts = list[tuple[int, Span]](), dict[int, list[int]]()
+    for request in (request for request in requests if request.key in tables):
+        last = len(request.tokens) - 1
+        # The block is the one that the model was trained on, even for a shorter draft.
+        stop = min(last + block_size, len(request.pages))
+        block = [request.tokens[-1], *[mask_id] * (stop - last - 1)]
+        wanted = range(last + 1, stop)[: request.length]
+        spans.append((request.key, Span(block, last, wanted, tables[request.key][:stop])))
+    count = max(1, _MOST_ROWS // block_size)
+    for first in range(0, len(spans), count):
+        keys, some = zip(*spans[first : first + count], strict=True)
+        for key, result in zip(keys, runner.run(some), strict=True):
+            drafts[key] = [each.token for each in result]
+    return [Draft(drafts.get(request.key, ())) for request in requests]

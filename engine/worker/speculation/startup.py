@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 from engine.errors import RemoteProposerError
 from engine.proposers.base import DEFAULT_STEPS, Proposer
 from engine.proposers.ngram import NgramProposer
 from engine.worker.lanes import LaneFactory
 from engine.worker.source import Source
-from engine.worker.speculation.model import DFlashProposer, ModelProposer
+from engine.worker.speculation.model import DFlashProposer, ModelProposer, SelfProposer
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.families.dflash import require_match
@@ -33,13 +34,18 @@ class ProposerStartup:
         self.source: Source | None = None
         self.modelless: Proposer = NgramProposer()
         self.taps: tuple[int, ...] = ()
-        if name.startswith(_REMOTE):
+        self.is_own = name == "self" and (target.family.draft_block or not Path(name).exists())
+        if self.is_own:
+            _require_own_drafts(target)
+        elif name.startswith(_REMOTE):
             self.modelless = self._connect(name.removeprefix(_REMOTE), strict=not is_restart)
         elif name != "ngram":
             self.source = self._locate(name, folder)
 
     def finish(self, target: DecoderRunner, usable: frozenset[int]) -> Proposer:
         """`usable` has the ids that the target may give."""
+        if self.is_own and (mask_id := self.target.tokenizer.mask_id) is not None:
+            return SelfProposer(target, self.target.family.draft_block, mask_id)
         if not (source := self.source):
             return self.modelless
         shape, cache_tokens = source.network.architecture, target.cache.capacity
@@ -58,6 +64,8 @@ class ProposerStartup:
             raise LoadError(str(error).replace("--model", "--draft")) from error
         if not (shape := checkpoint.family.architecture):
             raise LoadError(f"{name} is a masked LM. To draft with it, run `unmask proposer`")
+        if checkpoint.family.method == "renoising":
+            raise LoadError(f"{name} writes whole canvases, so it cannot draft. Check --draft")
         source = replace(target, name=name, checkpoint=checkpoint, target=target)
         if shape.drafts:
             require_match(shape, target.checkpoint.architecture)
@@ -80,6 +88,16 @@ class ProposerStartup:
                 raise LoadError(f"{error}. Check --draft") from error
             log.warning("%s; drafting will begin when it answers", error)
         return PipelinedProposer(remote, self.steps, not self.target.options.no_lookahead)
+
+
+def _require_own_drafts(target: Source) -> None:
+    if not target.family.draft_block:
+        raise LoadError(
+            f"--draft self needs a model that also denoises, as Nemotron does, and {target.name} "
+            "only writes left to right. Try --draft ngram"
+        )
+    if target.options.draft_steps not in (None, 1):
+        raise LoadError("--draft self drafts in one pass. Leave out --draft-steps")
 
 
 def _require_same_tokens(target: Source, drafter: Source) -> None:

@@ -73,13 +73,13 @@ class NativeBackend(TorchBackend):
         self.library.rms_norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), *x.shape, eps)
         return y
 
-    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+    def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
         if isinstance(gate_up, NativeLinear):
-            return gate_up.swiglu(x)
+            return gate_up.swiglu(x, gelu)
         both = gate_up(x)
         rows, width = both.shape
         y = empty(rows, width // 2)
-        self.library.swiglu(both.data_ptr(), y.data_ptr(), rows, width // 2)
+        self.library.swiglu(both.data_ptr(), y.data_ptr(), rows, width // 2, gelu)
         return y
 
     def rope(
@@ -97,12 +97,18 @@ class NativeBackend(TorchBackend):
             qkv.data_ptr(), cos_sin.data_ptr(), address(norms),
             batch.positions.data_ptr(), batch.stores.data_ptr(), cache.data_ptr(),
             FLOAT_FORMATS[cache.dtype], rows, all_heads - kv_heads, kv_heads // 2, size, pages,
-            context, half, eps,
+            context, half, 0 if norms is None else len(norms) // size, eps,
         ):  # fmt: skip
             raise IndexError("a position is past the model's context")
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        window: int = 0,
+        only_wanted: bool = False,
+        scale: float | None = None,
     ) -> Tensor:
         (rows, all_heads, size), (kv_heads, pages, _) = qkv.shape, cache.shape
         output = empty(rows, (all_heads - kv_heads) * size)
@@ -110,23 +116,37 @@ class NativeBackend(TorchBackend):
             qkv.data_ptr(), cache.data_ptr(), output.data_ptr(), batch.floors.data_ptr(),
             batch.seen.data_ptr(), batch.spans.data_ptr(), batch.pages.data_ptr(),
             FLOAT_FORMATS[cache.dtype], len(batch.extents), all_heads - kv_heads, kv_heads // 2,
-            size, pages, window, only_wanted,
+            size, pages, window, only_wanted, scale or 0.0,
         )  # fmt: skip
         return output
 
     def experts(
-        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        residual: Tensor,
+        routed: Tensor | None = None,
     ) -> Tensor:
         if not isinstance(down, NativeLinear):  # calibration watches each expert by itself
-            return super().experts(x, routing, gate_up, down, residual)
-        shape, router, bias = routing
+            return super().experts(x, routing, gate_up, down, residual, routed)
+        shape, router, bias, gains, gelu = routing
+        tensors = (
+            x,
+            x if routed is None else routed,
+            router,
+            bias,
+            gains,
+            gate_up.packed,
+            down.packed,
+        )
         status = self.library.experts(
-            *map(address, (x, router, bias, gate_up.packed, down.packed, residual)), down.format,
-            *x.shape, shape.width, shape.count, shape.active, shape.groups, shape.active_groups,
-            shape.scale,
+            *map(address, (*tensors, residual)), down.format, *x.shape, shape.width, shape.count,
+            shape.active, shape.groups, shape.active_groups, shape.normalized, gelu, shape.scale,
         )  # fmt: skip
         check_memory(status)
         return residual
 
-    def sampler(self, banned: Sequence[int]) -> Sampler:
-        return NativeSampler(self.library, banned)
+    def sampler(self, banned: Sequence[int], softcap: float = 0.0) -> Sampler:
+        return NativeSampler(self.library, banned, softcap)

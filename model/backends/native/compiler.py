@@ -34,12 +34,12 @@ SIGNATURES = {
     "quantize_rows": "pppiii",
     "quantize_int4": "ppppppiii",
     "linear": "pppiiiii",
-    "experts": "ppppppiiiiiiiid",
+    "experts": "ppppppppiiiiiiiiiid",
     "rms_norm": "pppiid",
-    "rope": "ppppppiiiiiiiid",
-    "swiglu": "ppii",
-    "attend": "pppppppiiiiiiii",
-    "sample": "ppppiii",
+    "rope": "ppppppiiiiiiiiid",
+    "swiglu": "ppiii",
+    "attend": "pppppppiiiiiiiid",
+    "sample": "ppppiiid",
 }
 
 

@@ -15,7 +15,7 @@ from model.quant.weights import QuantizedWeight, Weight
 # These are as in formats.c and linear.c.
 FLOAT_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _BFLOAT16_DOT, _QUANTIZED_FORMATS = 4, {"fp8": 3, "int8": 5, "int4": 6}
-_STORE, _ADD, _SWIGLU = range(3)
+_STORE, _ADD, _SWIGLU, _GEGLU = range(4)
 
 
 def empty(*shape: int) -> Tensor:
@@ -54,8 +54,8 @@ class NativeLinear:
             return self._multiply(x, empty(x.shape[0], self.outputs), _STORE)
         return self._multiply(x, residual, _ADD)
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        return self._multiply(x, empty(x.shape[0], self.outputs // 2), _SWIGLU)
+    def swiglu(self, x: Tensor, gelu: bool) -> Tensor:
+        return self._multiply(x, empty(x.shape[0], self.outputs // 2), _GEGLU if gelu else _SWIGLU)
 
     def _multiply(self, x: Tensor, y: Tensor, ending: int) -> Tensor:
         status = self.library.linear(

@@ -18,9 +18,9 @@ from model.spans import Guide, Prediction, Sampling
 
 
 class NativeSampler:
-    def __init__(self, library: CDLL, banned: Sequence[int]) -> None:
+    def __init__(self, library: CDLL, banned: Sequence[int], softcap: float = 0.0) -> None:
         self._library, self._banned = library, torch.tensor(banned, dtype=torch.long)
-        self._guided = TorchSampler(banned, torch.device("cpu"))
+        self._guided, self._softcap = TorchSampler(banned, torch.device("cpu"), softcap), softcap
 
     def __call__(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
         if guide:
@@ -29,7 +29,7 @@ class NativeSampler:
         predictions = empty(len(rows), len(Prediction._fields))
         status = self._library.sample(
             logits.data_ptr(), settings.data_ptr(), self._banned.data_ptr(),
-            predictions.data_ptr(), *logits.shape, len(self._banned),
+            predictions.data_ptr(), *logits.shape, len(self._banned), self._softcap,
         )  # fmt: skip
         check_memory(status)
         return predictions
@@ -37,8 +37,17 @@ class NativeSampler:
 
 def _settings(sampling: Sampling, position: int, step: int, target: int | None) -> list[float]:
     """Give the fields of `Row` in sampler.c."""
-    temperature, top_p, top_k, seed, tempered, uncertainty = sampling
+    temperature, top_p, top_k, seed, tempered, uncertainty, divisor = sampling
     # torch's generator takes the low 32 bits of a seed.
     key = noise_key(b"token", seed, position, step) % 2**32 if temperature else 0
     measure = UNCERTAINTIES.index(uncertainty)
-    return [temperature, top_p, top_k, key, tempered, measure, -1 if target is None else target]
+    return [
+        temperature,
+        top_p,
+        top_k,
+        key,
+        tempered,
+        measure,
+        -1 if target is None else target,
+        divisor,
+    ]

@@ -21,7 +21,7 @@ class _Group(NamedTuple):
     mask: Tensor | None  # [spans, 1, rows of a span * fold, keys]
 
 
-def attention(qkv: Tensor, batch: Batch, cache: Tensor, window: int) -> Tensor:
+def attention(qkv: Tensor, batch: Batch, cache: Tensor, window: int, scale: float | None) -> Tensor:
     kv_heads, size = len(cache) // 2, qkv.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
     # Heads that share K/V become more rows, because CUDA's masked kernel has no GQA.
@@ -37,7 +37,7 @@ def attention(qkv: Tensor, batch: Batch, cache: Tensor, window: int) -> Tensor:
         keys, values = kv.view(2, kv_heads, spans, -1, size).transpose(1, 2).unbind()
         queries = queries.view(spans, -1, heads // fold, fold, size).transpose(1, 2).flatten(2, 3)
         output = F.scaled_dot_product_attention(
-            queries, keys, values, mask, enable_gqa=heads // fold != kv_heads
+            queries, keys, values, mask, scale=scale, enable_gqa=heads // fold != kv_heads
         )
         outputs.append(output.unflatten(2, (-1, fold)).transpose(1, 2).reshape(-1, heads * size))
     return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
@@ -60,7 +60,8 @@ def _groups(batch: Batch, window: int, fold: int, dtype: torch.dtype) -> list[_G
         spans, _, keys = batch.padding
         tables = torch.arange(0, spans * keys, keys, device=device)
         own = (batch.positions.view(spans, -1) + tables[:, None]).flatten()
-        return [_Group(slice(None), spans, batch.pages, own, mask(slice(None), spans, keys))]
+        every = batch.pages[batch.extents[0].table :][: spans * keys]
+        return [_Group(slice(None), spans, every, own, mask(slice(None), spans, keys))]
     groups = []
     for span in batch.extents:
         rows = slice(span.row, span.row + span.rows)

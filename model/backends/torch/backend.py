@@ -15,7 +15,6 @@ from model.backends.torch import products
 from model.backends.torch.attention import attention
 from model.backends.torch.sampler import TorchSampler
 from model.batch import Batch
-from model.families.architecture import Experts
 from model.quant.quantizer import quantize, quantize_groups
 from model.quant.weights import Weight, format_of, quantize_rows
 
@@ -69,9 +68,9 @@ class TorchBackend(Backend):
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _norm(x, weight, eps)
 
-    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+    def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
         gate, up = gate_up(x).chunk(2, -1)
-        return F.silu(gate) * up
+        return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
 
     def rope(
         self,
@@ -85,8 +84,8 @@ class TorchBackend(Backend):
         kv_heads = len(cache) // 2
         heads = qkv.shape[1] - 2 * kv_heads
         if norms is not None:
-            queries, keys, _ = qkv.split([heads, kv_heads, kv_heads], 1)
-            for part, weight in zip((queries, keys), norms.chunk(2), strict=True):
+            parts = qkv.split([heads, kv_heads, kv_heads], 1)
+            for part, weight in zip(parts, norms.split(qkv.shape[2]), strict=False):
                 part.copy_(_norm(part, weight, eps))
         if id(cos_sin) not in batch.memo:  # float32, so the arithmetic is too
             batch.memo[id(cos_sin)] = cos_sin.index_select(0, batch.positions)[:, None].unbind(2)
@@ -99,49 +98,66 @@ class TorchBackend(Backend):
             cache.index_copy_(1, batch.stores, qkv[:, heads:].transpose(0, 1))
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        window: int = 0,
+        only_wanted: bool = False,
+        scale: float | None = None,
     ) -> Tensor:
-        return attention(qkv, batch, cache, window)
+        return attention(qkv, batch, cache, window, scale)
 
     def experts(
-        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        residual: Tensor,
+        routed: Tensor | None = None,
     ) -> Tensor:
         """Each expert runs once, on just the rows that chose it."""
-        weights, chosen = route(x, *routing)
+        weights, chosen = route(x if routed is None else routed, routing)
         by_expert, order = chosen.flatten().sort(stable=True)
         numbers, counts = (t.tolist() for t in by_expert.unique_consecutive(return_counts=True))
         inputs = zip(
             numbers, x.index_select(0, order // chosen.shape[1]).split(counts), strict=True
         )
-        outputs = torch.cat([down[n](self.swiglu(rows, gate_up[n])) for n, rows in inputs])
+        outputs = torch.cat(
+            [down[n](self.swiglu(rows, gate_up[n], routing.gelu)) for n, rows in inputs]
+        )
         # Back in the rows' own order, since adding by index has no fixed order on a GPU.
         by_row = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*chosen.shape, -1)
         return residual.add_((by_row * weights[..., None]).sum(1))
 
-    def sampler(self, banned: Sequence[int]) -> Sampler:
-        return TorchSampler(banned, self.device)
+    def sampler(self, banned: Sequence[int], softcap: float = 0.0) -> Sampler:
+        return TorchSampler(banned, self.device, softcap)
 
-    def batch_sampler(self, banned: Sequence[int], vocab_size: int) -> BatchSampler | None:
+    def batch_sampler(
+        self, banned: Sequence[int], vocab_size: int, softcap: float = 0.0
+    ) -> BatchSampler | None:
         return None
 
 
-def route(
-    x: Tensor, experts: Experts, router: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Give the weights and the numbers of each row's experts, both [rows, active]."""
-    logits = F.linear(x.float(), router)
-    if bias is None:
-        return logits.softmax(-1).topk(experts.active)
-    scores = logits.sigmoid()
-    # The bias and the groups decide which experts are chosen, but not their weights.
-    groups = (scores + bias).unflatten(1, (experts.groups, -1))
-    group_scores = groups.topk(2).values.sum(-1)
-    losers = group_scores.topk(experts.groups - experts.active_groups, largest=False).indices
-    groups.scatter_(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
-    chosen = groups.flatten(1).topk(experts.active).indices
-    weights = scores.gather(1, chosen)
-    if experts.active > 1:
+    experts, logits = routing.shape, F.linear(x.float(), routing.router)
+    if routing.bias is None:
+        weights, chosen = logits.softmax(-1).topk(experts.active)
+    else:
+        scores = logits.sigmoid()
+        # The bias and the groups decide which experts are chosen, but not their weights.
+        groups = (scores + routing.bias).unflatten(1, (experts.groups, -1))
+        group_scores = groups.topk(2).values.sum(-1)
+        losers = group_scores.topk(experts.groups - experts.active_groups, largest=False).indices
+        groups.scatter_(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+        chosen = groups.flatten(1).topk(experts.active).indices
+        weights = scores.gather(1, chosen)
+    if experts.normalized:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
+    if routing.gains is not None:
+        weights *= routing.gains[chosen]
     return weights * experts.scale, chosen
 
 

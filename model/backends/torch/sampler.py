@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,24 +13,57 @@ from torch import Tensor
 
 from model.backends.base import Row
 from model.noise import noise_key
-from model.spans import Guide, Sampling
+from model.spans import GREEDY, Guide, Sampling
 
 _TINY = torch.finfo(torch.float32).tiny
 _COLDEST = 1e-6  # to divide by, so that nothing overflows
+_CAPPED_AT_ONCE = 2**22  # logits, since a guide needs a whole canvas of them in one call
 
 
 class TorchSampler:
-    def __init__(self, banned: Sequence[int], device: torch.device) -> None:
+    def __init__(self, banned: Sequence[int], device: torch.device, softcap: float = 0.0) -> None:
         self._banned = torch.tensor(banned, dtype=torch.long, device=device)
-        self._generator = torch.Generator(device)
+        self._generator, self._softcap = torch.Generator(device), softcap
 
     def __call__(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
+        sample = self._sample_capped if self._softcap else self._sample
+        logits = logits if self._softcap else logits.float()
         if guide:
-            return self._sample(logits.float(), rows, guide)
+            return sample(logits, rows, guide)
         # Neighbours that differ only in their seed, as most do, are sampled together.
         groups = [list(group) for _, group in groupby(rows, _kind)]
-        parts = logits.float().split([len(group) for group in groups])
-        return torch.cat([self._sample(*each) for each in zip(parts, groups, strict=True)])
+        parts = logits.split([len(group) for group in groups])
+        return torch.cat([sample(*each) for each in zip(parts, groups, strict=True)])
+
+    def _sample_capped(
+        self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None
+    ) -> Tensor:
+        """A guide chooses its path by the logits alone, and each sample then keeps to that path."""
+        sampling, count = rows[0].sampling, max(1, _CAPPED_AT_ONCE // logits.shape[1])
+        pieces = [slice(first, first + count) for first in range(0, len(rows), count)]
+
+        def capped(piece: slice) -> Tensor:
+            return (
+                (logits[piece].float() / self._softcap)
+                .tanh_()
+                .mul_(self._softcap / sampling.divisor)
+            )
+
+        def best_scores(classes: int) -> np.ndarray:
+            assert guide
+            return np.concatenate([_best_scores(capped(each), guide, classes) for each in pieces])
+
+        allowed, results = guide.allowed(best_scores) if guide else None, []
+        greedy = GREEDY._replace(uncertainty=sampling.uncertainty)
+        for piece in pieces:
+            z, path = capped(piece), None
+            if guide and allowed is not None:
+                path = _Path(guide.classes, allowed[piece])
+            logits[piece] = torch.threshold_(z.softmax(-1), 1e-20, 0)  # no slow subnormals
+            likeliest = [row._replace(sampling=greedy) for row in rows[piece]]
+            results.append(self._sample(z.clone(), likeliest, path))
+            results[-1][:, -1] = self._sample(z, rows[piece], path)[:, 0]
+        return torch.cat(results)
 
     def _sample(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
         sampling = rows[0].sampling
@@ -55,7 +89,7 @@ class TorchSampler:
             logits.div_(max(sampling.temperature, _COLDEST))
         uncertainty = _uncertainty(logits, sampling.uncertainty)
         odds_against = logits.exp_().scatter_(1, tokens, 0.0).sum(-1, keepdim=True)
-        return torch.cat([tokens, odds_against, uncertainty, logprobs], 1)
+        return torch.cat([tokens, odds_against, uncertainty, logprobs, tokens], 1)
 
     def _perturbed(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         """Add Gumbel noise. Rounding changes its argmax less than a draw by cumulative sum."""
@@ -68,21 +102,34 @@ class TorchSampler:
         return torch.sub(logits, noise, alpha=rows[0].sampling.temperature, out=noise)
 
 
+class _Path(NamedTuple):
+    """This is a guide that has already chosen."""
+
+    classes: np.ndarray
+    rows: np.ndarray
+
+    def allowed(self, best_scores: Callable[[int], np.ndarray]) -> np.ndarray:
+        return self.rows
+
+
+def _classes(scores: Tensor, guide: Guide) -> Tensor:
+    return torch.from_numpy(guide.classes).to(scores.device).expand_as(scores)
+
+
+def _best_scores(scores: Tensor, guide: Guide, classes: int) -> np.ndarray:
+    best = scores.new_full((len(scores), classes), -math.inf)
+    return best.scatter_reduce_(1, _classes(scores, guide), scores, "amax").cpu().numpy()
+
+
 def _barred(scores: Tensor, guide: Guide) -> Tensor:
     """Give 0 for each token that the guide allows in that row, and minus infinity for the rest."""
-    classes = torch.from_numpy(guide.classes).to(scores.device).expand_as(scores)
-
-    def best_scores(count: int) -> np.ndarray:
-        best = scores.new_full((len(scores), count), -math.inf)
-        return best.scatter_reduce_(1, classes, scores, "amax").cpu().numpy()
-
-    by_class = np.where(guide.allowed(best_scores), np.float32(0), np.float32(-math.inf))
-    return torch.from_numpy(by_class).to(scores.device).gather(1, classes)
+    allowed = guide.allowed(lambda classes: _best_scores(scores, guide, classes))
+    by_class = np.where(allowed, np.float32(0), np.float32(-math.inf))
+    return torch.from_numpy(by_class).to(scores.device).gather(1, _classes(scores, guide))
 
 
 def _kind(row: Row) -> tuple[object, ...]:
-    temperature, top_p, top_k, _, tempered, uncertainty = row.sampling
-    return temperature, top_p, top_k, tempered, uncertainty, row.target is None
+    return row.sampling._replace(seed=0), row.target is None
 
 
 def _logprobs(logits: Tensor, rows: Sequence[Row]) -> Tensor:

@@ -109,7 +109,13 @@ def _attention(
 
 
 def attention(
-    qkv: Tensor, batch: Batch, cache: Tensor, window: int, only_wanted: bool, card: Card
+    qkv: Tensor,
+    batch: Batch,
+    cache: Tensor,
+    window: int,
+    only_wanted: bool,
+    scale: float | None,
+    card: Card,
 ) -> Tensor:
     (rows, all_heads, size), (both_heads, pages, _) = qkv.shape, cache.shape
     heads, kv_heads, spans = all_heads - both_heads, both_heads // 2, len(batch.extents)
@@ -121,14 +127,17 @@ def attention(
     is_tight = channels * qkv.element_size() > 256 or not card.has_tensor_cores
     # These tiles fit every card's shared memory, and up to a head size of 128 its registers.
     queries, keys, warps = (32, 16, 8) if is_tight else (32, 64, 4) if is_step else (128, 32, 8)
+    if channels > 256 and not card.has_tensor_cores:
+        queries = 16
     tiles = triton.cdiv(longest * heads // kv_heads, queries)
     splits = card.splits(tiles * kv_heads * spans) if is_step else 1
     parts = card.parts(splits, tiles * kv_heads * spans * queries * (channels + 2))
+    scale = math.log2(math.e) * (scale or size**-0.5)
     out = qkv.new_empty(rows, heads * size)
     _attention[tiles, splits * kv_heads, spans](
         qkv, cache, out, batch.floors, batch.seen, batch.spans, batch.pages, parts,
-        card.arrivals, pages, window, int(only_wanted), splits, math.log2(math.e) / size**0.5,
+        card.arrivals, pages, window, int(only_wanted), splits, scale,
         heads, kv_heads, size, channels, queries, keys, is_step,
-        num_warps=warps, num_stages=3, maxnreg=255,
+        num_warps=warps, num_stages=2 if channels > 256 else 3, maxnreg=255,
     )  # fmt: skip
     return out

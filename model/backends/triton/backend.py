@@ -58,10 +58,10 @@ class TritonBackend(TorchBackend):
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (rows.norm_and_round if self.norm_rounds else rows.norm)(x, weight, eps)
 
-    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+    def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
         if isinstance(gate_up, products.TritonLinear):
-            return gate_up.swiglu(x)
-        return rows.swiglu(gate_up(x))
+            return gate_up.swiglu(x, gelu)
+        return rows.swiglu(gate_up(x), gelu)
 
     def rope(
         self,
@@ -75,14 +75,28 @@ class TritonBackend(TorchBackend):
         rows.rope(qkv, cos_sin, norms, eps, batch, cache)
 
     def attention(
-        self, qkv: Tensor, batch: Batch, cache: Tensor, window: int = 0, only_wanted: bool = False
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        window: int = 0,
+        only_wanted: bool = False,
+        scale: float | None = None,
     ) -> Tensor:
-        return attention(qkv, batch, cache, window, only_wanted, self.card)
+        return attention(qkv, batch, cache, window, only_wanted, scale, self.card)
 
     def experts(
-        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, residual: Tensor
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        residual: Tensor,
+        routed: Tensor | None = None,
     ) -> Tensor:
-        return experts(x, routing, gate_up, down, residual)
+        return experts(x, routing, gate_up, down, residual, x if routed is None else routed)
 
-    def batch_sampler(self, banned: Sequence[int], vocab_size: int) -> BatchSampler | None:
-        return TritonSampler(banned, vocab_size, self.device)
+    def batch_sampler(
+        self, banned: Sequence[int], vocab_size: int, softcap: float = 0.0
+    ) -> BatchSampler | None:
+        return TritonSampler(banned, vocab_size, self.device, softcap)

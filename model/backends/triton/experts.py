@@ -11,7 +11,10 @@ from torch import Tensor
 
 from model.backends.base import Routing
 from model.backends.triton.products import (
+    GELU,
+    SILU,
     STEP_TILES,
+    UNGATED,
     Packed,
     accumulate,
     scaled,
@@ -52,9 +55,10 @@ def _first_best(scores: tl.tensor, lane: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 @triton.jit(do_not_specialize=["rows"])
 def _route(
-    logits: tl.tensor, bias: tl.tensor, weights: tl.tensor, lists: tl.tensor, counts: tl.tensor,
-    rows: tl.tensor, scale: tl.tensor, COUNT: tl.constexpr, ACTIVE: tl.constexpr,
-    GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    logits: tl.tensor, bias: tl.tensor, gains: tl.tensor, weights: tl.tensor, lists: tl.tensor,
+    counts: tl.tensor, rows: tl.tensor, scale: tl.tensor, COUNT: tl.constexpr, ACTIVE: tl.constexpr,
+    GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, NORMALIZED: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, expert = (
         (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None],
@@ -94,21 +98,22 @@ def _route(
     for number in range(ACTIVE):
         is_next = expert == _first_best(ranks, expert)[1]
         rank, ranks = tl.where(is_next, number, rank), tl.where(is_next, float("-inf"), ranks)
-    if bias is not None:
-        if ACTIVE > 1:
-            scores /= tl.sum(tl.where(rank >= 0, scores, 0.0), 1)[:, None] + 1e-20
-        scores *= scale
+    if NORMALIZED:
+        scores /= tl.sum(tl.where(rank >= 0, scores, 0.0), 1)[:, None] + 1e-20
+    if gains is not None:
+        scores *= tl.load(gains + expert, exists, 0.0)
+    scores *= scale
     is_chosen, pair = (rank >= 0) & (row < rows), row * ACTIVE + rank
     tl.store(weights + pair, scores, is_chosen)
     place = tl.atomic_add(counts + expert + 0 * row, 1, is_chosen, sem="relaxed")
     tl.store(lists + expert * rows + place, pair, is_chosen)
 
 
-@triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "is_gated"])
+@triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "gate_kind"])
 def _grouped_product(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, y: tl.tensor,
     lists: tl.tensor, counts: tl.tensor, rows: tl.tensor, pairs_in_a_row: tl.tensor,
-    inputs: tl.tensor, outputs: tl.tensor, half: tl.tensor, is_gated: tl.tensor,
+    inputs: tl.tensor, outputs: tl.tensor, half: tl.tensor, gate_kind: tl.tensor,
     FORMAT: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, expert, height = tl.program_id(0), tl.program_id(1), tl.num_programs(1) * outputs
@@ -122,7 +127,7 @@ def _grouped_product(
             x, m, live, codes, scales, n, n_live, height, inputs, 0, inputs, FORMAT, BN, BM, BK
         )
         result = scaled(sums, x_scales, m, live, scales, n, n_live, FORMAT)
-        write(result, y, pair, live, tile, half, outputs, is_gated, False, BN, BM)
+        write(result, y, pair, live, tile, half, outputs, gate_kind, False, BN, BM)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -141,33 +146,35 @@ def _add_weighted(
     tl.store(at, sums.to(residual.dtype.element_ty), inside)
 
 
-def experts(x: Tensor, routing: Routing, gate_up: Packed, down: Packed, residual: Tensor) -> Tensor:
-    (rows, width), (shape, router, bias) = x.shape, routing
+def experts(
+    x: Tensor, routing: Routing, gate_up: Packed, down: Packed, residual: Tensor, routed: Tensor
+) -> Tensor:
+    (rows, width), (shape, router, bias, gains, gelu) = x.shape, routing
     count, active = shape.count, shape.active
     logits, weights = router.new_empty(rows, count), router.new_empty(rows, active)
     counts, lists = (x.new_empty(count * size, dtype=torch.int32) for size in (1, rows))
     grid = triton.cdiv(rows, 32), triton.cdiv(count, 16)
-    _router_logits[grid](x, router, logits, counts, rows, width, count)
+    _router_logits[grid](routed, router, logits, counts, rows, width, count)
     block = triton.next_power_of_2(count)
     each = max(1, 512 // block)
     _route[triton.cdiv(rows, each),](
-        logits, bias, weights, lists, counts, rows, shape.scale, count, active, shape.groups,
-        shape.active_groups, block, each,
+        logits, bias, gains, weights, lists, counts, rows, shape.scale, count, active, shape.groups,
+        shape.active_groups, shape.normalized, block, each,
     )  # fmt: skip
 
-    def product(x: Tensor, weight: Packed, is_gated: bool) -> Tensor:
+    def product(x: Tensor, weight: Packed, gate_kind: int) -> Tensor:
         outputs, tile = weight.outputs // count, STEP_TILES[weight.format]
         half = triton.cdiv(outputs, 2)
-        y = x.new_empty(rows * active, half if is_gated else outputs)
+        y = x.new_empty(rows * active, half if gate_kind else outputs)
         x, x_scales = round_rows(x) if weight.format == "int8" else (x, None)
         _grouped_product[triton.cdiv(half, tile.outputs // 2), count](
             x, x_scales, weight.codes, weight.scales, y, lists, counts, rows,
-            active if is_gated else 1, weight.inputs, outputs, half, int(is_gated), weight.format,
+            active if gate_kind else 1, weight.inputs, outputs, half, gate_kind, weight.format,
             *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return y
 
-    outputs = product(product(x, gate_up, is_gated=True), down, is_gated=False)
+    outputs = product(product(x, gate_up, GELU if gelu else SILU), down, UNGATED)
     grid = triton.cdiv(rows, 8), triton.cdiv(width, 128)
     _add_weighted[grid](outputs, weights, residual, rows, width, active)
     return residual

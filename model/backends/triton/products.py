@@ -17,6 +17,8 @@ from model.backends.triton.rows import gated, round_rows
 from model.quant.weights import QuantizedWeight, Weight, format_of
 
 MOST_STEP_ROWS = 256  # beyond these a product is bound by arithmetic, and takes larger tiles
+UNGATED, SILU, GELU = range(3)  # the kinds of gate
+_GELU = tl.constexpr(GELU)
 
 
 class Tile(NamedTuple):
@@ -63,7 +65,7 @@ def pack(weight: Weight, dtype: torch.dtype, card: Card) -> Packed:
         return Packed("none", outputs, inputs, weight.to(dtype), None)
     codes, scales = weight.codes, weight.scales
     if weight.offsets is not None:
-        spare = -inputs % 128
+        spare = -inputs % 64
         low, high = F.pad(codes, (0, spare // 2)).view(outputs, -1, 2, 16).transpose(0, 1).unbind(2)
         even, odd = low & 15 | high << 4, low >> 4 | high & 240
         codes = torch.stack([even, odd], 3).flatten(2).contiguous()
@@ -97,9 +99,10 @@ def accumulate(
             for part in tl.static_range(BK // 64):
                 plane = (start // 64 + part) * height.to(tl.int64)
                 at = codes + (plane + n[:, None]) * 32 + tl.arange(0, 32)[None, :]
-                both = tl.load(at, n_live[:, None], 0).to(tl.int32)
+                live = n_live & (0 * n + start + 64 * part < inputs)
+                both = tl.load(at, live[:, None], 0).to(tl.int32)
                 for half in tl.static_range(2):
-                    pair = tl.load(scales + 2 * plane + half * height + n, n_live, 0)
+                    pair = tl.load(scales + 2 * plane + half * height + n, live, 0)
                     scale = (pair << 16).to(tl.float32, bitcast=True)
                     offset = (pair & -65536).to(tl.float32, bitcast=True)
                     # These bits are the float 16 + code, which needs no slow conversion.
@@ -139,14 +142,14 @@ def scaled(
 @triton.jit
 def write(
     result: tl.tensor, y: tl.tensor, m: tl.tensor, m_live: tl.tensor, tile: tl.tensor,
-    half: tl.tensor, outputs: tl.tensor, is_gated: tl.tensor, adds: tl.tensor, BN: tl.constexpr,
+    half: tl.tensor, outputs: tl.tensor, gate_kind: tl.tensor, adds: tl.tensor, BN: tl.constexpr,
     BM: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = m.to(tl.int64)[None, :]
-    if is_gated:
+    if gate_kind != 0:
         gate, up = tl.split(tl.permute(tl.reshape(result, [2, BN // 2, BM]), [1, 2, 0]))
         column = (tile * (BN // 2) + tl.arange(0, BN // 2))[:, None]
-        values = gated(gate, up).to(y.dtype.element_ty)
+        values = gated(gate, up, gate_kind == _GELU).to(y.dtype.element_ty)
         tl.store(y + rows * half + column, values, m_live[None, :] & (column < half))
     else:
         n, n_live = tile_outputs(tile, half, outputs, BN)
@@ -156,11 +159,11 @@ def write(
         tl.store(at, result.to(y.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["rows", "is_gated", "adds"])
+@triton.jit(do_not_specialize=["rows", "gate_kind", "adds"])
 def _product(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, y: tl.tensor,
     parts: tl.tensor, arrivals: tl.tensor, rows: tl.tensor, inputs: tl.tensor, outputs: tl.tensor,
-    half: tl.tensor, is_gated: tl.tensor, adds: tl.tensor, FORMAT: tl.constexpr, BN: tl.constexpr,
+    half: tl.tensor, gate_kind: tl.tensor, adds: tl.tensor, FORMAT: tl.constexpr, BN: tl.constexpr,
     BM: tl.constexpr, BK: tl.constexpr, MAY_SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -186,7 +189,7 @@ def _product(
                     sums += words.to(sums.dtype, bitcast=True)
     if is_whole:
         result = scaled(sums, x_scales, m, m < rows, scales, n, n_live, FORMAT)
-        write(result, y, m, m < rows, tile, half, outputs, is_gated, adds, BN, BM)
+        write(result, y, m, m < rows, tile, half, outputs, gate_kind, adds, BN, BM)
 
 
 class TritonLinear:
@@ -195,13 +198,13 @@ class TritonLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = x.new_empty(len(x), self.packed.outputs) if residual is None else residual
-        return self._run(x, y, is_gated=False, adds=residual is not None)
+        return self._run(x, y, UNGATED, adds=residual is not None)
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, gelu: bool) -> Tensor:
         y = x.new_empty(len(x), self.packed.outputs // 2)
-        return self._run(x, y, is_gated=True, adds=False)
+        return self._run(x, y, GELU if gelu else SILU, adds=False)
 
-    def _run(self, x: Tensor, y: Tensor, is_gated: bool, adds: bool) -> Tensor:
+    def _run(self, x: Tensor, y: Tensor, gate_kind: int, adds: bool) -> Tensor:
         format_, outputs, inputs, codes, scales = self.packed
         rows, half, is_step = len(x), triton.cdiv(outputs, 2), len(x) <= MOST_STEP_ROWS
         is_small = is_step or not self.card.has_tensor_cores  # without which large tiles spill
@@ -215,7 +218,7 @@ class TritonLinear:
         x, x_scales = round_rows(x) if format_ == "int8" else (x, None)
         _product[*grid, splits](
             x, x_scales, codes, scales, y, parts, self.card.arrivals, rows, inputs, outputs,
-            half, int(is_gated), int(adds), format_, *tile[:3], is_small,
+            half, gate_kind, int(adds), format_, *tile[:3], is_small,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return y

@@ -108,28 +108,32 @@ def _round(x: Tensor, weight: Tensor | None, y: Tensor | None, eps: float) -> tu
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    fade = tl.exp(-tl.abs(gate))  # which cannot overflow
+def gated(gate: tl.tensor, up: tl.tensor, is_gelu: tl.tensor) -> tl.tensor:
+    """Both gates are x * sigmoid(y). SiLU's y is x, and that of GELU's tanh form is a cubic."""
+    y = tl.where(is_gelu, gate * (1.5957691216 + 0.0713548163 * gate * gate), gate)
+    fade = tl.exp(-tl.abs(y))  # which cannot overflow
     return gate * tl.where(gate < 0, fade, 1.0) / (1.0 + fade) * up
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "gelu"])
 def _swiglu(
-    gate_up: tl.tensor, y: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    gate_up: tl.tensor, y: tl.tensor, rows: tl.tensor, width: tl.tensor, gelu: tl.tensor,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     at, inside = gate_up + row * 2 * width + channel, (row < rows) & (channel < width)
     gate, up = tl.load(at, inside, 0.0), tl.load(at + width, inside, 0.0)
-    result = gated(gate.to(tl.float32), up.to(tl.float32))
+    result = gated(gate.to(tl.float32), up.to(tl.float32), gelu != 0)
     tl.store(y + row * width + channel, result.to(y.dtype.element_ty), inside)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor, gelu: bool) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     y = gate_up.new_empty(rows, width)
-    _swiglu[triton.cdiv(rows, 16), triton.cdiv(width, 128)](gate_up, y, rows, width, 16, 128)
+    _swiglu[triton.cdiv(rows, 16), triton.cdiv(width, 128)](
+        gate_up, y, rows, width, int(gelu), 16, 128
+    )
     return y
 
 
@@ -141,7 +145,7 @@ def _rope(
     qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, positions: tl.tensor, stores: tl.tensor,
     cache: tl.tensor, count: tl.tensor, pages: tl.tensor, context: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
-    BLOCK: tl.constexpr, EACH: tl.constexpr,
+    BLOCK: tl.constexpr, EACH: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes EACH of the `count` heads of all rows."""
     index = (tl.program_id(0) * EACH + tl.arange(0, EACH))[:, None]
@@ -155,15 +159,17 @@ def _rope(
     other = tl.load(own + partner, rotates, 0.0).to(tl.float32)
     if norms is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
-        gains = norms + tl.where(head < HEADS, 0, SIZE)
-        x = tl.where(is_value, x, x * factor * tl.load(gains + channel, inside, 0.0).to(tl.float32))
+        part = (head >= HEADS).to(tl.int32) + is_value.to(tl.int32)
+        gains, is_normed = norms + part * SIZE, part < NORMED
+        gain = tl.load(gains + channel, inside & is_normed, 0.0).to(tl.float32)
+        x = tl.where(is_normed, x * factor * gain, x)
         other *= factor * tl.load(gains + partner, rotates, 0.0).to(tl.float32)
     position = tl.minimum(tl.load(positions + row, index < count, 0), context - 1)
     angle = cos_sin + position * 2 * HALF + channel % HALF
     cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + HALF, rotates, 0.0)
     result = (x * cos + tl.where(channel < HALF, -other, other) * sin).to(qkv.dtype.element_ty)
     tl.debug_barrier()  # another thread may still be reading this one's partner
-    tl.store(own + channel, result, inside & ~is_value)
+    tl.store(own + channel, result, inside if NORMED > 2 else inside & ~is_value)
     page = tl.load(stores + row, index < count, _SINK)
     is_kept = inside & (head >= HEADS) & (page != _SINK)
     tl.store(cache + ((head - HEADS).to(tl.int64) * pages + page) * SIZE + channel, result, is_kept)
@@ -177,5 +183,6 @@ def rope(
     count, each = rows * all_heads, _TILE // block
     _rope[triton.cdiv(count, each),](
         qkv, cos_sin, norms, batch.positions, batch.stores, cache, count, pages, context, eps,
-        all_heads - both_heads, both_heads // 2, size, half, block, each, num_warps=8,
+        all_heads - both_heads, both_heads // 2, size, half, block, each,
+        0 if norms is None else len(norms) // size, num_warps=8,
     )  # fmt: skip

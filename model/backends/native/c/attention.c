@@ -14,6 +14,7 @@ typedef struct {
     float *out;        /* [row][heads][size] */
     const i64 *floors, *seen, *tables;
     i64 format, page_bytes, heads, kv_heads, size, pages, window;
+    float scale; /* of the scores */
 } Attention;
 
 INLINE const float *fresh(const Attention *a, i64 row, i64 head) {
@@ -36,7 +37,7 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
     i64 panels = CEIL_DIV(count, PANEL);
     float queries[panels][size][PANEL] ALIGNED, sums[panels][size][PANEL] ALIGNED;
     float lowest[panels * PANEL], seen[panels * PANEL]; /* a query sees the keys between these */
-    float kv[2][KEY_BLOCK][size] ALIGNED, scale = 1 / sqrtf(size);
+    float kv[2][KEY_BLOCK][size] ALIGNED, scale = a->scale;
     floats scores[KEY_BLOCK][2] ALIGNED, top[panels][2], total[panels][2];
 
     for (i64 q = 0; q < panels * PANEL; q++) {
@@ -99,9 +100,9 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
 /* This attends for every span of a pass. */
 void attend(const float *qkv, const char *cache, float *out, const i64 *floors, const i64 *seen,
             const Span *spans, const i64 *tables, i64 format, i64 span_count, i64 heads,
-            i64 kv_heads, i64 size, i64 pages, i64 window, i64 only_wanted) {
+            i64 kv_heads, i64 size, i64 pages, i64 window, i64 only_wanted, double scale) {
     const Attention a = {qkv, cache, out, floors, seen, tables, format, size * 4 / per_word(format),
-                         heads, kv_heads, size, pages, window};
+                         heads, kv_heads, size, pages, window, scale ?: 1 / sqrtf(size)};
     i64 group = heads / kv_heads, all_panels = 0;
     for (const Span *span = spans; span < spans + span_count; span++)
         all_panels += CEIL_DIV(span->rows * group, PANEL) * kv_heads;

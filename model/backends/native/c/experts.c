@@ -28,7 +28,8 @@ static void keep_best_groups(float *ranks, i64 count, i64 groups, i64 kept) {
 
 typedef struct {
     const float *router, *bias; /* without a bias, the scores are a softmax */
-    i64 count, active, groups, active_groups;
+    const float *gains;         /* of each expert, if there are any */
+    i64 count, active, groups, active_groups, is_normalized;
     float scale;
 } Routing;
 
@@ -43,8 +44,9 @@ static void choose(Routing r, const float *logits, float *weights, i64 *chosen) 
     if (r.bias) keep_best_groups(ranks, r.count, r.groups, r.active_groups);
     for (i64 n = 0; n < r.active; n++)
         chosen_total += scores[chosen[n] = take_best(ranks, r.count)];
-    float factor = !r.bias ? 1 / total : r.active > 1 ? r.scale / chosen_total : r.scale;
-    for (i64 n = 0; n < r.active; n++) weights[n] = scores[chosen[n]] * factor;
+    float factor = r.scale / (r.is_normalized ? chosen_total : r.bias ? 1 : total);
+    for (i64 n = 0; n < r.active; n++)
+        weights[n] = scores[chosen[n]] * factor * (r.gains ? r.gains[chosen[n]] : 1);
 }
 
 static void route(Routing r, const float *x, float *logits, float *weights, i64 *chosen, i64 rows,
@@ -63,9 +65,10 @@ static void route(Routing r, const float *x, float *logits, float *weights, i64 
 }
 
 /* This adds to each row of `residual` its chosen experts' outputs, times their weights. */
-int experts(const float *x, const float *router, const float *bias, const ints *gate_up,
-            const ints *down, float *residual, i64 format, i64 rows, i64 width, i64 inner,
-            i64 count, i64 active, i64 groups, i64 active_groups, double scale) {
+int experts(const float *x, const float *routed, const float *router, const float *bias,
+            const float *gains, const ints *gate_up, const ints *down, float *residual, i64 format,
+            i64 rows, i64 width, i64 inner, i64 count, i64 active, i64 groups, i64 active_groups,
+            i64 is_normalized, i64 is_gelu, double scale) {
     i64 pairs = rows * active, next[count], used = 0;
     i64 *chosen = malloc(3 * pairs * sizeof(i64) +
                          (pairs * (1 + inner + width) + rows * count) * sizeof(float));
@@ -74,8 +77,8 @@ int experts(const float *x, const float *router, const float *bias, const ints *
     i64 *places = chosen + pairs, *sources = places + pairs;
     float *weights = (float *)(sources + pairs), *hidden = weights + pairs;
     float *outputs = hidden + pairs * inner, *logits = outputs + pairs * width;
-    route((Routing){router, bias, count, active, groups, active_groups, scale}, x, logits, weights,
-          chosen, rows, width);
+    Routing r = {router, bias, gains, count, active, groups, active_groups, is_normalized, scale};
+    route(r, routed, logits, weights, chosen, rows, width);
 
     Block blocks[count + pairs / ROW_BLOCK];
     memset(next, 0, sizeof next);
@@ -89,7 +92,7 @@ int experts(const float *x, const float *router, const float *bias, const ints *
         sources[places[pair] = next[chosen[pair]]++] = pair / active;
 
     Matrix first = {gate_up, format, width, 2 * inner}, second = {down, format, inner, width};
-    int is_done = !pairs || (multiply(first, x, sources, blocks, used, SWIGLU, hidden) &&
+    int is_done = !pairs || (multiply(first, x, sources, blocks, used, SWIGLU + is_gelu, hidden) &&
                              multiply(second, hidden, NULL, blocks, used, STORE, outputs));
 #pragma omp parallel for if (pairs * width > THREADED)
     for (i64 row = 0; row < rows * is_done; row++)

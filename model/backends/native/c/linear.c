@@ -3,7 +3,7 @@
 #define ROW_BLOCK 128 /* rows that stay in cache while the weights stream past */
 #define STREAMED_LEAD 2048 /* bytes that a streaming tile fetches ahead of itself */
 
-enum { STORE, ADD, SWIGLU }; /* what becomes of the sums, as in products.py */
+enum { STORE, ADD, SWIGLU, GEGLU }; /* what becomes of the sums, as in products.py */
 
 /* A block is up to ROW_BLOCK consecutive rows, and the matrix of a stack that they meet. */
 typedef struct {
@@ -111,12 +111,13 @@ static void multiply_panel(int format, const ints *panel, i64 inputs, const char
             to_floats((ints)sums[i]) * (floats)panel[i % 2] * ((const Stretch *)x)[i / 2].scale;
 }
 
-/* This puts a panel's sums in their places in y, whose rows are half as wide under SWIGLU. */
+/* This puts a panel's sums in their places in y, whose rows are half as wide if it is gated. */
 INLINE void write_sums(const floats *sums, i64 rows, i64 panel, i64 outputs, int ending, float *y) {
     i64 half = half_of(outputs), column = panel * LANES;
-    if (ending == SWIGLU) {
+    if (ending >= SWIGLU) {
         for (i64 row = 0; row < rows; row++)
-            store(y + row * half + column, half - column, gated(sums[2 * row], sums[2 * row + 1]));
+            store(y + row * half + column, half - column,
+                  gated(sums[2 * row], sums[2 * row + 1], ending == GEGLU));
         return;
     }
     for (int side = 0; side < 2; side++) {
@@ -135,7 +136,7 @@ static int multiply(Matrix m, const float *x, const i64 *sources, const Block *b
                     int ending, float *y) {
     i64 rows = blocks[count - 1].first + blocks[count - 1].rows, bytes = stretch_bytes(m.format);
     i64 panels = panels_of(m.outputs), words = column_words(m.format, m.inputs);
-    i64 width = ending == SWIGLU ? half_of(m.outputs) : m.outputs, apart = rows * bytes;
+    i64 width = ending >= SWIGLU ? half_of(m.outputs) : m.outputs, apart = rows * bytes;
     char *prepared; /* [stretch][row] */
     if (posix_memalign((void **)&prepared, 64,
                        CEIL_DIV(m.inputs, stretch_inputs(m.format)) * apart))
@@ -165,7 +166,7 @@ static int multiply(Matrix m, const float *x, const i64 *sources, const Block *b
 int linear(const float *x, const ints *packed, float *y, i64 format, i64 ending, i64 rows,
            i64 inputs, i64 outputs) {
     Matrix matrix = {packed, format, inputs, outputs};
-    i64 width = ending == SWIGLU ? half_of(outputs) : outputs;
+    i64 width = ending >= SWIGLU ? half_of(outputs) : outputs;
     for (i64 row = 0; row < rows; row += ROW_BLOCK) {
         Block block = {0, MIN(ROW_BLOCK, rows - row), 0};
         if (!multiply(matrix, x + row * inputs, NULL, &block, 1, ending, y + row * width)) return 0;

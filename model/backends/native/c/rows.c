@@ -16,10 +16,11 @@ void rms_norm(const float *x, const float *weight, float *y, i64 rows, i64 width
 
 /* This norms each query and key head, applies half-split RoPE to it, and stores the K/V that are
  * kept. Fresh K/V are rounded as the cache's are, so it makes no difference which a row meets.
- * `cos_sin` is [context][cos, sin][half]. It gives 0 if a position is past the context. */
+ * `cos_sin` is [context][cos, sin][half]. `norms` has `normed` parts, for the queries, the keys and
+ * the values in turn. It gives 0 if a position is past the context. */
 int rope(float *qkv, const float *cos_sin, const float *norms, const i64 *positions,
          const i64 *stores, char *cache, i64 format, i64 rows, i64 heads, i64 kv_heads, i64 size,
-         i64 pages, i64 context, i64 half, double eps) {
+         i64 pages, i64 context, i64 half, i64 normed, double eps) {
     i64 all_heads = heads + 2 * kv_heads, page_bytes = size * 4 / per_word(format);
     for (i64 row = 0; row < rows; row++)
         if (positions[row] >= context) return 0;
@@ -28,8 +29,9 @@ int rope(float *qkv, const float *cos_sin, const float *norms, const i64 *positi
         for (i64 head = 0; head < all_heads; head++) {
             const float *cos = cos_sin + positions[row] * 2 * half, *sin = cos + half;
             float *x = qkv + (row * all_heads + head) * size, unkept[size];
+            i64 part = (head >= heads) + (head >= heads + kv_heads);
+            if (part < normed) norm_row(x, norms + part * size, x, size, eps);
             if (head < heads + kv_heads) {
-                if (norms) norm_row(x, norms + (head >= heads) * size, x, size, eps);
 #pragma omp simd
                 for (i64 i = 0; i < half; i++) {
                     float first = x[i], second = x[i + half];
@@ -46,13 +48,13 @@ int rope(float *qkv, const float *cos_sin, const float *norms, const i64 *positi
     return 1;
 }
 
-/* This gives y[rows][width] = silu(gate) * up, from rows of [gate, up]. */
-void swiglu(const float *gate_up, float *y, i64 rows, i64 width) {
+/* This gives y[rows][width] = `gated`, from rows of [gate, up]. */
+void swiglu(const float *gate_up, float *y, i64 rows, i64 width, i64 is_gelu) {
 #pragma omp parallel for if (rows * width > THREADED / 2)
     for (i64 row = 0; row < rows; row++)
         for (i64 i = 0; i < width; i += LANES) {
             const float *in = gate_up + row * 2 * width + i;
             floats gate = load(in, width - i, 0), up = load(in + width, width - i, 0);
-            store(y + row * width + i, width - i, gated(gate, up));
+            store(y + row * width + i, width - i, gated(gate, up, is_gelu));
         }
 }

@@ -2,10 +2,12 @@
 
 #define COLDEST 1e-6f /* to divide by, so that nothing overflows */
 
+#define FIELDS 5       /* of `Prediction` */
+
 enum { NO_UNCERTAINTY, ENTROPY, MARGIN }; /* as in batch.py */
 
 typedef struct { /* as in sampler.py */
-    double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target;
+    double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target, divisor;
 } Row;
 
 #define EACH_VECTOR(values, count, body)                            \
@@ -18,6 +20,15 @@ static float largest(const float *logits, i64 count) {
     floats tops = splat(-INFINITY);
     EACH_VECTOR(logits, count, tops = larger(v, tops));
     return largest_lane(tops);
+}
+
+/* This gives the first place that holds the value, or else the last. */
+static i64 place_of(float value, const float *logits, i64 count) {
+    i64 i = 0;
+    for (; i + LANES < count; i += LANES)
+        if (largest_lane(pick(*(const floats *)(logits + i) == value, splat(1), splat(0)))) break;
+    while (i < count - 1 && logits[i] != value) i++;
+    return i;
 }
 
 /* This adds up e^((logit - top) / temperature) over the logits that are not below the floor. */
@@ -101,9 +112,12 @@ static i64 noisy_argmax(const float *logits, i64 count, float floor, const Row *
         draw_uniform(state, draws);
         /* The noise is at most -log(1 - draw), which spares nearly every token its logarithms. */
         float sharpness = 1 / MAX(temperature, COLDEST);
+        floats hopes = splat(-1);
         EACH_VECTOR(logits + first, size,
-                    *(floats *)(bounds + i) =
-                        1.01f * exp_negative(smaller((v - best) * sharpness, splat(0))));
+                    floats bound = 1.01f * exp_negative(smaller((v - best) * sharpness, splat(0)));
+                    *(floats *)(bounds + i) = bound;
+                    hopes = larger(bound - (1 - *(floats *)(draws + i)), hopes));
+        if (largest_lane(hopes) < 0) continue;
         for (i64 i = 0; i < size; i++) {
             if (1 - draws[i] > bounds[i] || logits[first + i] < floor) continue;
             float score = logits[first + i] - temperature * logf(-logf(MAX(draws[i], FLT_MIN)));
@@ -124,17 +138,43 @@ static float uncertainty(float *logits, i64 count, float top, float temperature,
                     sums -= pick(v < floor, splat(0), x * exp_negative(x)));
         return sum_of_lanes(sums) / total + logf(total);
     }
-    i64 best = 0;
-    while (best < count - 1 && logits[best] != top) best++;
+    i64 best = place_of(top, logits, count);
     logits[best] = -INFINITY;
     float second = largest(logits, count);
     logits[best] = top;
     return ((second < floor ? 0 : expf((second - top) / temperature)) - 1) / total;
 }
 
+/* This replaces each logit by softcap * tanh(logit / softcap) / divisor. */
+static void cap(float *logits, i64 count, float softcap, float divisor) {
+    float steepness = -2 / softcap, height = softcap / divisor;
+    EACH_VECTOR(logits, count, floats e = exp_negative(magnitude(v) * steepness);
+                floats size = (1 - e) / (1 + e) * height;
+                store(logits + i, count - i, pick(v < 0, -size, size)));
+}
+
+/* This replaces capped logits by their probabilities, and gives the token's measures. */
+static void soften(float *logits, i64 count, float top, i64 token, float *prediction) {
+    floats rest = {0}, moments = {0};
+    EACH_VECTOR(logits, count, {
+        floats x = larger(splat(-100), v - top);
+        floats weights = exp_negative(x);
+        rest += pick(lane_numbers() == (int32_t)(token - i), splat(0), weights);
+        moments -= x * weights;
+        store(logits + i, count - i, weights);
+    });
+    float others = sum_of_lanes(rest), total = others + logits[token], share = 1 / total;
+    prediction[1] = others / logits[token];
+    prediction[2] = sum_of_lanes(moments) / total + logf(total);
+    /* The least are dropped, since a product would be slow with the subnormals that they make. */
+    EACH_VECTOR(logits, count, store(logits + i, count - i, pick(v < 1e-20f, splat(0), v * share)));
+}
+
+/* A row stays in the core's cache while it is swept. */
 static void sample_row(float *logits, float *scratch, i64 count, const i64 *banned,
-                       i64 banned_count, const Row *row, float *prediction) {
+                       i64 banned_count, float softcap, const Row *row, float *prediction) {
     float *saved = scratch + count + LANES, top_of_all = -INFINITY, floor = -INFINITY;
+    if (softcap) cap(logits, count, softcap, row->divisor);
     for (i64 i = 0; i < banned_count; i++) {
         saved[i] = logits[banned[i]], logits[banned[i]] = -INFINITY;
         top_of_all = MAX(saved[i], top_of_all);
@@ -142,14 +182,16 @@ static void sample_row(float *logits, float *scratch, i64 count, const i64 *bann
     float top = largest(logits, count);
     if (row->temperature || row->is_tempered)
         floor = filter_floor(logits, scratch, count, top, row);
-    i64 token = row->temperature ? noisy_argmax(logits, count, floor, row) : 0;
-    while (!row->temperature && token < count - 1 && logits[token] != top) token++;
+    i64 best = softcap || !row->temperature ? place_of(top, logits, count) : 0;
+    i64 draw = row->temperature ? noisy_argmax(logits, count, floor, row) : best;
+    i64 token = softcap ? best : draw;
     for (i64 i = 0; i < banned_count; i++) logits[banned[i]] = saved[i];
 
     top = MAX(top, top_of_all), floor = row->is_tempered ? floor : -INFINITY;
     float temperature = row->is_tempered && row->temperature ? MAX(row->temperature, COLDEST) : 1;
     float chosen = logits[token];
-    prediction[0] = token, prediction[2] = prediction[3] = 0;
+    prediction[0] = token, prediction[2] = prediction[3] = 0, prediction[4] = draw;
+    if (softcap) return soften(logits, count, top, token, prediction);
     if (row->uncertainty)
         prediction[2] = uncertainty(logits, count, top, temperature, floor, row->uncertainty);
     if (row->target >= 0)
@@ -162,14 +204,14 @@ static void sample_row(float *logits, float *scratch, i64 count, const i64 *bann
 
 /* This consumes logits [rows][count], and gives [rows][fields of Prediction]. */
 int sample(float *logits, const Row *settings, const i64 *banned, float *predictions, i64 rows,
-           i64 count, i64 banned_count) {
+           i64 count, i64 banned_count, double softcap) {
     i64 room = count + LANES + banned_count;
     float *scratch = malloc(omp_get_max_threads() * room * sizeof *scratch);
     if (!scratch) return 0;
 #pragma omp parallel for schedule(dynamic) if (rows > 1 && rows * count > THREADED)
     for (i64 row = 0; row < rows; row++)
         sample_row(logits + row * count, scratch + omp_get_thread_num() * room, count, banned,
-                   banned_count, settings + row, predictions + 4 * row);
+                   banned_count, softcap, settings + row, predictions + FIELDS * row);
     free(scratch);
     return 1;
 }

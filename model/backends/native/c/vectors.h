@@ -188,7 +188,10 @@ INLINE floats exp_negative(floats x) {
     return pick(x < -80.0f, splat(0), series * (floats)(((ints)shifted + 127) << 23));
 }
 
-INLINE floats gated(floats gate, floats up) {
-    floats e = exp_negative(-magnitude(gate));
+/* Both gates are x * sigmoid(y). SiLU's y is x, and that of GELU's tanh form is a cubic. */
+INLINE floats gated(floats gate, floats up, int is_gelu) {
+    floats y = gate;
+    if (is_gelu) y *= 1.5957691216f + 0.0713548163f * gate * gate;
+    floats e = exp_negative(-magnitude(y));
     return gate * pick(gate < 0, e, splat(1)) / (1 + e) * up;
 }

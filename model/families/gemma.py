@@ -1,0 +1,196 @@
+"""DiffusionGemma has no mask token: it redraws a whole canvas until that stops changing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from model.errors import LoadError
+from model.families.architecture import Architecture, Experts, Heads, Kind, Parameter, Rope, Shape
+from model.families.config import Config
+from model.families.family import Family
+
+_DECODER, _ENCODER = "model.decoder.", "model.encoder."
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_NORMS = {
+    "attention_norm": "input_layernorm",
+    "attended_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "dense_norm": "post_feedforward_layernorm_1",
+    "experts_norm": "pre_feedforward_layernorm_2",
+    "routed_norm": "post_feedforward_layernorm_2",
+    "fed_norm": "post_feedforward_layernorm",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmaArchitecture(Architecture):
+    """The inherited sizes of attention are those of the layers that have a window."""
+
+    full_layers: frozenset[int]
+    full_heads: Heads
+
+    def heads_of(self, layer: int) -> Heads:
+        return self.full_heads if layer in self.full_layers else super().heads_of(layer)
+
+    def parameters(self) -> dict[str, Parameter]:
+        module = _DECODER + "self_conditioning."
+        conditioning = {
+            "norm": Parameter("vector", {module + "pre_norm.weight": (self.width,)}),
+            **self._mlp(module),
+        }
+        return {
+            f"conditioning.{n}": each for n, each in conditioning.items()
+        } | super().parameters()
+
+    def _mlp(self, module: str) -> dict[str, Parameter]:
+        shape = self.mlp_width, self.width
+        gate_up = {f"{module}{name}_proj.weight": shape for name in ("gate", "up")}
+        return {
+            "gate_up": Parameter("matrix", dict(gate_up)),
+            "down": Parameter("matrix", {f"{module}down_proj.weight": shape[::-1]}),
+        }
+
+    def _layer(self, number: int) -> dict[str, Parameter]:
+        assert self.experts
+        width, count, inner = self.width, self.experts.count, self.experts.width
+        (kv_heads, size, _, window), layer = self.heads_of(number), f"layers.{number}."
+
+        def stack(kind: Kind, shapes: Mapping[str, Shape]) -> Parameter:
+            return Parameter(kind, {_DECODER + layer + name: s for name, s in shapes.items()})
+
+        # A full layer's values are its keys before their norm.
+        heads = {"q": self.heads, "k": kv_heads} | ({"v": kv_heads} if window else {})
+        qkv = {f"self_attn.{n}_proj.weight": (each * size, width) for n, each in heads.items()}
+        scalars = (
+            f"{side}{layer}layer_scalar" for side in (_ENCODER + "language_model.", _DECODER)
+        )
+        return {
+            **{ours: stack("vector", {f"{n}.weight": (width,)}) for ours, n in _NORMS.items()},
+            "qkv": stack("matrix", qkv),
+            "qk_norms": stack("vector", {f"self_attn.{n}_norm.weight": (size,) for n in "qk"}),
+            "out": stack("matrix", {"self_attn.o_proj.weight": (width, self.heads * size)}),
+            **self._mlp(f"{_DECODER}{layer}mlp."),
+            "router_norm": stack("vector", {"router.scale": (width,)}),
+            "router": stack("router", {"router.proj.weight": (count, width)}),
+            "expert_gains": stack("router", {"router.per_expert_scale": (count,)}),
+            "experts.gate_up": stack(
+                "experts", {"experts.gate_up_proj": (count, 2 * inner, width)}
+            ),
+            "experts.down": stack("experts", {"experts.down_proj": (count, width, inner)}),
+            "scalars": Parameter("vector", dict.fromkeys(scalars, (1,))),
+        }
+
+    def is_redundant(self, tensor: str) -> bool:
+        """The encoder's other tensors are for images, or are tied to the decoder's."""
+        return tensor.startswith(_ENCODER) or super().is_redundant(tensor)
+
+
+def describe(config: Config) -> Family:
+    text = config.with_keys_of("text_config")
+    return Family(
+        "DiffusionGemma",
+        _architecture(text),
+        method="renoising",
+        pads_left=True,
+        stop_tokens=(*config.stop_ids(text), "<turn|>", "<|tool_response>"),
+        thought=("<|channel>", "<channel|>"),
+        defaults={"block_length": config.size("canvas_length", 256), **_sampler(config.generation)},
+    )
+
+
+def _architecture(config: Config) -> GemmaArchitecture:
+    config.require(
+        attention_bias=False, hidden_activation="gelu_pytorch_tanh", tie_word_embeddings=True
+    )
+    config.choice("use_bidirectional_attention", ["vision"], "vision")
+    layers, heads = config.size("num_hidden_layers"), config.size("num_attention_heads")
+    kinds = config.get("layer_types", [_SLIDING if (n + 1) % 6 else _FULL for n in range(layers)])
+    if not isinstance(kinds, list) or [k in (_SLIDING, _FULL) for k in kinds] != [True] * layers:
+        config.refuse("layer_types", f"{_SLIDING} or {_FULL} for each of {layers} layers")
+    # transformers makes the last layer a full one, whatever the config says.
+    full = frozenset({layers - 1, *(n for n, kind in enumerate(kinds) if kind == _FULL)})
+    size, kv_heads = config.size("head_dim", 256), config.divisor("num_key_value_heads", of=heads)
+    return GemmaArchitecture(
+        layers=layers,
+        width=config.size("hidden_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=size,
+        mlp_width=config.size("intermediate_size"),
+        vocab_size=config.size("vocab_size"),
+        context=config.size("max_position_embeddings"),
+        rope=_rope(config, _SLIDING, size),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        names={
+            "embedding": _DECODER + "embed_tokens",
+            "norm": _DECODER + "norm",
+            "head": "lm_head",
+        },
+        tied=True,
+        qk_norm=True,
+        experts=Experts(
+            layers=frozenset(range(layers)),
+            count=config.size("num_experts"),
+            active=config.size("top_k_experts"),
+            width=config.size("moe_intermediate_size"),
+            normalized=True,
+        ),
+        network="gemma",
+        gelu=True,
+        window=config.size("sliding_window", 512),
+        softcap=config.number("final_logit_softcapping", 30),
+        full_layers=full,
+        full_heads=_full_heads(config, full, heads, kv_heads),
+    )
+
+
+def _full_heads(config: Config, layers: frozenset[int], heads: int, kv_heads: int) -> Heads:
+    """The published config has two keys for them, and one that transformers saved has a table."""
+    if table := config.get("per_layer_config"):
+        own = table.get(max(table)) if isinstance(table, dict) else None
+        is_alike = isinstance(own, dict) and own.keys() <= {"head_dim", "num_key_value_heads"}
+        if not is_alike or {n.lstrip("0") or "0": each for n, each in table.items()} != {
+            str(n): own for n in layers
+        }:
+            config.refuse("per_layer_config", "the same sizes of heads for each full layer")
+        sizes = Config(own or {})
+        size = sizes.size("head_dim", config.size("head_dim", 256))
+        kv_heads = sizes.divisor("num_key_value_heads", of=heads, default=kv_heads)
+    else:
+        size = config.size("global_head_dim", 512)
+        kv_heads = config.divisor("num_global_key_value_heads", of=heads, default=kv_heads)
+    return Heads(kv_heads, size, _rope(config, _FULL, size))
+
+
+def _rope(config: Config, kind: str, size: int) -> Rope:
+    usual: dict[str, Any] = {"rope_theta": 1e4}
+    if kind == _FULL:
+        usual = {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25}
+    ropes = config.with_keys_of("rope_parameters")
+    own = ropes.with_keys_of(kind) if ropes.get(kind) else Config(usual)
+    own.require(factor=1)
+    if own.choice("rope_type", ["default", "proportional"], "default") == "default":
+        own.require(partial_rotary_factor=1)
+    share = min(1, own.number("partial_rotary_factor", 1))
+    return Rope(own.number("rope_theta"), size, scaling={"turning": int(share * size // 2)})
+
+
+def _sampler(advice: Mapping[str, Any]) -> dict[str, Any]:
+    """Where generation_config.json names no value, this gives that of transformers."""
+    sampler = advice.get("sampler_config", {})
+    if not isinstance(sampler, dict) or not sampler.keys() <= {"_cls_name", "entropy_bound"}:
+        raise LoadError(
+            f"sampler_config in generation_config.json is {sampler}, but only the entropy bound is "
+            "implemented. Restore the file from the model's source"
+        )
+    usual = {
+        "max_denoising_steps": 48,
+        "t_min": 0.4,
+        "t_max": 0.8,
+        "stability_threshold": 1,
+        "confidence_threshold": 0.005,
+    }
+    settings = {name: advice.get(name, value) for name, value in usual.items()}
+    return settings | {"entropy_bound": sampler.get("entropy_bound", 0.1), "temperature": 1.0}

@@ -72,6 +72,7 @@ class UnmaskLM(LM):
         if not continuation:
             return 0.0, True
         body = {"continuations": [continuation], "samples": self._samples}
+        body |= {"cfg_scale": self._decoding.get("cfg_scale")}
         score = self._post("/score", _prompt(context) | body)["scores"][0]
         return score["log_likelihood"], score["is_greedy"]
 

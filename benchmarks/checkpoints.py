@@ -43,11 +43,16 @@ def smol_llada() -> Path:
 
 
 def random_weights(model: str = "LLaDA-8B", layers: int | None = None) -> Path:
-    """Give a real model's shape in bfloat16, in shards, with a small tokenizer."""
+    """Give a real model's shape in bfloat16, in shards, with a tokenizer of its size."""
 
     def make(folder: Path) -> None:
         real_shape(folder, model, layers)
-        tensors = list(Checkpoint(folder).architecture.tensors().items())
+        architecture = Checkpoint(folder).architecture
+        tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary |= {f"spare{n}": n for n in range(len(vocabulary), architecture.vocab_size)}
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        tensors = list(architecture.tensors().items())
         generator, files = torch.Generator().manual_seed(0), {}
         # Slices of one long draw: eight billion draws would take minutes.
         draws = torch.randn(3 * 2**28, generator=generator, dtype=torch.bfloat16).mul_(0.02)
@@ -59,7 +64,9 @@ def random_weights(model: str = "LLaDA-8B", layers: int | None = None) -> Path:
                 shard[name] = draws[start : start + size].view(shape) + (len(shape) == 1)
                 files[name] = f"model-{first // 30:02}.safetensors"
             save_file(shard, folder / files[name])
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        (folder / "model.safetensors.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": files})
+        )
 
     return cached(f"random-{model}" + f"-{layers}" * bool(layers), make)
 

@@ -28,7 +28,7 @@ SETTINGS = {
     "int8": ["--quantize", "int8"],
     "int4": ["--quantize", "int4"],
 }
-STEPS = 8  # random weights never settle, so every canvas takes all its steps
+STEPS = 6  # random weights never settle, so every canvas takes all its steps
 
 
 def load(folder: Path, dtype: torch.dtype) -> Any:
@@ -60,7 +60,7 @@ def accuracy(count: int = 200) -> None:
             report(name, lambda e, s=server, r=request: post(s, r | {"prompt": e.prompt})["text"])
 
 
-def speed(rounds: int = 3) -> None:
+def speed(rounds: int = 2) -> None:
     """The two do not fit the memory together, so they run one after the other."""
     folder = random_weights("DiffusionGemma", layers=6)
     prompts = [list(range(100 + n, 228 + n)) for n in range(1 + rounds)]  # so that none is cached

@@ -45,6 +45,7 @@ class ScoreJob:
     samples: int
     seed: int
     block_length: int  # of a block-causal model's attention
+    cfg_scale: float | None = None
 
 
 @dataclass(frozen=True)

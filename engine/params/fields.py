@@ -235,6 +235,7 @@ class ScoreParams:
         CONTINUATIONS, "Texts to score.", only=(*_UNMASKING, "causal")
     )
     samples: int | None = _request(integer(1, 4096), "Random maskings of each.", 128)
+    cfg_scale: float | None = _optional(FIELDS["cfg_scale"])
 
 
 SCORE_FIELDS = _table(ScoreParams)

@@ -84,6 +84,8 @@ def resolve_score(params: ScoreParams, model: ModelInfo) -> tuple[ScoreParams, M
     if model.method not in SCORE_FIELDS["continuations"]["methods"]:
         problem = f"{_why_not('continuations', SCORE_FIELDS, model)}, so they cannot score a text"
         raise InvalidRequest(problem, "continuations", "unsupported_value")
+    if "cfg_scale" in given and "cfg_scale" in unused_fields(model):
+        raise InvalidRequest(f"{_why_not('cfg_scale', FIELDS, model)}; leave it out", "cfg_scale")
     values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | given
     _check_prompt(values, required=not values["raw"])
     if not values["continuations"]:

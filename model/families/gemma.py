@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -193,4 +194,13 @@ def _sampler(advice: Mapping[str, Any]) -> dict[str, Any]:
         "confidence_threshold": 0.005,
     }
     settings = {name: advice.get(name, value) for name, value in usual.items()}
-    return settings | {"entropy_bound": sampler.get("entropy_bound", 0.1), "temperature": 1.0}
+    settings["entropy_bound"] = sampler.get("entropy_bound", 0.1)
+    for name, value in settings.items():
+        kinds = (int,) if isinstance(usual.get(name), int) else (int, float)
+        least = {"max_denoising_steps": 1, "t_max": 0.01}.get(name, 0)
+        if type(value) not in kinds or not least <= value < math.inf:
+            raise LoadError(
+                f"{name} in generation_config.json is {value!r}, but must be a number from "
+                f"{least} up. Restore the file from the model's source"
+            )
+    return settings | {"temperature": 1.0}

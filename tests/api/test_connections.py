@@ -38,7 +38,7 @@ def test_clients_that_never_close_hold_up_no_other(mock):
             connection = stack.enter_context(connect(mock))
             connection.sendall(request("stay", "Connection: close"))
             assert "'stay'" in until_closed(connection)
-        assert mock.health()["status"] == "healthy"
+        assert mock.health()["status"] == "ok"
 
 
 def test_commands_that_overfill_the_pipe_wait_in_order_for_a_frozen_worker(threads):
@@ -51,7 +51,7 @@ def test_commands_that_overfill_the_pipe_wait_in_order_for_a_frozen_worker(threa
             for n, prompt in enumerate(prompts)
         ]
         for n in range(30):  # so the parent took them all, and still answers
-            server.await_status(f"r{n}", "queued")
+            server.await_status(f"r{n}", "waiting")
         worker.send_signal(signal.SIGCONT)
         for n, reply in enumerate(replies):
             assert reply.result(60)["text"].startswith(f"Mock response for: '{n} x")

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file
 
 from engine import InvalidRequest, LLMEngine, SamplingParams
+from engine.messages import ScoreJob
 from engine.params.fields import Decoding, ScoreParams
 from engine.worker.lanes import caching
 from engine.worker.lanes.revision import MOST_EDITING_STEPS, Edit
@@ -210,6 +211,24 @@ def test_guidance_masks_the_given_text_of_an_infill_and_halves_the_cache():
             ask(engine, prompt=[9] * 20, max_tokens=32, cfg_scale=1)
         with pytest.raises(InvalidRequest, match="editing_threshold does not apply to LLaDA"):
             ask(engine, prompt="hi", editing_threshold=0.5)
+
+
+def test_guidance_applies_to_a_score():
+    runner, prompt = load_runner(RANDOM_LLADA), [20, 30, 40]
+    own, other = (runner.logits([Span([*p, MASK], 0, [3])]) for p in (prompt, [MASK] * 3))
+    loop = Loop(runner, [ScoreJob(0, tuple(prompt), ((50,),), (), 1, 0, 32, cfg_scale=0.5)]).run()
+    expected = (other + 1.5 * (own - other)).log_softmax(1)[0, 50].item()
+    assert loop.scores[0][0].log_likelihood == pytest.approx(expected, abs=1e-4)
+
+
+@needs_triton
+def test_a_guided_request_shares_a_graph_with_a_plain_one(untried):
+    jobs = [job([9, 8, 7], 2, 2, key=key, cfg_scale=key % 2 * 3.0) for key in range(3)]
+    options = {"kernels": "triton", "capture": static_output, "step_rows": {2: 4}}
+    runner = load_runner(RANDOM_LLADA, device=DEVICE, cache_tokens=32, **options)
+    expected = Loop(load_runner(RANDOM_LLADA), jobs).run().canvases
+    assert Loop(runner, jobs, cache_tokens=32).run().canvases == expected
+    assert expected[0] != expected[1]
 
 
 def ministral(folder):

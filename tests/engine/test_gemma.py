@@ -290,6 +290,16 @@ def test_options_that_would_change_the_result_are_refused(tmp_path, changes, wor
         Checkpoint(folder)
 
 
+@pytest.mark.parametrize(
+    "advice", [{"t_max": "hot"}, {"max_denoising_steps": 0}, {"sampler_config": {"beams": 2}}]
+)
+def test_a_bad_sampler_in_generation_config_is_refused_by_name(tmp_path, advice):
+    folder = shutil.copytree(RANDOM, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(advice))
+    with pytest.raises(LoadError, match=f"{next(iter(advice))} in generation_config.json"):
+        Checkpoint(folder)
+
+
 @pytest.mark.skipif(not CONFIGS.exists(), reason="needs the real chat template")
 def test_the_real_template_renders_a_chat_in_which_a_message_stays_text(tmp_path):
     folder = shutil.copytree(GEMMA, tmp_path / "model")

@@ -70,7 +70,8 @@ def make_score_job(
     longest = len(texts.prompt) + max(map(len, texts.continuations)) + len(texts.closing)
     _check_fit("continuations", longest, *_limit("none", info))
     block_length = info.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
-    return ScoreJob(key, texts.prompt, texts.continuations, texts.closing, *masking, block_length)
+    tokens = texts.prompt, texts.continuations, texts.closing
+    return ScoreJob(key, *tokens, *masking, block_length, params.cfg_scale)
 
 
 def _prompt_field(params: SamplingParams | ScoreParams) -> str:

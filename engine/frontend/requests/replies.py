@@ -45,7 +45,7 @@ class Scores:
     nfe: int
     finish_reason: str  # stop or abort
     usage: dict[str, int]
-    params: dict[str, int]
+    params: dict[str, float]
 
 
 @dataclass(frozen=True)

@@ -30,5 +30,6 @@ class Scoring(LocalRequest[Scores, Scored]):
         job, scores, reason = self.job, list(self._scores), "abort" if aborted else "stop"
         read = len(job.prompt) + sum(score.tokens for score in scores)
         usage = {"prompt_tokens": read, "completion_tokens": 0, "total_tokens": read}
-        params = {"samples": job.samples, "seed": job.seed}
+        params: dict[str, float] = {"samples": job.samples, "seed": job.seed}
+        params |= {"cfg_scale": job.cfg_scale} if job.cfg_scale else {}
         return Scores(self.id, self._model, scores, self.nfe, reason, usage, params)

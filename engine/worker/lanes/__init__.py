@@ -15,7 +15,8 @@ from engine.worker.lanes.caching import (
     StoredContext,
 )
 from engine.worker.lanes.causal import CausalLane
-from engine.worker.lanes.diffusion import DiffusionLane, Unconditioned
+from engine.worker.lanes.diffusion import DiffusionLane
+from engine.worker.lanes.guidance import Guidance
 from engine.worker.lanes.layouts import Blocks, Gaps, GridBlocks, Layout
 from engine.worker.lanes.revision import Edit, Renoise
 from engine.worker.lanes.rules import Unmask, UpdateRule
@@ -83,13 +84,13 @@ class LaneFactory:
         rule: UpdateRule = fill
         if decoding.editing_threshold is not None and decoding.editing_threshold < 1:
             rule = Edit(fill, decoding.editing_threshold, job.automaton is not None)
-        sampling, twin = self._sampling(job, fill.uncertainty), None
+        sampling, guidance = self._sampling(job, fill.uncertainty), None
         if decoding.cfg_scale:
             given = (at for at, token in enumerate((*job.prompt, *job.template)) if token != OPEN)
-            twin = Unconditioned(frozenset(given), self.mask_id, cache)
+            guidance = Guidance(decoding.cfg_scale, frozenset(given), self.mask_id)
         lead = {"greedy": GREEDY, "sampled": sampling, None: None}[family.lead]
         return DiffusionLane(
-            job, layout, cache, rule, sampling, self.mask_id, end, family.shifted, lead, twin
+            job, layout, cache, rule, sampling, self.mask_id, end, family.shifted, lead, guidance
         )
 
     def _sampling(self, job: Job, uncertainty: str | None) -> Sampling:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from engine.canvas import OPEN
 from engine.messages import Job, Progress, TokenDetail
 from engine.worker.lanes.base import Acceptance, require_finite
 from engine.worker.lanes.caching import CachePolicy, Part
+from engine.worker.lanes.guidance import Guidance
 from engine.worker.lanes.layouts import Layout
 from engine.worker.lanes.rules import Block, UpdateRule, commit
 from model.spans import Guide, Prediction, Sampling, Span
@@ -26,7 +27,7 @@ class DiffusionLane:
     shift: int = 0  # row i - shift predicts position i
     # With this, the context's last row gives a block's first token, where the context ends there.
     lead: Sampling | None = None
-    twin: Callable[[Span], Span] | None = None  # gives the span that guidance steers away from
+    guidance: Guidance | None = None
     block: Block = field(init=False)
     predictions: dict[int, Prediction] = field(init=False)  # of the block's last step
     details: dict[int, TokenDetail] = field(init=False)
@@ -45,8 +46,8 @@ class DiffusionLane:
         if self._is_prefill(part.stop):  # a pass must want something
             return [self._span_of(part, self.canvas[part.start : part.stop], [part.stop - 1])]
         spans = [self._span(part, block, self.step)]
-        if self.twin:
-            return [*spans, self.twin(spans[0])]
+        if self.guidance:
+            return self.guidance.pair(spans[0], self.cache.table.pages)
         for step in range(self.step, self.step + draft_length) if self._can_guess else ():
             if any(at not in self.predictions for at in block.wanted):
                 break
@@ -60,7 +61,7 @@ class DiffusionLane:
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
         """Take one step, and another for as long as the next guess is what came of it."""
-        guesses = () if self.twin else spans[1:]
+        guesses = () if self.guidance else spans[1:]
         self.passes += 1
         self.acceptance = Acceptance(len(guesses), 0) if self._can_guess else None
         self.cache.ran(spans[0].stop)
@@ -78,7 +79,7 @@ class DiffusionLane:
     @property
     def _can_guess(self) -> bool:
         """A step that is conditioned on the one before it cannot run beside that one."""
-        return bool(self.predictions) and not self.twin and not self.rule.conditions
+        return bool(self.predictions) and not self.guidance and not self.rule.conditions
 
     def _is_prefill(self, stop: int) -> bool:
         """Say whether a part that ends there only fills the cache."""
@@ -139,8 +140,6 @@ class DiffusionLane:
         )
         span.sampling = self.lead if self.is_leading and self.lead else self.sampling
         span.step, span.guide = step, self._guide(block)
-        if self.twin:
-            span.contrast = self.job.decoding.cfg_scale or 0.0
         if self.rule.conditions:
             span.sampling = self.sampling._replace(divisor=block.divisor)
             span.conditioned = block.steps > 0
@@ -182,22 +181,6 @@ class DiffusionLane:
             cached_tokens=self.cache.table.reused or 0,
             details=tuple(map(self.details.get, positions)),
         )
-
-
-@dataclass(frozen=True)
-class Unconditioned:
-    """Classifier-free guidance contrasts each span with a twin whose given tokens are masked."""
-
-    given: frozenset[int]  # positions
-    mask_id: int
-    cache: CachePolicy
-
-    def __call__(self, span: Span) -> Span:
-        tokens = [
-            self.mask_id if at in self.given else t for at, t in enumerate(span.tokens, span.start)
-        ]
-        pages = span.pages and self.cache.table.pages[span.keys : 2 * span.keys]
-        return replace(span, tokens=tokens, pages=pages, guide=None, contrast=0.0)
 
 
 def _shown(block: Block) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from engine.messages import Estimate, Scored, ScoreJob
 from engine.worker.lanes.base import Acceptance, require_finite
 from engine.worker.lanes.caching import NoCache
+from engine.worker.lanes.guidance import Guidance
 from model.families.family import Family
 from model.spans import Grid, Prediction, Span
 
@@ -40,13 +41,19 @@ class ScoreLane:
         self._begin_continuation()
 
     def spans(self, draft_length: int) -> list[Span]:
-        return [sample.span for sample in self.batch]
+        spans = [sample.span for sample in self.batch]
+        if not self.job.cfg_scale or self.mask_id is None:
+            return spans
+        guidance = Guidance(self.job.cfg_scale, range(len(self.job.prompt)), self.mask_id)
+        return [each for span in spans for each in guidance.pair(span)]
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Scored]:
         self.passes += 1
-        for sample, predictions in zip(self.batch, results, strict=True):
+        for sample, predictions in zip(
+            self.batch, results[:: len(spans) // len(self.batch)], strict=True
+        ):
             require_finite(predictions)
             value = sample.weight * sum(each.logprob for each in predictions)
             self.values.setdefault(sample.pool, []).append(value)

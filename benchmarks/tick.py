@@ -32,7 +32,7 @@ from tests.support.worker import Loop, job
 
 def instant_runner() -> DecoderRunner:
     runner = load_runner(RANDOM_LLADA, kernels="triton")
-    sampled = torch.tensor([[9, random.random(), 0, 0] for _ in range(32)])
+    sampled = torch.tensor([[9, random.random(), 0, 0, 0] for _ in range(32)])
     output = Output(torch.empty(32, 1), sampled)
     shape = Padding(1, 32, 0)
     runner.graphs.by_shape[shape] = Graph(runner, shape, 4096, lambda _: lambda: output)
@@ -54,6 +54,7 @@ def ticks(runner: DecoderRunner, streamed: bool, requests: int) -> list[float]:
             began = time.perf_counter()
             scheduler.step()
             seconds.append(time.perf_counter() - began)
+        assert len(seconds) % workload()["steps"] == 0, "a request ended early"
     return seconds
 
 

@@ -6,11 +6,10 @@ from importlib import metadata
 
 import pytest
 
-from engine.worker.entry import spin_briefly
 from tests.support.fixtures import RANDOM_LLADA
 from tests.support.server import Server
 
-spin_briefly()  # tests run the model in this process too
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # less than a server's, since tests share the cores
 if not shutil.which("nvidia-smi") or metadata.version("torch").endswith("+cpu"):
     os.environ["TRITON_INTERPRET"] = "1"  # before anything can import Triton
 
@@ -38,7 +37,7 @@ def mock():
 
 @pytest.fixture(scope="session", params=["tuned", "eager"])
 def runner(request):
-    from tests.support.models import load_runner  # torch must be imported after `spin_briefly`
+    from tests.support.models import load_runner  # torch must be imported after that is set
 
     return load_runner(RANDOM_LLADA, eager=request.param == "eager")
 

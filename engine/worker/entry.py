@@ -59,10 +59,10 @@ def spin_briefly() -> None:
     """Shorten OpenMP's spin. This must be called before torch is imported.
 
     OpenMP's threads spin for milliseconds at each barrier. When other programs want the cores
-    too, that makes a step several times slower, and a short spin costs nothing when they do not.
+    too, that makes a step several times slower. This spin outlasts the Python between two kernels.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
 def _choose_threads() -> None:

@@ -103,12 +103,14 @@ void attend(const float *qkv, const char *cache, float *out, const i64 *floors, 
             i64 kv_heads, i64 size, i64 pages, i64 window, i64 only_wanted, double scale) {
     const Attention a = {qkv, cache, out, floors, seen, tables, format, size * 4 / per_word(format),
                          heads, kv_heads, size, pages, window, scale ?: 1 / sqrtf(size)};
-    i64 group = heads / kv_heads, all_panels = 0;
-    for (const Span *span = spans; span < spans + span_count; span++)
-        all_panels += CEIL_DIV(span->rows * group, PANEL) * kv_heads;
+    i64 group = heads / kv_heads, all_panels = 0, products = 0;
+    for (const Span *span = spans; span < spans + span_count; span++) {
+        i64 panels = CEIL_DIV(span->rows * group, PANEL) * kv_heads;
+        all_panels += panels, products += panels * PANEL * span->keys * size;
+    }
     /* With many cores, it is better to copy the keys more often than to leave some cores idle. */
     i64 task_panels = MAX(1, MIN(TASK_PANELS, all_panels / (2 * omp_get_max_threads())));
-#pragma omp parallel
+#pragma omp parallel if (products > 128 * THREADED)
     for (const Span *span = spans; span < spans + span_count; span++) {
         i64 first = only_wanted ? span->first_wanted * group : 0;
         i64 queries = (only_wanted ? span->end_wanted : span->rows) * group - first;

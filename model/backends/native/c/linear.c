@@ -141,7 +141,7 @@ static int multiply(Matrix m, const float *x, const i64 *sources, const Block *b
     if (posix_memalign((void **)&prepared, 64,
                        CEIL_DIV(m.inputs, stretch_inputs(m.format)) * apart))
         return 0;
-#pragma omp parallel if ((rows + 8) * m.inputs * m.outputs > 64 * THREADED)
+#pragma omp parallel if ((rows + 8) * m.inputs * m.outputs > 256 * THREADED)
     {
 #pragma omp for
         for (i64 row = 0; row < rows; row++)

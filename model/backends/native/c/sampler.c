@@ -208,7 +208,7 @@ int sample(float *logits, const Row *settings, const i64 *banned, float *predict
     i64 room = count + LANES + banned_count;
     float *scratch = malloc(omp_get_max_threads() * room * sizeof *scratch);
     if (!scratch) return 0;
-#pragma omp parallel for schedule(dynamic) if (rows > 1 && rows * count > THREADED)
+#pragma omp parallel for schedule(dynamic) if (rows > 1 && rows * count > 4 * THREADED)
     for (i64 row = 0; row < rows; row++)
         sample_row(logits + row * count, scratch + omp_get_thread_num() * room, count, banned,
                    banned_count, softcap, settings + row, predictions + FIELDS * row);

@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from engine.frontend import locks
 from engine.messages import Command
 
 _SURELY_FITS = select.PIPE_BUF - 4  # in a pipe that has room, beside the message's length
@@ -19,7 +20,7 @@ class CommandWriter:
         self._queue, self._room = queue, select.poll()
         self._room.register(queue._writer, select.POLLOUT)
         self._backlog: deque[bytes] = deque()
-        self._changed, self._is_closed = threading.Condition(), False
+        self._changed, self._is_closed = locks.Condition(), False
         self._thread = threading.Thread(target=self._catch_up, name="unmask-commands", daemon=True)
         self._thread.start()
 

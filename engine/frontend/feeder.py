@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from engine.errors import EngineError, EngineUnavailable, QueueFull, RequestTimeout
+from engine.frontend import locks
 from engine.frontend.requests.replies import Reply
 from engine.frontend.requests.request import Request
 from engine.params.fields import SamplingParams
@@ -46,7 +46,7 @@ class Feeder:
         self._unsent: deque[_Item] = deque()
         self._submitted: dict[_Item, Request[Reply]] = {}
         self._has_queued = False  # whether more were ever submitted than one batch holds
-        self._woken = threading.Event()
+        self._woken = locks.Event()
 
     def outcomes(
         self, batch: Iterable[SamplingParams | EngineError]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-
 from engine.errors import EngineUnavailable
+from engine.frontend import locks
 
 STARTING = ("loading", "restarting")  # the statuses that are worth waiting out
 
@@ -19,8 +18,8 @@ class Status:
 
     def __init__(self) -> None:
         # A request's own lock is always taken first, so nothing ends a request while holding this.
-        self.lock = threading.Condition()
-        self.ready_event = threading.Event()
+        self.lock = locks.Condition()
+        self.ready_event = locks.Event()
         self.name, self.cause = "stopped", "the engine has not been started"
 
     def begin(self, cause: str) -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 
 from engine.errors import EngineError
+from engine.frontend import locks
 from engine.frontend.dispatcher import Dispatcher
 from engine.frontend.process import WorkerProcess
 from engine.messages import LoadFailed, Loading, ModelInfo, Ready, Report, Tick
@@ -27,7 +28,7 @@ class Supervisor(threading.Thread):
         super().__init__(name="unmask-supervisor", daemon=True)
         self._options, self._dispatcher = options, dispatcher
         self._stopping = False
-        self._woken = threading.Event()
+        self._woken = locks.Event()
         self._info: ModelInfo | None = None
         self._excluded: frozenset[str] = frozenset()  # kernels that may have ended a worker
         # What the present worker has told us.

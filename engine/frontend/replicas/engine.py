@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from engine.frontend import locks
 from engine.frontend.base import Engine
 from engine.frontend.replicas import cluster
 from engine.frontend.replicas.replica import LOAD_FAILED, Replica
@@ -32,7 +33,7 @@ class ReplicatedEngine(Engine):
     ) -> None:
         super().__init__(options, replicas)
         self._replicas, self._address, self._name = replicas, address, name
-        self._stopping = threading.Event()
+        self._stopping = locks.Event()
         # On Linux a local cluster dies with the thread that started it.
         self._thread = threading.Thread(target=self._run, name="unmask-ray", daemon=True)
         self._handle: Any = None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from engine.errors import EngineError
+from engine.frontend import locks
 from engine.frontend.requests.replies import Reply, Scores, Update
 
 Result = TypeVar("Result", Reply, Scores)
@@ -19,7 +20,7 @@ class Request(Generic[Result]):
 
     def __init__(self, id_: str, key: int, on_end: Callable[[Any], None]) -> None:
         self.id, self.key, self._on_end = id_, key, on_end
-        self._changed = threading.Condition()
+        self._changed = locks.Condition()
         self._listeners: list[threading.Event] = []
         self.outcome: Result | EngineError | None = None
         self.nfe = 0
@@ -40,7 +41,7 @@ class Request(Generic[Result]):
         """Wait for the end. After `timeout` this raises TimeoutError, and decoding goes on."""
         # A caller with a deadline takes on no work, which might outlast it.
         if timeout is None and not self.outcome:
-            woken = self.listen(threading.Event())
+            woken = self.listen(locks.Event())
             while not self.outcome:
                 self._sleep(woken, None)
                 woken.clear()
@@ -101,7 +102,7 @@ def merged_events(
     requests: Sequence[Request[Result]], silence: float | None = None
 ) -> Iterator[tuple[int, Update | Result] | None]:
     """Give each event with its request's index, and None after `silence` seconds without one."""
-    woken, unfinished = threading.Event(), dict(enumerate(requests))
+    woken, unfinished = locks.Event(), dict(enumerate(requests))
     for request in requests:
         request.listen(woken)
     spoke_at = time.monotonic()

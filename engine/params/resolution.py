@@ -126,10 +126,10 @@ def _unused_by(method: str, own: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _why_not(name: str, table: Mapping[str, Any], model: ModelInfo) -> str:
-    habit = (
-        _HABITS[model.method] if table[name]["methods"] else "have no such step in their decoding"
-    )
-    return f"{name} does not apply to {model.family} models, which {habit}"
+    reason = f", which {_HABITS[model.method]}"
+    if not table[name]["methods"]:  # then its description begins with the family that has it
+        reason = f": it is for {table[name]['about'].partition(':')[0]}"
+    return f"{name} does not apply to {model.family} models{reason}"
 
 
 def _with_preset(values: dict[str, Any], model: ModelInfo | None) -> dict[str, Any]:

@@ -209,7 +209,9 @@ def test_guidance_masks_the_given_text_of_an_infill_and_halves_the_cache():
         assert plain.fills != guided.fills and guided.text.endswith(" moon")
         with pytest.raises(InvalidRequest, match=r"halved for cfg_scale \(50\)"):
             ask(engine, prompt=[9] * 20, max_tokens=32, cfg_scale=1)
-        with pytest.raises(InvalidRequest, match="editing_threshold does not apply to LLaDA"):
+        with pytest.raises(
+            InvalidRequest, match=r"does not apply to LLaDA models: it is for LLaDA2\.1"
+        ):
             ask(engine, prompt="hi", editing_threshold=0.5)
 
 

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 from model.checkpoint.files import BUNDLED
 from model.demo import tasks
-from model.demo.train import SPECIALS, Muon
+from model.demo.train import SPECIALS, Muon, descend
 
 NAMES = ["<bos>", "<eos>", "<|turn>", "<|channel>", "<turn|>", "<channel|>"]  # for the demo's
 EOS, END_OF_TURN, VOCABULARY, CANVAS, BATCH = 1, 4, 800, 16, 48
@@ -106,12 +106,7 @@ def main(folder: Path, steps: int) -> None:
         chosen = rng.choices(groups, [len(rows) for rows in groups], k=2)
         batches = (rows[torch.randint(len(rows), (BATCH // 2,))] for rows in chosen)
         loss = torch.stack([loss_on(model, rows) for rows in batches]).mean()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for optimizer, rate in rates.items():
-            optimizer.param_groups[0]["lr"] = rate * min(step / 50, 1, (1 - step / steps) / 0.6)
-            optimizer.step()
-            optimizer.zero_grad()
+        descend(loss, model, rates, min(step / 50, 1, (1 - step / steps) / 0.6))
         if step % 100 == 0:
             print(f"step {step}  loss {loss.item():.4f}", flush=True)
     model.generation_config = transformers.DiffusionGemmaGenerationConfig(

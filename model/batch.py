@@ -80,8 +80,7 @@ class Batch:
 
     def windowed(self) -> Batch:
         """Give this batch as the layers with a window see it, which is on pages of their own."""
-        rows, offset = len(self.tokens), self.extents[-1].table + self.extents[-1].keys
-        extents = [each._replace(table=each.table + offset) for each in self.extents]
+        rows, extents = len(self.tokens), _on_window_tables(self.extents)
         stores, spans = self.windows[:rows], self.windows[rows:]
         return replace(self, stores=stores, spans=spans, extents=extents, memo={})
 
@@ -214,11 +213,17 @@ def _describe_sampling(span: Span, number: int, settings: list[int], picks: list
     picks += chain.from_iterable(zip(repeat(number), span.wanted, span.targets or repeat(-1)))
 
 
+def _on_window_tables(extents: Sequence[Extent]) -> list[Extent]:
+    """The windows' tables follow all the others, in the same order and with the same lengths."""
+    offset = extents[-1].table + extents[-1].keys
+    return [each._replace(table=each.table + offset) for each in extents]
+
+
 def _describe_windows(
     spans: Sequence[Span], extents: Sequence[Extent], capacity: int, column: list[int]
 ) -> array[int]:
     """Fill `column` as `Batch.windows`, and give the tables, each as long as the span's other."""
-    pages, offset = array("q"), extents[-1].table + extents[-1].keys
+    pages = array("q")
     for span, extent in zip(spans, extents, strict=True):
         table = span.window_pages[: span.keys]
         kept = table[span.start : span.stop] if span.keep and span.pages else ()
@@ -227,7 +232,7 @@ def _describe_windows(
         column += [*kept, *[SINK_PAGE] * (extent.rows - len(kept))]
         pages.extend(table)
         pages += array("q", [BLANK_PAGE]) * (extent.keys - len(table))
-    column += chain.from_iterable(each._replace(table=each.table + offset) for each in extents)
+    column += chain.from_iterable(_on_window_tables(extents))
     _check_pages(pages, capacity)
     return pages
 

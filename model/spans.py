@@ -18,7 +18,7 @@ WINDOW_SHARE = 4  # pages for each one of the layers with a window, beyond what 
 
 def window_capacity(capacity: int, window: int) -> int:
     """Count the pages of the layers that have a window, where the others have `capacity`."""
-    return min(capacity, window + PREFILL + capacity // WINDOW_SHARE) if window else 0
+    return min(capacity, window + PREFILL + capacity // WINDOW_SHARE)
 
 
 class Sampling(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import random
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -53,6 +54,21 @@ class Muon(torch.optim.Optimizer):
                 x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
             p.mul_(1 - group["lr"] * group["weight_decay"])
             p.sub_(x.T if tall else x, alpha=group["lr"] * max(1, p.shape[0] / p.shape[1]) ** 0.5)
+
+
+def descend(
+    loss: torch.Tensor,
+    model: torch.nn.Module,
+    rates: Mapping[torch.optim.Optimizer, float],
+    share: float,
+) -> None:
+    """Take one step, in which each optimizer has that share of its peak rate."""
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    for optimizer, rate in rates.items():
+        optimizer.param_groups[0]["lr"] = rate * share
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def train_tokenizer() -> PreTrainedTokenizerFast:
@@ -198,12 +214,7 @@ def main(kind: str, folder: Path, steps: int) -> None:
             logits = model.lm_head(forward(model, inputs, causal)[scored])
         losses = F.cross_entropy(logits.float(), targets[scored], reduction="none")
         loss = (losses * weight[scored]).sum() / weight.sum()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for optimizer, rate in optimizers.items():
-            optimizer.param_groups[0]["lr"] = rate * min(step / 100, 1, (1 - progress) / 0.6)
-            optimizer.step()
-            optimizer.zero_grad()
+        descend(loss, model, optimizers, min(step / 100, 1, (1 - progress) / 0.6))
         running += loss.item() / 250
         if step % 250 == 0:
             print(f"step {step}  {progress:.0%}  loss {running:.4f}", flush=True)

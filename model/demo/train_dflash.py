@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import LlamaForCausalLM, PreTrainedTokenizerFast, Qwen3Config, Qwen3Model
 
 from model.checkpoint.files import BUNDLED
-from model.demo.train import HEADS, MASK, THETA, WIDTH, Muon, draw_rows
+from model.demo.train import HEADS, MASK, THETA, WIDTH, Muon, descend, draw_rows
 
 BLOCK, TAPS, LAYERS = 16, [0, 1, 2], 2
 ANCHORS = 4  # blocks that are drafted in each row
@@ -96,12 +96,7 @@ def main(folder: Path, steps: int) -> None:
     }
     for step in range(1, steps + 1):
         loss = loss_on(target, drafter, *draw_rows(tokenizer, rng, rng.choice([64, 96, 128])))
-        loss.backward()
-        nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
-        for optimizer, rate in optimizers.items():
-            optimizer.param_groups[0]["lr"] = rate * min(step / 50, 1, (1 - step / steps) / 0.6)
-            optimizer.step()
-            optimizer.zero_grad()
+        descend(loss, drafter, optimizers, min(step / 50, 1, (1 - step / steps) / 0.6))
         if step % 50 == 0:
             print(f"step {step}  loss {loss.item():.4f}", flush=True)
     folder.mkdir(exist_ok=True)

@@ -63,9 +63,9 @@ class GemmaLayer:
             if name.endswith("_norm")
         }
         self.attention = GemmaAttention(shape.heads_of(number), w, backend, eps)
-        self.mlp = GatedMlp(backend, w["gate_up"], w["down"], gelu=True)
+        self.mlp = GatedMlp(backend, w["gate_up"], w["down"], gelu=shape.gelu)
         router = w["router"] * shape.width**-0.5
-        self.routing = Routing(shape.experts, router, gains=w["expert_gains"], gelu=True)
+        self.routing = Routing(shape.experts, router, gains=w["expert_gains"], gelu=shape.gelu)
         self.experts = w["experts.gate_up"], w["experts.down"]
         self.scalars = w["scalars"][:, None]  # the encoder's, and the decoder's
 
@@ -90,7 +90,7 @@ class Gemma(Decoder):
         self.mean_embedding: Linear = weights["mean_embedding"]
         # The mean embeddings are stored unscaled, which to a norm is only a change of epsilon.
         self.soft_norm = RMSNorm(backend, own["norm"], eps / shape.width)
-        self.soft_mlp = GatedMlp(backend, own["gate_up"], own["down"], gelu=True)
+        self.soft_mlp = GatedMlp(backend, own["gate_up"], own["down"], gelu=shape.gelu)
         self.canvas_norm = RMSNorm(backend, torch.ones_like(own["norm"]), eps)
 
     @staticmethod

@@ -23,14 +23,13 @@ from engine.worker.speculation.controller import FixedController
 from engine.worker.speculation.model import SelfProposer
 from model.errors import LoadError
 from model.spans import Grid, Prediction, Span
-from tests.support.fixtures import FIXTURES, MASK, QWEN, RANDOM_LLADA, derived
-from tests.support.interpreter import DEVICE, needs_triton
+from tests.support.fixtures import FIXTURES, MASK, QWEN, RANDOM_LLADA, derived, goldens
+from tests.support.interpreter import DEVICE, KERNELS, needs_triton
 from tests.support.models import load_runner, pages, static_output
 from tests.support.server import Server, ask
 from tests.support.worker import Loop, decode, job, start_up
 
 FAMILIES = ["llada2.1", "nemotron", "fast-dllm", "sdar-moe", "guidance"]
-KERNELS = ["torch", "native", pytest.param("triton", marks=needs_triton)]
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +42,6 @@ def folders(tmp_path_factory):
 def served(request, folders):
     with Server("--model", folders[request.param], "--device", "cpu") as server:
         yield server, goldens(request.param)
-
-
-def goldens(name):
-    return json.loads((FIXTURES / f"{name}.json").read_text())
 
 
 def as_job(case, key=0, **changes):

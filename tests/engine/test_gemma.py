@@ -20,7 +20,7 @@ from model.demo import tasks
 from model.errors import LoadError
 from model.spans import PREFILL, Grid, Sampling, Span
 from tests.support.fixtures import CONFIGS, FIXTURES, GEMMA, edit_config, real_shape
-from tests.support.interpreter import DEVICE, needs_triton
+from tests.support.interpreter import DEVICE, KERNELS, needs_triton
 from tests.support.models import error, load_runner, pages, static_output
 from tests.support.server import Server
 from tests.support.worker import Loop, job
@@ -29,7 +29,6 @@ RANDOM, GOLDEN = (
     FIXTURES / "random-diffusion-gemma",
     FIXTURES / "random-diffusion-gemma.safetensors",
 )
-KERNELS = ["torch", "native", pytest.param("triton", marks=needs_triton)]
 SAMPLER = {
     "max_denoising_steps": 48, "entropy_bound": 0.1, "t_min": 0.4, "t_max": 0.8,
     "stability_threshold": 1, "confidence_threshold": 0.005, "temperature": 1.0,

@@ -20,7 +20,7 @@ from model.networks import NETWORKS
 from model.runtime import loader
 from model.runtime.plan import Plan
 from model.spans import Grid, Span
-from tests.support.fixtures import CONFIGS, DEMO, FIXTURES, MASK, variant
+from tests.support.fixtures import CONFIGS, DEMO, FIXTURES, MASK, goldens, variant
 from tests.support.models import error, load_runner, sample
 from tests.support.server import Server, ask, has_torch
 from tests.support.worker import Loop, decode, job
@@ -28,10 +28,6 @@ from tests.support.worker import Loop, decode, job
 SMALL = {"vocab_size": 799, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
 LONG_ROPE = {"factor": 4.0, "original_max_position_embeddings": 32}
-
-
-def goldens(name):
-    return json.loads((FIXTURES / f"{name}.json").read_text())
 
 
 def save_random(folder, kind, config):

@@ -24,7 +24,13 @@ EIGHT_B = {  # LLaDA-8B's shape
     "embedding_size": 126464,
     "rope_theta": 500000.0,
 }
-GOLDENS = json.loads((FIXTURES / "llada.json").read_text())
+
+
+def goldens(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+GOLDENS = goldens("llada")
 
 
 def golden_cases(model):

@@ -16,6 +16,7 @@ IS_INTERPRETED = find_spec("triton") and os.environ.get("TRITON_INTERPRET") == "
 needs_triton = pytest.mark.skipif(
     not (IS_INTERPRETED or (find_spec("triton") and DEVICE == "cuda")), reason="needs Triton"
 )
+KERNELS = ["torch", "native", pytest.param("triton", marks=needs_triton)]
 
 
 def _mend_bfloat16():

@@ -162,10 +162,10 @@ class DiffusionLane:
         """A token has the step in which it last changed, and its latest confidence."""
         old, new = _shown(before), _shown(self.block)
         for at, prediction in self.predictions.items():
-            if (token := new[at - before.start]) == prediction.token or token != old[
-                at - before.start
-            ]:
-                step = self.details[at].step if token == old[at - before.start] else self.step
+            token = new[at - before.start]
+            has_changed = token != old[at - before.start]
+            if has_changed or token == prediction.token:
+                step = self.step if has_changed else self.details[at].step
                 self.details[at] = TokenDetail(prediction.confidence, step)
 
     def _progress(self) -> Progress:

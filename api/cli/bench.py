@@ -18,9 +18,9 @@ from typing import Any, cast
 import psutil
 from tqdm import tqdm
 
-from api.cli.children import command_for
 from api.cli.options import BenchOptions
 from engine import EngineUnavailable, LLMEngine, SamplingParams
+from engine.children import command_for
 from engine.frontend.requests.generation import Generation
 from engine.messages import Job, ModelInfo
 from engine.params.options import EngineOptions
@@ -193,7 +193,7 @@ def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
 
 def run_in_child(module: str, **arguments: Any) -> Json:
     """Run one of the worker's modules, which need torch."""
-    command, environment = command_for(module)
+    command, environment = command_for(f"engine.worker.{module}")
     child = subprocess.run(
         command,
         env=environment,

@@ -6,9 +6,9 @@ import json
 import os
 from pathlib import Path
 
-from api.cli.children import command_for
 from api.cli.options import QuantizeOptions
 from engine import InvalidRequest
+from engine.children import command_for
 
 
 def main(options: QuantizeOptions) -> None:
@@ -17,6 +17,6 @@ def main(options: QuantizeOptions) -> None:
     output = Path(options.output).expanduser().resolve()
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise InvalidRequest(f"{options.output} exists already. Choose another -o, or remove it")
-    command, environment = command_for("quantize")
+    command, environment = command_for("engine.worker.quantize")
     arguments = json.dumps(vars(options) | {"output": str(output)})
     os.execve(command[0], [*command, arguments], environment)  # so that it gets Ctrl-C itself

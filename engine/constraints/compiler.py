@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -16,9 +14,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from engine.children import command_for
 from engine.constraints.helper import MOST_SECONDS
 from engine.constraints.task import Task
 from engine.errors import EngineUnavailable, InvalidRequest, QueueFull
@@ -35,13 +33,13 @@ _POLL_SECONDS = 0.05
 
 class _Helper:
     def __init__(self) -> None:
+        command, environment = command_for("engine.constraints.helper")
         self._process = process = subprocess.Popen(
-            [sys.executable, "-m", "engine.constraints.helper"],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=environment | {"OPENBLAS_NUM_THREADS": "1"},
         )
         self.kill, self.close = process.kill, weakref.finalize(self, _close, process)
 

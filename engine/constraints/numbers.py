@@ -21,7 +21,7 @@ class Bound(NamedTuple):
     is_exclusive: bool = False
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def numbers(
     is_whole: bool, low: Bound | None, high: Bound | None, divisors: tuple[float, ...] = ()
 ) -> ByteAutomaton:

@@ -26,14 +26,14 @@ _NAMES = {
 }  # fmt: skip
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def compile_regex(pattern: str, escaped: bool = False) -> ByteAutomaton:
     """Match the whole text. If it is `escaped`, that is spelled as the inside of a JSON string."""
     tree = _parse(pattern)
     return _Builder(Graph(), tree.state.flags, escaped).automaton(tree).minimized()
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def compile_pattern(pattern: str, escaped: bool) -> ByteAutomaton:
     """Match the strings in which a schema's pattern is found, or as many as will compile."""
     tree = _parse(re.sub(r"\(\?<\w+>", "(?:", pattern))  # which is how JavaScript names a group

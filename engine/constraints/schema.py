@@ -202,8 +202,10 @@ class SchemaBuilder:
         most = None if limit > 2**31 else int(limit)
         patterns, formats = (tuple(place.each(keyword)) for keyword in ("pattern", "format"))
         is_unique = place.is_unique
+        if is_unique:
+            least = max(least, 1)
         try:
-            inside = strings.strings(patterns, formats, max(least, is_unique), most, escaped)
+            inside = strings.strings(patterns, formats, least, most, escaped)
         except TooLarge:
             raise Impossible("its pattern or minLength is too large", True) from None
         if inside.start == DEAD or strings.fewest(inside, escaped)[inside.start] > limit:
@@ -220,7 +222,7 @@ class SchemaBuilder:
             most = min([most, *place.each("maxContains")])
         rivals = tuple(map(self._rival_of_items, place.rivals))
         heads = max((len(_tuple_of(part)[0]) for part in place.parts), default=0)
-        least = max(least, bool(rivals), int(min(heads, most)))
+        least = max(least, 1 if rivals else 0, int(min(heads, most)))
         if least > most:
             raise Impossible("it needs more items than it may have")
 

@@ -40,7 +40,7 @@ FORMATS = {
 }
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def strings(
     patterns: Sequence[str], formats: Sequence[str], least: int, most: int | None, escaped: bool
 ) -> ByteAutomaton:
@@ -63,7 +63,7 @@ def strings(
     return automaton
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def between_characters(automaton: ByteAutomaton, escaped: bool) -> frozenset[int]:
     """Give the states that are not in the middle of a character or an escape."""
     plain = compile_regex("(?s).*", escaped)
@@ -76,7 +76,7 @@ def between_characters(automaton: ByteAutomaton, escaped: bool) -> frozenset[int
     return frozenset(state for state, twin in twins.items() if twin == plain.start)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def fewest(automaton: ByteAutomaton, escaped: bool) -> list[int]:
     """Give for each state the fewest characters that must still be completed."""
     whole, before = between_characters(automaton, escaped), [set[int]() for _ in automaton.moves]

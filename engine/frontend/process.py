@@ -5,13 +5,12 @@ from __future__ import annotations
 import logging
 import multiprocessing
 import signal
-import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from engine.children import isolated_spawn
 from engine.frontend.commands import CommandWriter
 from engine.messages import Command, Heartbeat, ModelInfo, Report, Stop
 from engine.params.options import EngineOptions
@@ -19,7 +18,7 @@ from engine.worker import entry
 
 log = logging.getLogger("unmask.engine")
 
-_spawning = threading.Lock()
+_NAME = "unmask-worker"
 _noticed: set[str] = set()
 
 
@@ -35,15 +34,16 @@ class WorkerProcess:
         on_exit: Callable[[], None],
     ) -> None:
         context: Any = multiprocessing.get_context("spawn")  # its queues' ends are private
-        commands, reports, logs = (context.SimpleQueue() for _ in range(3))
-        self.heartbeat: Heartbeat = context.RawValue(Heartbeat)
-        self._process = context.Process(
-            target=entry.main,
-            args=(options, previous, excluded, commands, reports, logs, self.heartbeat),
-            name="unmask-worker",
-        )
-        with _spawning, _without_main_module(), _signals_blocked():
-            self._process.start()
+        with isolated_spawn(_NAME):
+            commands, reports, logs = (context.SimpleQueue() for _ in range(3))
+            self.heartbeat: Heartbeat = context.RawValue(Heartbeat)
+            self._process = context.Process(
+                target=entry.main,
+                args=(options, previous, excluded, commands, reports, logs, self.heartbeat),
+                name=_NAME,
+            )
+            with _signals_blocked():
+                self._process.start()
         self.pid = self._process.pid
         # With no copy of the worker's ends here, its death is an end of file, even mid-message.
         for end in (commands._reader, reports._writer, logs._writer):
@@ -107,20 +107,6 @@ def _handle_log_record(record: logging.LogRecord) -> None:
     if record.name == "unmask.notices":  # which every load of a model would repeat
         _noticed.add(record.getMessage())
     logger.handle(record)
-
-
-@contextmanager
-def _without_main_module() -> Iterator[None]:
-    """Hide the file of `__main__`, which spawning would otherwise run again in the child."""
-    main = sys.modules["__main__"]
-    # It has the same names, for threads that pickle meanwhile.
-    stand_in = types.ModuleType("__main__")
-    vars(stand_in).update(vars(main), __spec__=None, __file__=None)
-    sys.modules["__main__"] = stand_in
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 @contextmanager

@@ -12,8 +12,8 @@ import signal
 import sys
 import threading
 from multiprocessing.queues import SimpleQueue
-from pathlib import Path
 
+from engine.children import PACKAGE_ROOT
 from engine.messages import Command, Heartbeat, ModelInfo, Report
 from engine.params.options import EngineOptions
 
@@ -102,7 +102,7 @@ def _die_with_parent() -> None:
 
 
 def _import_own_model_package() -> None:
-    """The caller's folder is first on the path, and may well hold a model.py of its own."""
-    sys.path.insert(0, str(Path(__file__).parents[2]))
+    """A calling script's folder is first on the path, and may hold a model.py of its own."""
+    sys.path.insert(0, str(PACKAGE_ROOT))
     importlib.import_module("model")
     del sys.path[0]

@@ -19,6 +19,7 @@ from tests.support.server import (
     environment,
     has_torch,
     is_gone,
+    plant_modules,
     wait_for,
 )
 
@@ -48,6 +49,25 @@ def test_a_script_with_no_guard_runs_beside_a_model_py_of_its_own(tmp_path):
     (tmp_path / "script.py").write_text(f"import model\nprint(model.NAME)\n{example}")
     result = run(sys.executable, "script.py", cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert (result.stdout, result.returncode) == ("mine\n3, 4, 5, 6, 7, 8, 9\n", 0), result.stderr
+
+
+def test_no_child_imports_from_the_working_folder(tmp_path):
+    trap = plant_modules(tmp_path, "signal", "re", "socket", "numpy", "model")
+    result = run(*RUN, "generate", "--mock", "hi", cwd=tmp_path)
+    assert result.returncode == 0 and result.stdout and not trap.exists(), result.stderr
+
+
+def test_nor_does_one_whose_parent_has_that_folder_on_its_path(tmp_path):
+    """Only the worker needs these modules."""
+    trap = plant_modules(tmp_path, "torch", "sympy")
+    code = """
+import engine
+with engine.LLMEngine("demo", device="cpu") as llm:
+    asked = engine.SamplingParams(prompt="Count from 3 to 9.", regex="3, 4")
+    print(llm.generate([asked])[0].text)
+"""
+    result = run(sys.executable, "-c", code, cwd=tmp_path, PYTHONPATH=str(ROOT))
+    assert result.stdout == "3, 4\n" and not trap.exists(), result.stderr
 
 
 def test_a_script_that_forgets_to_stop_still_exits_cleanly():

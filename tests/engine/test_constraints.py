@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 
 from engine import EngineError, InvalidRequest, SamplingParams
 from engine.canvas import OPEN
-from engine.constraints import compiler
+from engine.constraints import compiler, strings
 from engine.constraints.drafts import violation
 from engine.constraints.grammar import compile_grammar
 from engine.constraints.regex import compile_regex
@@ -29,6 +29,7 @@ from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation.controller import FixedController
 from tests.support.fixtures import CONFIGS, DEMO, END, FIXTURES
 from tests.support.models import load_runner
+from tests.support.parrot import Parrot
 from tests.support.schemas import INTEGER, PERSON, SCHEMAS, STRING, array, automaton_of, record
 from tests.support.server import wait_for
 from tests.support.worker import Loop, job
@@ -56,6 +57,15 @@ def random_regex(rng, depth=3):
         ["{}{}", "{}{}", "({}|{})", "({})*{}", "({})+?{}", "({})?{}", "({}){{1,2}}{}"]
     )
     return form.format(random_regex(rng, depth - 1), random_regex(rng, rng.randrange(depth)))
+
+
+def test_unique_strings_come_through_and_spoil_no_later_schema():
+    strings.strings.cache_clear()  # as on a fresh server
+    parrot = Parrot(TOKENIZER)
+    unique = {"type": "array", "items": STRING, "uniqueItems": True, "minItems": 1}
+    for schema, text in [(unique, '["red", "b"]'), (STRING | {"minLength": 1}, '"tea"')]:
+        _, reply = parrot.say(text, "causal", prompt="Write.", json_schema=schema)
+        assert reply.text == text
 
 
 def test_the_automaton_matches_what_re_matches():

@@ -14,7 +14,7 @@ from engine import EngineError
 from engine.frontend.replicas.cluster import share_of
 from tests.support.cluster import two_nodes
 from tests.support.fixtures import ROOT
-from tests.support.server import Server, environment, is_gone, wait_for
+from tests.support.server import Server, environment, is_gone, plant_modules, wait_for
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 ENDLESS = {
@@ -27,12 +27,14 @@ ENDLESS = {
 
 
 @pytest.fixture(scope="module")
-def replicas():
+def replicas(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    trap = plant_modules(folder, "torch", "tokenizers", "jinja2")
     with two_nodes() as address:
         flags = ("--replicas", 2, "--ray-address", address, "--max-batch", 8, "--device", "cpu")
-        with Server(
-            "--model", "demo", *flags, env={"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        ) as server:
+        on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        with Server("--model", "demo", *flags, env=on_loopback, cwd=folder) as server:
+            assert not trap.exists()  # no replica imports from the working folder
             yield server
             server.process.terminate()
             assert server.process.wait(60) == 0 and "Traceback" not in server.log

@@ -44,6 +44,14 @@ def environment(**variables):
     return {k: v for k, v in os.environ.items() if not k.startswith("UNMASK_")} | variables
 
 
+def plant_modules(folder, *names):
+    """Write modules that leave a file behind if they are imported, and return that file's path."""
+    trap = folder / "imported"
+    for name in names:
+        (folder / f"{name}.py").write_text(f"open({str(trap)!r}, 'a').write({name!r})")
+    return trap
+
+
 class Server:
     """A server runs as a process group on a free loopback port, with its output in `log`.
 

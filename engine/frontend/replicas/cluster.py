@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+from engine.children import PACKAGE_ROOT
 from engine.errors import EngineError
 
 
@@ -33,7 +34,9 @@ def connect(address: str | None) -> None:
         local: dict[str, Any] = (
             {} if address else {"include_dashboard": False, "object_store_memory": 2**28}
         )
-        ray.init(address or "local", logging_level="error", **local)
+        # Ray puts the working folder on the import path of any other kind of job.
+        job = ray.job_config.JobConfig(_client_job=True, _py_driver_sys_path=[str(PACKAGE_ROOT)])
+        ray.init(address or "local", job_config=job, logging_level="error", **local)
 
 
 def share_of(nodes: list[dict[str, float]], replicas: int, wants_gpu: bool) -> dict[str, float]:

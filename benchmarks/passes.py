@@ -66,7 +66,7 @@ class Limits:
         self.library.multiply_bytes.restype = ctypes.c_double
         self.memory = torch.ones(2**28)
 
-    def byte_products_a_second(self) -> float:
+    def byte_matmuls_a_second(self) -> float:
         began = time.perf_counter()
         count = self.library.multiply_bytes(ctypes.c_int64(3 * 10**7), 1, (ctypes.c_int32 * 16)())
         return count / (time.perf_counter() - began)
@@ -99,7 +99,7 @@ def main() -> None:
         for rows, repeats in zip(ROWS, (3, 5, 1), strict=True):
             for name in list(runners) * repeats:
                 times[name, rows].append(pass_seconds(runners[name], rows))
-            peaks.append(limits.byte_products_a_second())
+            peaks.append(limits.byte_matmuls_a_second())
             reads.append(limits.bytes_a_second())
         for kind in THEIRS if options.llama_cpp else ():
             seconds, size[f"llama.cpp {kind}"] = LlamaCpp(options.llama_cpp).passes(folder, kind)
@@ -113,11 +113,11 @@ def main() -> None:
         print(f"{name:18}{size[name] / 1e9:5.2f} GB{columns}, one row at {rate:.1f} GB/s")
     # After the last layer's attention, only the wanted row goes on.
     last = [shape.parameters()[f"layers.0.{name}"].size for name in ("out", "gate_up", "down")]
-    products = 32 * shape.sizes["matrix"] - 31 * sum(last) + shape.sizes["embedding"]
+    matmuls = 32 * shape.sizes["matrix"] - 31 * sum(last) + shape.sizes["embedding"]
     peak = statistics.median(peaks)
     print(
-        f"peaks: {statistics.median(reads) / 1e9:.1f} GB/s, {peak / 1e9:.0f} G byte products/s. "
-        f"32 rows in int8 take {median['int8', 32] * peak / products:.2f} times the peak's time"
+        f"peaks: {statistics.median(reads) / 1e9:.1f} GB/s, {peak / 1e9:.0f} G byte matmuls/s. "
+        f"32 rows in int8 take {median['int8', 32] * peak / matmuls:.2f} times the peak's time"
     )
 
 

@@ -14,7 +14,7 @@ import torch
 from benchmarks.checkpoints import smol_llada
 from benchmarks.harness import FLOAT32, Server, machine, peak_bytes, post
 from benchmarks.timing import interleaved, workload
-from model.backends.native.products import NativeLinear
+from model.backends.native.matmuls import NativeLinear
 from model.batch import Description
 from model.checkpoint.files import Checkpoint
 from model.runtime.runner import DecoderRunner
@@ -43,16 +43,14 @@ def profile(quantize: str) -> None:
     batch, backend = description.batch(description.values), runner.network.backend
     runs: dict[str, Callable[[], object]] = {
         "step": lambda: runner.run([step]),
-        "products": lambda: [kind._multiply(*arguments) for arguments in calls],
+        "matmuls": lambda: [kind._multiply(*arguments) for arguments in calls],
         "attention": lambda: [
             backend.attention(qkv, batch, layer) for layer in runner.cache.layers
         ],
     }
     seconds = interleaved(runs, 41)
     parts = ", ".join(f"{name} {1000 * value:.1f} ms" for name, value in seconds.items())
-    print(
-        f"quantize {quantize}: {parts}; {seconds['step'] / seconds['products']:.2f}x its products"
-    )
+    print(f"quantize {quantize}: {parts}; {seconds['step'] / seconds['matmuls']:.2f}x its matmuls")
 
 
 def scaling() -> None:

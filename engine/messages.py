@@ -145,7 +145,7 @@ class TokenDetail(NamedTuple):
     confidence: float
     step: int  # from 1
     logprob: float = -9999.0  # with `top_logprobs`, unless a schema has put the token there
-    rivals: tuple[tuple[int, float], ...] = ()
+    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 class Round(NamedTuple):

@@ -17,7 +17,7 @@ from model.spans import BLANK_PAGE, FIRST_PAGE, SINK_PAGE, Span
 
 # This is the usual block length, which kernels are tuned for.
 STEP_ROWS = 32
-# A span's temperature, top_p, top_k, seed, step, whether it is tempered, uncertainty and divisor.
+# A span's temperature, top_p, top_k, seed, step, whether it is tempered, uncertainty and schedule_temperature.
 SETTINGS = struct.Struct("2d5qd")
 UNCERTAINTIES = (None, "entropy", "margin")
 _FILLER = Span([0], 0, wanted=())
@@ -59,16 +59,16 @@ class Batch:
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    stores: Tensor  # [rows]: the page that gets the row's K/V
-    floors: Tensor  # [rows]: where the row's block begins, from which a window counts back
-    seen: Tensor  # [rows]: the row sees the positions below this
+    slot_mapping: Tensor  # [rows]: the page that gets the row's K/V
+    block_start: Tensor  # [rows]: where the row's block begins, from which a window counts back
+    kv_end: Tensor  # [rows]: the row sees the positions below this
     wanted: Tensor  # [wanted]: the rows whose logits are needed
     spans: Tensor  # [spans * fields of Extent]
     # These two are empty unless the back end samples from the batch.
     settings: Tensor  # [spans * words of SETTINGS]
     picks: Tensor  # [wanted * 3]: the row's span, its position and its target, or else -1
     # These two are empty unless the cache has those parts. The methods below read them.
-    windows: Tensor  # `stores` and `spans` for the layers that have a window
+    windows: Tensor  # `slot_mapping` and `spans` for the layers that have a window
     soft: Tensor  # [rows] twice and [wanted]
     pages: Tensor  # the spans' page tables, end to end, and then any for the windows
     # The rest is on the host. With padding, only `padding` is the same in every replay.
@@ -81,8 +81,8 @@ class Batch:
     def windowed(self) -> Batch:
         """Give this batch as the layers with a window see it, which is on pages of their own."""
         rows, extents = len(self.tokens), _on_window_tables(self.extents)
-        stores, spans = self.windows[:rows], self.windows[rows:]
-        return replace(self, stores=stores, spans=spans, extents=extents, memo={})
+        slot_mapping, spans = self.windows[:rows], self.windows[rows:]
+        return replace(self, slot_mapping=slot_mapping, spans=spans, extents=extents, memo={})
 
     def conditioning(self) -> Conditioning:
         rows = len(self.tokens)
@@ -114,7 +114,9 @@ class Description:
         """
         self.padding, self.keeps, self.extents = padding, padding is not None, list[Extent]()
         columns: list[list[int]] = [[] for _ in range(9)]
-        tokens, positions, stores, floors, seen, wanted, extents, settings, picks = columns
+        tokens, positions, slot_mapping, block_start, kv_end, wanted, extents, settings, picks = (
+            columns
+        )
         pages = array("q")
         spans = [*spans, *repeat(_FILLER, padding.spans - len(spans) if padding else 0)]
         for span in spans:
@@ -126,27 +128,27 @@ class Description:
             tokens += span.tokens
             positions += range(start, stop)
             if span.keep and span.pages:
-                stores += span.pages[start:stop]
+                slot_mapping += span.pages[start:stop]
                 self.keeps = True
             else:
-                stores += [SINK_PAGE] * rows
+                slot_mapping += [SINK_PAGE] * rows
             if not grid:
-                floors += [start] * rows
-                seen += [keys] * rows
+                block_start += [start] * rows
+                kv_end += [keys] * rows
             else:
-                floors += map(grid.floor, range(start, stop))
-                seen += [min(keys, grid.ceiling(at + 1)) for at in range(start, stop)]
+                block_start += map(grid.floor, range(start, stop))
+                kv_end += [min(keys, grid.ceiling(at + 1)) for at in range(start, stop)]
             wanted += [row + position - start for position in span.wanted]
             pages.extend(span.pages or array("q", [BLANK_PAGE]) * keys)
             if padding:  # a padding row repeats the span's last, but is not stored
-                for column in (tokens, positions, floors, seen):
+                for column in (tokens, positions, block_start, kv_end):
                     column += column[-1:] * (padding.rows - rows)
-                stores += [SINK_PAGE] * (padding.rows - rows)
+                slot_mapping += [SINK_PAGE] * (padding.rows - rows)
                 pages += array("q", [BLANK_PAGE]) * (padding.keys - keys)
                 rows, keys = padding.rows, padding.keys or keys
             if with_sampling:
                 _describe_sampling(span, len(self.extents), settings, picks)
-            is_masked = seen[row] < keys
+            is_masked = kv_end[row] < keys
             extent = Extent(
                 row, rows, start, stop, table, keys, is_masked, first - start, last + 1 - start
             )
@@ -207,8 +209,8 @@ def _check_pages(pages: array[int], capacity: int) -> None:
 
 
 def _describe_sampling(span: Span, number: int, settings: list[int], picks: list[int]) -> None:
-    temperature, top_p, top_k, seed, tempered, uncertainty, divisor, _ = span.sampling
-    measures = tempered, UNCERTAINTIES.index(uncertainty), divisor
+    temperature, top_p, top_k, seed, tempered, uncertainty, schedule_temperature, _ = span.sampling
+    measures = tempered, UNCERTAINTIES.index(uncertainty), schedule_temperature
     settings += array("q", SETTINGS.pack(temperature, top_p, top_k, seed, span.step, *measures))
     picks += chain.from_iterable(zip(repeat(number), span.wanted, span.targets or repeat(-1)))
 

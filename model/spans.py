@@ -30,7 +30,7 @@ class Sampling(NamedTuple):
     seed: int = 0
     tempered: bool = False  # confidence is measured after temperature and filters, not before
     uncertainty: str | None = None  # entropy or margin, if one is needed
-    divisor: float = 1.0  # of the capped logits, in a model that conditions itself
+    schedule_temperature: float = 1.0  # of the capped logits, in a model that conditions itself
     min_p: float = 0.0
 
 
@@ -101,14 +101,14 @@ class Span:
     window_pages: Sequence[int] = ()
     conditioned: bool = False  # on the probabilities that the last step left in its pages
     # With this, its logits are pushed so far away from those of the next span, its twin.
-    contrast: float = 0.0
+    cfg_scale: float = 0.0
     adjustment: Adjustment | None = None
     top_logprobs: int | None = None  # with a number, its predictions have a logprob and rivals
 
     @property
     def needs_own_sampling(self) -> bool:
         """Whether it asks for more than the sampler in a graph does."""
-        return bool(self.guide or self.contrast or self.adjustment or self.sampling.min_p)
+        return bool(self.guide or self.cfg_scale or self.adjustment or self.sampling.min_p)
 
     @property
     def stop(self) -> int:
@@ -130,7 +130,7 @@ class Prediction(NamedTuple):
     logprob: float = 0.0  # of its position's target if there is one, or of its token if asked for
     # In a model that conditions itself, `token` is the likeliest, and this is the sample.
     draw: int = 0
-    rivals: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its logprob
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its logprob
 
     @classmethod
     def of(

@@ -43,7 +43,7 @@ class _Scripted(UpdateRule):
             for at, each in predictions.items():
                 logprob, token = math.log(each.confidence), tokens[at - block.start]
                 rivals = ((token, logprob),)[: self.job.top_logprobs]
-                predictions[at] = each._replace(logprob=logprob, rivals=rivals)
+                predictions[at] = each._replace(logprob=logprob, top_logprobs=rivals)
         return after._replace(tokens=tuple(tokens))
 
 

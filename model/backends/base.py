@@ -23,8 +23,8 @@ class Table(Linear, Protocol):
         """Give those rows of W, as [ids, inputs], so that a tied head is the embedding too."""
 
 
-class Product(NamedTuple):
-    """A product is one matrix kernel. `pack` lays a weight out as that kernel reads it."""
+class Matmul(NamedTuple):
+    """A matmul is one matrix kernel. `pack` lays a weight out as that kernel reads it."""
 
     name: str
     pack: Callable[[Any], Linear]
@@ -63,13 +63,13 @@ class Backend(Protocol):
     """
 
     name: str
-    products: dict[str, Product]  # the one in use for each format
+    matmuls: dict[str, Matmul]  # the one in use for each format
     reads_pages_in_place: bool  # so that one graph serves page tables of any length
-    is_steady: bool  # whether a row gives the same bits in any batch
+    is_batch_invariant: bool  # whether a row gives the same bits in any batch
     can_capture_experts: bool  # whether routing never waits for the host
 
-    def candidates(self, format_: str) -> list[Product]:
-        """Give its products for weights in that format, the likeliest to win first."""
+    def candidates(self, format_: str) -> list[Matmul]:
+        """Give its matmuls for weights in that format, the likeliest to win first."""
 
     def quantize(self, weight: Tensor, format_: str, importance: Tensor | None = None) -> Weight:
         """Do as `model.quant.quantizer.quantize`, for this back end's device."""
@@ -138,7 +138,7 @@ class Backend(Protocol):
         """Give a sampler for which `banned` ids are no candidates, but count in probabilities.
 
         With a `softcap` it serves a model that conditions itself. The logits are first capped, and
-        divided by the row's `divisor`. A prediction has the likeliest token beside the sample, and
+        divided by the row's `schedule_temperature`. A prediction has the likeliest token beside the sample, and
         the logits are left as probabilities.
         """
 

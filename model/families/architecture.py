@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 Shape = tuple[int, ...]
 Tensors = dict[str, Shape]
 # A parameter's kind decides how it is stored: a router stays float32, and matrices are quantized.
-# `columns` is the embedding as a product that takes probabilities.
-Kind = Literal["embedding", "head", "columns", "matrix", "experts", "vector", "router"]
+# `transposed_embedding` is the embedding as a matmul that takes probabilities.
+Kind = Literal["embedding", "head", "transposed_embedding", "matrix", "experts", "vector", "router"]
 
 
 class Parameter(NamedTuple):

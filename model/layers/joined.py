@@ -16,5 +16,5 @@ class JoinedLinear:
     parts: Sequence[Linear]  # each gives the next range of outputs
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        product = torch.cat([part(x) for part in self.parts], 1)
-        return product if residual is None else residual.add_(product)
+        matmul = torch.cat([part(x) for part in self.parts], 1)
+        return matmul if residual is None else residual.add_(matmul)

@@ -85,7 +85,7 @@ class Decoder:
             x = layer(x, batch, cache.layers[number], only_wanted=layer is self.layers[-1])
             if number in cache.outputs:
                 outputs = cache.outputs[number]
-                outputs.index_copy_(0, batch.stores, x.to(outputs.dtype))
+                outputs.index_copy_(0, batch.slot_mapping, x.to(outputs.dtype))
             heartbeat()
         return self.norm(x)
 

@@ -87,7 +87,7 @@ class Gemma(Decoder):
     def __init__(self, shape: Architecture, weights: Weights, backend: Backend) -> None:
         super().__init__(shape, weights, backend)
         own, eps = under("conditioning.", weights), shape.norm_eps
-        self.mean_embedding: Linear = weights["mean_embedding"]
+        self.transposed_embedding: Linear = weights["transposed_embedding"]
         # The mean embeddings are stored unscaled, which to a norm is only a change of epsilon.
         self.soft_norm = RMSNorm(backend, own["norm"], eps / shape.width)
         self.soft_mlp = GatedMlp(backend, own["gate_up"], own["down"], gelu=shape.gelu)
@@ -113,4 +113,6 @@ class Gemma(Decoder):
 
     def remember(self, probabilities: Tensor, writes: Tensor, cache: KVCache) -> None:
         """Store the mean embedding under each row of `probabilities`, for the next step."""
-        cache.soft.index_copy_(0, writes, self.mean_embedding(probabilities).to(cache.soft.dtype))
+        cache.soft.index_copy_(
+            0, writes, self.transposed_embedding(probabilities).to(cache.soft.dtype)
+        )

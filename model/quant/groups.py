@@ -1,7 +1,7 @@
 """The grouped formats hold other programs' quantized weights with no second rounding.
 
 A group is 32 inputs, and has a pair of float16s. Each 256 inputs also have a pair of float32
-factors, which multiply the pairs of their groups. The two products are:
+factors, which multiply the pairs of their groups. The two matmuls are:
 
     q4, q5, q8   a scale and an offset. A weight is code * scale + offset.
     q6           a scale for each half of the group. A weight is (code - 32) * scale.

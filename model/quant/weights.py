@@ -3,7 +3,7 @@
 int8 quantizes weights and activations, with one scale for each row. A few channels of a real
 model's activations are hundreds of times the rest, and would leave those no precision. So both
 sides are first rotated by the same Hadamard matrix, which spreads such a channel over its
-neighbours and leaves the product as it was. It needs no calibration data.
+neighbours and leaves the matmul as it was. It needs no calibration data.
 
 int4 has a scale and an offset for each group of inputs. A GPU multiplies those weights by 16-bit
 activations. The CPU's kernels first round the activations to int8, with a scale for every 256.

@@ -49,10 +49,8 @@ class Kernels:
         """This names what runs, such as "native int8" or "triton int4, but torch for rope"."""
         first, *rest = self.plan.formats("matrix", "experts")
         rest = [format_ for format_ in rest if format_ != "none"]
-        own, product = self.backend.name, self.backend.products[first].name
-        name = " and ".join(
-            [product if product.startswith(own) else f"{own} with {product}", *rest]
-        )
+        own, matmul = self.backend.name, self.backend.matmuls[first].name
+        name = " and ".join([matmul if matmul.startswith(own) else f"{own} with {matmul}", *rest])
         others = [choice.operation for choice in self.choices if choice.kernel == "torch" != own]
         return f"{name}, but torch for {', '.join(others)}" if others else name
 
@@ -63,10 +61,10 @@ def choose_kernels(plan: Plan, guard: Guard) -> Kernels:
     if plan.is_triton:
         _try_triton(kernels, guard)
     for format_ in sorted(set(plan.formats()) - {"none"}):
-        if (name := kernels.backend.products[format_].name).startswith("torch"):
+        if (name := kernels.backend.matmuls[format_].name).startswith("torch"):
             reason = "no faster kernel runs here, so steps are several times slower"
-            kernels.choices.append(Choice(f"{format_} products", f"plain {name}", reason))
-            log.warning("%s products: %s", format_, reason)
+            kernels.choices.append(Choice(f"{format_} matmuls", f"plain {name}", reason))
+            log.warning("%s matmuls: %s", format_, reason)
     return kernels
 
 
@@ -80,7 +78,7 @@ def torch_or_native(plan: Plan) -> TorchBackend:
     stored = torch.bfloat16 if plan.is_stored_in_16_bits else plan.dtype
     for format_ in plan.formats():
         candidates = backend.candidates(format_)[: 1 if plan.kernels == "native" else None]
-        backend.products[format_] = fastest(
+        backend.matmuls[format_] = fastest(
             candidates, backend, plan.architecture, format_, stored, plan.dtype
         )
     return backend
@@ -108,7 +106,7 @@ def _try_triton(kernels: Kernels, guard: Guard) -> None:
     ours = TritonBackend(plan.device, plan.dtype, plan.quantize)
     trials = Trials(plan)
     for name, operation in trials.operations():
-        label = {"none": "unquantized"}.get(name, name) + " products" * (name in ours.products)
+        label = {"none": "unquantized"}.get(name, name) + " matmuls" * (name in ours.matmuls)
         if name in guard.excluded:
             passed, reason = False, "took an earlier worker down"
         else:
@@ -134,7 +132,7 @@ def _judge(
     trials: Trials, name: str, operation: Operation, ours: Backend, reference: Backend
 ) -> tuple[bool, str]:
     plan = trials.plan
-    # In int8 the norm also rounds for the products, and has been timed with them.
+    # In int8 the norm also rounds for the matmuls, and has been timed with them.
     is_timed = plan.kernels == "auto" and (name, plan.quantize) != ("norm", "int8")
     try:
         error, speed = trials.compare(name, operation, ours, reference, is_timed)

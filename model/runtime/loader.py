@@ -113,7 +113,7 @@ class Reader:
 
     def _parts(self, parameter: Parameter) -> list[Weight]:
         stored = self._stored(parameter)
-        if parameter.kind in ("vector", "router", "columns") or not any(
+        if parameter.kind in ("vector", "router", "transposed_embedding") or not any(
             e.is_quantized for e in stored
         ):
             return [self._floats(parameter)]
@@ -132,14 +132,16 @@ class Reader:
         pieces = (widen(piece, dtype) for each in stored for piece in each.pieces())
         floats = join_rows(pieces, sum(each.rows for each in stored))
         assert isinstance(floats, Tensor)
-        return floats.T.contiguous() if parameter.kind == "columns" else floats
+        return floats.T.contiguous() if parameter.kind == "transposed_embedding" else floats
 
     def _quantized(self, weight: Weight, parameter: Parameter, importance: Tensor | None) -> Weight:
         plan, kind = self.plan, parameter.kind
         if kind == "embedding" or not isinstance(weight, Tensor):
             return weight.to("cpu" if kind == "embedding" and plan.lean else plan.device)
         # A matrix that is quantized only in part has floats that stay so.
-        format_ = plan.format_of(kind, next(iter(parameter.tensors)) * (kind == "columns"))
+        format_ = plan.format_of(
+            kind, next(iter(parameter.tensors)) * (kind == "transposed_embedding")
+        )
         return self.backend.quantize(weight, format_, importance)
 
 

@@ -43,4 +43,4 @@ def ranked(logprobs: Tensor, tokens: Tensor, count: int) -> list[dict[str, objec
     own = logprobs.gather(1, tokens.long()[:, None])[:, 0].tolist()
     values, ids = (each.tolist() for each in logprobs.topk(min(count, logprobs.shape[1])))
     rivals = (tuple(zip(*row, strict=True)) for row in zip(ids, values, strict=True))
-    return [{"logprob": a, "rivals": b} for a, b in zip(own, rivals, strict=True)]
+    return [{"logprob": a, "top_logprobs": b} for a, b in zip(own, rivals, strict=True)]

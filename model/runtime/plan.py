@@ -72,9 +72,15 @@ class Plan:
         stored = self.stored.get(tensor)
         if kind in ("vector", "router"):
             return "none"
-        if kind == "columns" and stored:  # its groups would run across those of the table
+        if (
+            kind == "transposed_embedding" and stored
+        ):  # its groups would run across those of the table
             return "none" if self.architecture.vocab_size % GROUP_SIZE else "q8"
-        usual = {"embedding": "none", "head": self.head_format, "columns": self.head_format}
+        usual = {
+            "embedding": "none",
+            "head": self.head_format,
+            "transposed_embedding": self.head_format,
+        }
         return stored or usual.get(kind, self.quantize)
 
     @cached_property
@@ -88,7 +94,7 @@ class Plan:
         if not (embedding := parameters.pop("embedding", None)):
             return parameters
         first = (
-            {"mean_embedding": embedding._replace(kind="columns")}
+            {"transposed_embedding": embedding._replace(kind="transposed_embedding")}
             if shape.conditions_itself
             else {}
         )
@@ -105,8 +111,8 @@ class Plan:
         return sizes
 
     def formats(self, *kinds: Kind) -> list[str]:
-        """Give those of these kinds, or of all products. The one with most weights comes first."""
-        chosen = kinds or ("head", "columns", "matrix", "experts")
+        """Give those of these kinds, or of all matmuls. The one with most weights comes first."""
+        chosen = kinds or ("head", "transposed_embedding", "matrix", "experts")
         return list(dict.fromkeys(f for (kind, f), _ in self.sizes.most_common() if kind in chosen))
 
     @property

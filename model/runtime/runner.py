@@ -96,7 +96,7 @@ class Runner:
                     found = ranked(logprobs, predictions[-1][:, 0], span.top_logprobs or 0)
                     rankings.update(enumerate(found, first))
                 self.heartbeat()
-            parts += predictions * (2 if span and span.contrast else 1)  # a twin gets the same
+            parts += predictions * (2 if span and span.cfg_scale else 1)  # a twin gets the same
         return torch.cat(parts)
 
     def _draw(
@@ -124,11 +124,11 @@ class Runner:
         return (logits / self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits
 
     def _logits(self, hidden: Tensor, part: slice, span: Span | None) -> Tensor:
-        if not span or not span.contrast:
+        if not span or not span.cfg_scale:
             return self.head(hidden[part])
         twins = hidden[len(span.wanted) :][part]
         own, other = self.head(torch.cat([hidden[part], twins])).float().chunk(2)
-        return other + (span.contrast + 1) * (own - other)
+        return other + (span.cfg_scale + 1) * (own - other)
 
     def _sampled(self, logits: Tensor, output: Output, part: slice) -> None:
         """A subclass may use what the sampler has left of those wanted rows' logits."""
@@ -152,7 +152,7 @@ def _runs(spans: Sequence[Span]) -> Iterator[tuple[range, Span | None]]:
             if stop > first:
                 yield range(first, stop), None
             yield range(stop, stop + len(span.wanted)), span
-            first = stop + len(span.wanted) * (2 if span.contrast else 1)
+            first = stop + len(span.wanted) * (2 if span.cfg_scale else 1)
         stop += len(span.wanted)
     if stop > first:
         yield range(first, stop), None

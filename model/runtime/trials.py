@@ -31,8 +31,8 @@ _SAMPLINGS = (
     Sampling(temperature=0.7, top_k=1, seed=1),
 )
 _CAPPED_SAMPLINGS = (
-    Sampling(uncertainty="entropy", divisor=0.4),
-    Sampling(temperature=1.0, top_k=1, uncertainty="entropy", divisor=0.8),
+    Sampling(uncertainty="entropy", schedule_temperature=0.4),
+    Sampling(temperature=1.0, top_k=1, uncertainty="entropy", schedule_temperature=0.8),
 )
 
 Run = Callable[[], list[Tensor]]
@@ -51,11 +51,11 @@ class Trials:
         self.kinds_of_heads = list({each.window: each for each in self.shape.layer_heads}.values())
 
     def operations(self) -> Iterator[tuple[str, Operation]]:
-        """Give those that the model uses. The products are named by their format."""
+        """Give those that the model uses. The matmuls are named by their format."""
         yield from (("swiglu", self._swiglu), ("rope", self._rope), ("attention", self._attention))
-        for format_ in self.plan.formats("head", "columns", "matrix"):
-            yield format_, partial(self._products, format_)
-        yield "norm", self._norm  # whose kernel depends on whether int8's products have passed
+        for format_ in self.plan.formats("head", "transposed_embedding", "matrix"):
+            yield format_, partial(self._matmuls, format_)
+        yield "norm", self._norm  # whose kernel depends on whether int8's matmuls have passed
         if self.shape.experts:
             yield "experts", self._experts
         yield "sampler", self._sampler
@@ -152,14 +152,14 @@ class Trials:
 
         return lambda rows: partial(run, self._attention_inputs(rows))
 
-    def _products(self, format_: str, backend: Backend) -> Callable[[int], Run]:
+    def _matmuls(self, format_: str, backend: Backend) -> Callable[[int], Run]:
         shape = self.shape
         width = self.shape.width
         queries = self.shape.heads * self.shape.head_size
         kinds = {kind for kind, each in self.plan.sizes if each == format_}
         sizes = {"head": (shape.vocab_size, width)} if "head" in kinds else {}
-        if "columns" in kinds:
-            sizes["columns"] = width, shape.vocab_size
+        if "transposed_embedding" in kinds:
+            sizes["transposed_embedding"] = width, shape.vocab_size
         if "matrix" in kinds:
             sizes["qkv"] = queries + 2 * shape.kv_heads * shape.head_size, width
             sizes["out"], sizes["down"] = (width, queries), (width, shape.mlp_width)
@@ -176,11 +176,11 @@ class Trials:
                 is_rounded = self.plan.quantize == "int8"  # by the norm
                 normed = backend.norm(x, gains, shape.norm_eps) if is_rounded else x
                 results = [linears[name](normed) for name in ("head", "qkv") if name in linears]
-                if "columns" in linears:
+                if "transposed_embedding" in linears:
                     logits = (
                         results[0] if "head" in linears else self._random(rows, shape.vocab_size)
                     )
-                    results.append(linears["columns"](logits))
+                    results.append(linears["transposed_embedding"](logits))
                 if "out" in linears:
                     gated = backend.swiglu(normed, linears["gate_up"], shape.gelu)
                     results += linears["out"](attended, x.clone()), linears["down"](gated)
@@ -200,7 +200,7 @@ class Trials:
             if self.shape.network == "gemma"
             else None
         )
-        # Each format that an expert has is tried in both products.
+        # Each format that an expert has is tried in both matmuls.
         sizes = (2 * experts.width, width), (width, experts.width)
         stacks = [
             [backend.stack(self._weight(f, experts.count * n, k), experts.count) for n, k in sizes]

@@ -38,7 +38,7 @@ def test_logprobs_are_transformers(ours, theirs):
     expected = theirs(torch.tensor([IDS + tokens])).logits[0, len(IDS) - 1 :].log_softmax(-1)
     for token, detail, row in zip(tokens, details, expected.detach(), strict=False):
         assert detail.logprob == pytest.approx(row[token].item(), abs=1e-4)
-        assert [id_ for id_, _ in detail.rivals] == row.topk(5).indices.tolist()
+        assert [id_ for id_, _ in detail.top_logprobs] == row.topk(5).indices.tolist()
     assert len(details) == 12 and tokens == decode(ours, job(IDS, 12, 1, temperature=0.7, top_k=9))
 
 

@@ -138,7 +138,7 @@ def choose(monkeypatch, kernels, quantize="none", only=("rope", "swiglu", "norm"
 
 
 @pytest.mark.parametrize("quantize", ["int8", "fp8", "int4"])
-def test_the_quantized_products_pass_their_trials(monkeypatch, quantize):
+def test_the_quantized_matmuls_pass_their_trials(monkeypatch, quantize):
     monkeypatch.setattr(trials, "LARGE_ROWS", 2)
     monkeypatch.setattr(trials, "STEP_ROWS", 1)
     assert choose(monkeypatch, "triton", quantize, only=[quantize]).name == f"triton {quantize}"

@@ -70,7 +70,7 @@ def assert_near(backend, ours, expected):
 
 
 def rounded_to_int8(x, size):
-    """The native products with groups round each `size` activations with one scale."""
+    """The native matmuls with groups round each `size` activations with one scale."""
     scales = [piece.abs().amax(1, keepdim=True) / 127 for piece in x.split(size, 1)]
     return torch.cat(
         [(p / s).round() * s for p, s in zip(x.split(size, 1), scales, strict=True)], 1
@@ -85,7 +85,7 @@ def batch_of(spans, padding=None, device=CPU):
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 1, 1), (7, 200, 799), (32, 576, 64), (101, 385, 96)]
 )
-def test_unquantized_products(backend, stored, rows, inputs, outputs):
+def test_unquantized_matmuls(backend, stored, rows, inputs, outputs):
     weight, x = torch.randn(outputs, inputs).to(stored), randn(backend, rows, inputs)
     held, weight = weight.to(backend.dtype).float(), weight.to(backend.device)
     residual, expected = randn(backend, rows, outputs), (x.double() @ held.double().T).float()
@@ -107,27 +107,27 @@ def test_unquantized_products(backend, stored, rows, inputs, outputs):
     ("rows", "inputs", "outputs"),
     [(1, 32, 16), (7, 96, 799), (32, 576, 64), (101, 1536, 48), (3, 2560, 6), (257, 160, 130)],
 )
-def test_quantized_products(backend, format_, rows, inputs, outputs):
+def test_quantized_matmuls(backend, format_, rows, inputs, outputs):
     if backend.name == "triton" and format_ == "int8" and rows > 100:
         inputs, rows = 128, rows // 257 * 257 or 33  # the interpreter rounds one row at a time
     weight, x = torch.randn(outputs, inputs) / inputs**0.5, randn(backend, rows, inputs)
     weight[0], residual = 0, randn(backend, rows, outputs)
     quantized = backend.quantize(weight, format_)
-    plain = TORCH.plain_products[format_].pack(quantize(weight, format_, CPU))(x)
+    plain = TORCH.plain_matmuls[format_].pack(quantize(weight, format_, CPU))(x)
     assert error(plain, x @ weight.T) < ERRORS[format_]
     if backend.name == "native" and format_ not in ("int8", "fp8"):
         rounded = rounded_to_int8(x, 256 if format_ == "int4" else 32)
-        plain = TORCH.plain_products[format_].pack(quantized)(rounded)
+        plain = TORCH.plain_matmuls[format_].pack(quantized)(rounded)
     on_a_gpu = TorchBackend(torch.device("cuda"), torch.float32).candidates(format_)
     x = given(backend, x)
     for name, pack in (*backend.candidates(format_), *on_a_gpu * (backend is TORCH)):
         fast = pack(quantized)
-        product = fast(x)
-        assert_near(backend, product, plain)
+        matmul = fast(x)
+        assert_near(backend, matmul, plain)
         assert_near(backend, fast(x, given(backend, residual)), plain + residual)
-        assert_near(backend, fast(x[-1:].clone()), product[-1:].float().cpu())
+        assert_near(backend, fast(x[-1:].clone()), matmul[-1:].float().cpu())
         if name.startswith("triton") and rows <= 256:  # a step's row does not depend on its batch
-            assert torch.equal(fast(x[-1:].clone()), product[-1:])
+            assert torch.equal(fast(x[-1:].clone()), matmul[-1:])
         for gelu in (False, True) if backend is not TORCH and not outputs % 2 else ():
             gated = backend.swiglu(x, fast, gelu)
             assert_near(backend, gated, TORCH.swiglu(plain, lambda x: x, gelu))

@@ -86,7 +86,7 @@ def test_a_dense_step_is_few_launches_and_little_more_than_one_read(runs, name):
 @pytest.mark.parametrize("name", cases("experts", "experts in int8"))
 def test_experts_are_few_launches_inside_the_graph(runs, name):
     run, step = runs[name], runs[name]["step"]
-    assert step["launches"]["_grouped_product"] == 4 and step["launched_by_the_host"] == 0
+    assert step["launches"]["_grouped_matmul"] == 4 and step["launched_by_the_host"] == 0
     assert sum(step["launches"].values()) <= 16 * run["layers"]
 
 
@@ -112,7 +112,7 @@ def test_a_quantized_file_runs_on_triton_inside_the_graph_as_planned(runs, name)
 def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):
     fast, slow = runs["Turing"], runs["Turing, torch"]
     assert (fast["dtype"], fast["served"]) == ("float16", 9)
-    assert fast["kernels"] == "triton int4, but torch for int8 products"  # those of the head
+    assert fast["kernels"] == "triton int4, but torch for int8 matmuls"  # those of the head
     assert slow["served"] == 9 and "several times slower" in slow["kernel_choices"][0]["reason"]
 
 

@@ -75,7 +75,7 @@ def test_every_graph_is_kept_in_each_format_on_a_gpu(quantize, most, caplog):
     spans = [Span(list(range(20, 50)), 0, wanted=range(30))]
     assert error(runner.logits(spans).float().cpu(), load_runner(DEMO).logits(spans)) < most
     assert "unusable" not in caplog.text
-    assert quantize == "none" or "torch" not in runner.network.backend.products[quantize].name
+    assert quantize == "none" or "torch" not in runner.network.backend.matmuls[quantize].name
 
 
 @needs_gpu

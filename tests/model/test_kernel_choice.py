@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine import LLMEngine
-from model.backends.base import Product
+from model.backends.base import Matmul
 from model.backends.native import compiler
 from model.backends.native.backend import NativeBackend
 from model.backends.tuning import fastest
@@ -24,12 +24,14 @@ def test_a_kernel_that_is_missing_wrong_or_unsteady_is_never_chosen():
     shape, single = Checkpoint(DEMO).architecture, torch.float32
     backend = NativeBackend(compiler.native_library())
     candidates = [
-        Product("missing", lambda weight: torch.ops.mkldnn.no_such_op(weight)),
-        Product("wrong", lambda weight: backend.linear(weight * 1.01)),
-        Product("unsteady", lambda weight: lambda x: backend.linear(weight)(x) + 1e-4 * len(x)),
+        Matmul("missing", lambda weight: torch.ops.mkldnn.no_such_op(weight)),
+        Matmul("wrong", lambda weight: backend.linear(weight * 1.01)),
+        Matmul(
+            "batch_dependent", lambda weight: lambda x: backend.linear(weight)(x) + 1e-4 * len(x)
+        ),
     ]
     assert fastest(candidates, backend, shape, "none", single, single).name == "torch"
-    candidates.append(Product("right", backend.linear))
+    candidates.append(Matmul("right", backend.linear))
     assert fastest(candidates, backend, shape, "none", single, single).name == "right"
 
 
@@ -44,7 +46,7 @@ def test_a_named_back_end_serves_and_shows_in_health(name):
 def test_a_named_back_end_is_used_even_where_it_would_lose(monkeypatch, quantize):
     monkeypatch.setattr(kernels, "fastest", lambda candidates, *_: candidates[-1])
     backend = load_runner(DEMO, kernels="native", quantize=quantize).network.backend
-    assert backend.name == "native" and backend.products[quantize].name.startswith("native")
+    assert backend.name == "native" and backend.matmuls[quantize].name.startswith("native")
 
 
 def test_a_named_back_end_that_cannot_run_is_refused_with_the_cause(fresh_compiler, monkeypatch):

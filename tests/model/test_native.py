@@ -11,7 +11,7 @@ import torch
 from model.backends.base import Routing, Row
 from model.backends.native import compiler
 from model.backends.native.backend import NativeBackend
-from model.backends.native.products import SteadyOneDnnLinear
+from model.backends.native.matmuls import BatchInvariantOneDnnLinear
 from model.backends.torch.backend import TorchBackend
 from model.backends.torch.sampler import TorchSampler
 from model.batch import CacheShape, Description
@@ -175,7 +175,11 @@ def test_the_capped_sampler_gives_torchs_draws_and_leaves_probabilities(library,
         rows.append(Row(sampling, position, 1))
     logits = torch.randn(len(rows), size) * torch.logspace(-1, 1.3, len(rows))[:, None]
     logits[::7, 1], logits[-1, 2] = 25, math.nan  # the first is banned
-    z = 30 * (logits / 30).tanh() / torch.tensor([[row.sampling.divisor] for row in rows])
+    z = (
+        30
+        * (logits / 30).tanh()
+        / torch.tensor([[row.sampling.schedule_temperature] for row in rows])
+    )
     expected = TorchSampler([1, 3], CPU, 30.0)(left := logits.clone(), rows)[:-1]
     ours = NativeBackend(library).sampler([1, 3], 30.0)(logits, rows)
     assert torch.equal(ours[:-1, ::4], expected[:, ::4]) and ours[-1, 1].isnan()
@@ -199,7 +203,7 @@ def test_onednn_in_bfloat16_gives_a_row_the_same_bits_in_any_batch(monkeypatch):
         monkeypatch.setattr(torch.ops.mkldnn, pack.__name__, lambda w, n: pack(w.float(), n))
         monkeypatch.setattr(torch.ops.mkldnn, run.__name__, lambda x, *rest: run(x.float(), *rest))
     weight, x = torch.randn(96, 512), torch.randn(70, 512)
-    linear = SteadyOneDnnLinear(weight)
+    linear = BatchInvariantOneDnnLinear(weight)
     assert error(linear(x), x @ weight.T) < 0.01
     assert torch.equal(linear(x[-1:]), linear(x)[-1:])
 

@@ -10,7 +10,7 @@ from tests.support.tools import compile_ahead, dry_runs, needs_gxx
 
 pytestmark = [needs_gxx, needs_triton]
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one block
-HOT = ("_product", "_grouped_product", "_attention")
+HOT = ("_matmul", "_grouped_matmul", "_attention")
 
 
 @functools.cache
@@ -60,4 +60,4 @@ def test_what_a_turing_card_would_launch_compiles_and_fits():
     runs = dry_runs(common, common | {"model": "DiffusionGemma"})
     kernels = compile_ahead(75, list((runs[0]["variants"] | runs[1]["variants"]).values()))
     assert max(each["shared"] for each in kernels) <= 1024 * SHARED_KIB[75]
-    assert [each["spilled"] for each in kernels if each["kernel"][0] == "_product"] == [0]
+    assert [each["spilled"] for each in kernels if each["kernel"][0] == "_matmul"] == [0]

@@ -66,7 +66,10 @@ def test_tokens_and_measures_are_torchs(dtype, size):
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 799), (torch.bfloat16, 4500)])
 def test_capped_logits_give_torchs_measures_and_are_left_as_probabilities(dtype, size):
     torch.manual_seed(size)
-    settings = ({"divisor": 0.4}, {"divisor": 0.8, "temperature": 1.0, "top_k": 1})
+    settings = (
+        {"schedule_temperature": 0.4},
+        {"schedule_temperature": 0.8, "temperature": 1.0, "top_k": 1},
+    )
     spans = [span(3, uncertainty="entropy", **each) for each in settings]
     rows = [Row(s.sampling, at, 0) for s in spans for at in s.wanted]
     logits = (6 * torch.randn(len(rows), size)).to(dtype)
@@ -78,7 +81,7 @@ def test_capped_logits_give_torchs_measures_and_are_left_as_probabilities(dtype,
 
 def test_a_capped_draw_follows_the_probabilities_while_the_token_stays_the_likeliest():
     logits = torch.tensor([[0.0, 9.0, 0.5, 9.0, -30.0]]).repeat(150, 1)
-    out = sample(logits, [span(150, temperature=1.0, divisor=0.5)], softcap=30.0)
+    out = sample(logits, [span(150, temperature=1.0, schedule_temperature=0.5)], softcap=30.0)
     counts = Counter(out[:, 4].tolist())
     assert set(out[:, 0].tolist()) == {2} and counts.keys() == {0, 2} and 25 < counts[0] < 57
 

@@ -67,7 +67,7 @@ def pages(count, first=0):
 
 def two_steps(runner, prompt, canvas):
     """Give DiffusionGemma's capped logits of a canvas, and again when conditioned on those."""
-    table, sampling = pages(len(prompt) + len(canvas)), Sampling(1.0, divisor=0.8)
+    table, sampling = pages(len(prompt) + len(canvas)), Sampling(1.0, schedule_temperature=0.8)
     runner.run([Span(prompt, 0, [0], table[: len(prompt)], True, Grid(1), window_pages=table)])
     wanted, logits = range(len(prompt), len(table)), []
     for step in range(2):

@@ -32,7 +32,7 @@ class Details:
             confidence, step = detail[:2] if detail else (None, None if text is None else 0)
             found.append({"text": text, "confidence": confidence, "step": step})
             if self._has_logprobs and detail:
-                rivals = [self._weighed(*each) for each in detail.rivals]
+                rivals = [self._weighed(*each) for each in detail.top_logprobs]
                 found[-1] |= self._weighed(token, detail.logprob) | {"top_logprobs": rivals}
         return found
 

@@ -68,7 +68,7 @@ def require_finite(predictions: Iterable[Prediction]) -> None:
 
 
 def detail_of(prediction: Prediction, step: int) -> TokenDetail:
-    return TokenDetail(prediction.confidence, step, prediction.logprob, prediction.rivals)
+    return TokenDetail(prediction.confidence, step, prediction.logprob, prediction.top_logprobs)
 
 
 def cursor_for(job: Job) -> Cursor | None:

@@ -175,7 +175,7 @@ class DiffusionLane:
             written = self._written(block) if job.decoding.is_penalized else ()
             span.adjustment = adjustment(job, self._prompted, written, places)
         if self.rule.conditions:
-            span.sampling = self.sampling._replace(divisor=block.divisor)
+            span.sampling = self.sampling._replace(schedule_temperature=block.schedule_temperature)
             span.conditioned = block.steps > 0
         return span
 

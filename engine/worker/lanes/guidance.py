@@ -20,4 +20,4 @@ class Guidance:
         tokens = [self.mask_id if at in self.given else token for at, token in numbered]
         own = pages[span.keys : 2 * span.keys] if span.pages else None
         twin = replace(span, tokens=tokens, pages=own, guide=None)
-        return [replace(span, contrast=self.scale), twin]
+        return [replace(span, cfg_scale=self.scale), twin]

@@ -66,7 +66,9 @@ class Renoise(UpdateRule):
         kept = block.tokens[: block.settled - block.start]
         tokens = (*kept, *self.noise(block, step)[len(kept) :])
         wanted = range(block.start, block.stop)
-        return block._replace(tokens=tokens, wanted=tuple(wanted), divisor=self._temperature(0))
+        return block._replace(
+            tokens=tokens, wanted=tuple(wanted), schedule_temperature=self._temperature(0)
+        )
 
     def __call__(self, block: Block, predictions: Mapping[int, Prediction], step: int) -> Block:
         decoding = self.decoding

@@ -27,7 +27,7 @@ class Block(NamedTuple):
     # Only rules that revise use the rest.
     likeliest: tuple[int, ...] = ()  # what a reader is shown, if not `tokens`
     streak: int = 0  # steps in a row that count towards the block's end
-    divisor: float = 1.0  # of the next step's logits
+    schedule_temperature: float = 1.0  # of the next step's logits
     is_guided: bool = False  # whether its predictions are one path through an automaton
 
     @property

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.backends.base import Linear, Product, Routing, Sampler, Table
-from model.backends.native.products import (
+from model.backends.base import Linear, Matmul, Routing, Sampler, Table
+from model.backends.native.matmuls import (
     FLOAT_FORMATS,
+    BatchInvariantOneDnnLinear,
     NativeLinear,
-    SteadyOneDnnLinear,
     address,
     check_memory,
     empty,
 )
 from model.backends.native.sampler import NativeSampler
 from model.backends.torch.backend import TorchBackend
-from model.backends.torch.products import OneDnnInt8Linear
+from model.backends.torch.matmuls import OneDnnInt8Linear
 from model.batch import Batch
 from model.quant.groups import GROUP_SIZE
 from model.quant.quantizer import MARGINS
@@ -30,24 +30,26 @@ from model.quant.weights import Weight
 
 class NativeBackend(TorchBackend):
     name = "native"
-    is_steady = True
+    is_batch_invariant = True
 
     def __init__(self, library: CDLL, weight_dtype: torch.dtype = torch.float32) -> None:
         """Activations are float32 whatever the type of the weights and of the cache."""
         super().__init__(torch.device("cpu"), torch.float32)
         self.library, self.weight_dtype = library, weight_dtype
-        self.products = {format_: self.candidates(format_)[0] for format_ in self.products}
+        self.matmuls = {format_: self.candidates(format_)[0] for format_ in self.matmuls}
 
-    def candidates(self, format_: str) -> list[Product]:
+    def candidates(self, format_: str) -> list[Matmul]:
         """oneDNN can use AMX's tiles, which our kernels do not."""
         pack = partial(NativeLinear, self.library, dtype=self.weight_dtype)
-        products = [Product("native" if format_ == "none" else f"native {format_}", pack)]
+        matmuls = [Matmul("native" if format_ == "none" else f"native {format_}", pack)]
         if format_ == "int8":
             pack_int8 = partial(OneDnnInt8Linear, round_rows=self.quantize_rows)
-            products.append(Product("oneDNN int8", pack_int8))
+            matmuls.append(Matmul("oneDNN int8", pack_int8))
         if (format_, self.weight_dtype) == ("none", torch.bfloat16):
-            products += [Product("oneDNN", SteadyOneDnnLinear)] * self.library.has_bfloat16_dot()
-        return products
+            matmuls += [
+                Matmul("oneDNN", BatchInvariantOneDnnLinear)
+            ] * self.library.has_bfloat16_dot()
+        return matmuls
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         rows, inputs = x.shape
@@ -96,7 +98,7 @@ class NativeBackend(TorchBackend):
         context, _, half = cos_sin.shape
         if not self.library.rope(
             qkv.data_ptr(), cos_sin.data_ptr(), address(norms),
-            batch.positions.data_ptr(), batch.stores.data_ptr(), cache.data_ptr(),
+            batch.positions.data_ptr(), batch.slot_mapping.data_ptr(), cache.data_ptr(),
             FLOAT_FORMATS[cache.dtype], rows, all_heads - kv_heads, kv_heads // 2, size, pages,
             context, half, 0 if norms is None else len(norms) // size, eps,
         ):  # fmt: skip
@@ -114,8 +116,8 @@ class NativeBackend(TorchBackend):
         (rows, all_heads, size), (kv_heads, pages, _) = qkv.shape, cache.shape
         output = empty(rows, (all_heads - kv_heads) * size)
         self.library.attend(
-            qkv.data_ptr(), cache.data_ptr(), output.data_ptr(), batch.floors.data_ptr(),
-            batch.seen.data_ptr(), batch.spans.data_ptr(), batch.pages.data_ptr(),
+            qkv.data_ptr(), cache.data_ptr(), output.data_ptr(), batch.block_start.data_ptr(),
+            batch.kv_end.data_ptr(), batch.spans.data_ptr(), batch.pages.data_ptr(),
             FLOAT_FORMATS[cache.dtype], len(batch.extents), all_heads - kv_heads, kv_heads // 2,
             size, pages, window, only_wanted, scale or 0.0,
         )  # fmt: skip

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from model.backends.base import Row
-from model.backends.native.products import check_memory, empty
+from model.backends.native.matmuls import check_memory, empty
 from model.backends.torch.sampler import TorchSampler
 from model.batch import UNCERTAINTIES
 from model.noise import noise_key
@@ -37,7 +37,7 @@ class NativeSampler:
 
 def _settings(sampling: Sampling, position: int, step: int, target: int | None) -> list[float]:
     """Give the fields of `Row` in sampler.c."""
-    temperature, top_p, top_k, seed, tempered, uncertainty, divisor, _ = sampling
+    temperature, top_p, top_k, seed, tempered, uncertainty, schedule_temperature, _ = sampling
     # torch's generator takes the low 32 bits of a seed.
     key = noise_key(b"token", seed, position, step) % 2**32 if temperature else 0
     measure = UNCERTAINTIES.index(uncertainty)
@@ -49,5 +49,5 @@ def _settings(sampling: Sampling, position: int, step: int, target: int | None) 
         tempered,
         measure,
         -1 if target is None else target,
-        divisor,
+        schedule_temperature,
     ]

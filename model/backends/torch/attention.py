@@ -51,9 +51,9 @@ def _groups(batch: Batch, window: int, fold: int, dtype: torch.dtype) -> list[_G
             return column[rows, None].expand(-1, fold).reshape(spans, 1, -1, 1)
 
         positions = torch.arange(keys, device=device)
-        hidden = positions >= by_query(batch.seen)
+        hidden = positions >= by_query(batch.kv_end)
         if window:
-            hidden |= positions <= by_query(batch.floors) - window
+            hidden |= positions <= by_query(batch.block_start) - window
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
     if batch.padding:

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.backends.base import Backend, BatchSampler, Linear, Product, Routing, Sampler, Table
-from model.backends.torch import products
+from model.backends.base import Backend, BatchSampler, Linear, Matmul, Routing, Sampler, Table
+from model.backends.torch import matmuls
 from model.backends.torch.attention import attention
 from model.backends.torch.sampler import TorchSampler
 from model.batch import Batch
@@ -22,28 +22,28 @@ from model.quant.weights import Weight, format_of, quantize_rows
 
 class TorchBackend(Backend):
     name = "torch"
-    is_steady = reads_pages_in_place = can_capture_experts = False
+    is_batch_invariant = reads_pages_in_place = can_capture_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self.products = {
-            "none": Product("torch", partial(products.DenseLinear, dtype=dtype)),
-            "int8": Product("torch int8", products.Int8Linear),
-            **{f: Product(f"torch {f}", products.WideningLinear) for f in ("fp8", "int4", *BITS)},
+        self.matmuls = {
+            "none": Matmul("torch", partial(matmuls.DenseLinear, dtype=dtype)),
+            "int8": Matmul("torch int8", matmuls.Int8Linear),
+            **{f: Matmul(f"torch {f}", matmuls.WideningLinear) for f in ("fp8", "int4", *BITS)},
         }
-        self.plain_products = dict(self.products)
+        self.plain_matmuls = dict(self.matmuls)
 
-    def candidates(self, format_: str) -> list[Product]:
+    def candidates(self, format_: str) -> list[Matmul]:
         on_cpu, dtype = self.device.type == "cpu", self.dtype
-        onednn_int8 = partial(products.OneDnnInt8Linear, round_rows=self.quantize_rows)
+        onednn_int8 = partial(matmuls.OneDnnInt8Linear, round_rows=self.quantize_rows)
         faster = {
-            "none": [Product("oneDNN", partial(products.OneDnnLinear, dtype=dtype))] * on_cpu,
-            "int8": [Product("oneDNN int8", onednn_int8)]
+            "none": [Matmul("oneDNN", partial(matmuls.OneDnnLinear, dtype=dtype))] * on_cpu,
+            "int8": [Matmul("oneDNN int8", onednn_int8)]
             if on_cpu
-            else [Product("cuBLAS int8", products.CublasInt8Linear)],
-            "int4": [Product("tinygemm int4", partial(products.pack_for_tinygemm, dtype=dtype))],
+            else [Matmul("cuBLAS int8", matmuls.CublasInt8Linear)],
+            "int4": [Matmul("tinygemm int4", partial(matmuls.pack_for_tinygemm, dtype=dtype))],
         }
-        return [*faster.get(format_, ()), self.plain_products[format_]]
+        return [*faster.get(format_, ()), self.plain_matmuls[format_]]
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         return quantize_rows(x, levels)
@@ -56,11 +56,11 @@ class TorchBackend(Backend):
         return quantize(weight, format_, self.device, importance, *rounders)
 
     def linear(self, weight: Weight) -> Linear:
-        return self.products[format_of(weight)].pack(weight)
+        return self.matmuls[format_of(weight)].pack(weight)
 
     def table(self, weight: Weight) -> Table:
         assert isinstance(weight, Tensor)
-        return products.DenseLinear(weight, self.dtype)
+        return matmuls.DenseLinear(weight, self.dtype)
 
     def stack(self, weight: Weight, count: int) -> Any:
         outputs = weight.shape[0] // count
@@ -96,7 +96,7 @@ class TorchBackend(Backend):
         second.copy_(torch.addcmul(second * cos, first, sin))
         first.copy_(rotated)
         if batch.keeps:
-            cache.index_copy_(1, batch.stores, qkv[:, heads:].transpose(0, 1))
+            cache.index_copy_(1, batch.slot_mapping, qkv[:, heads:].transpose(0, 1))
 
     def attention(
         self,

@@ -44,11 +44,11 @@ class TorchSampler:
 
         def capped(piece: slice) -> Tensor:
             if self._softcap == math.inf:  # they have been capped, and then adjusted
-                return logits[piece] / sampling.divisor
+                return logits[piece] / sampling.schedule_temperature
             return (
                 (logits[piece].float() / self._softcap)
                 .tanh_()
-                .mul_(self._softcap / sampling.divisor)
+                .mul_(self._softcap / sampling.schedule_temperature)
             )
 
         def best_scores(classes: int) -> np.ndarray:

@@ -18,10 +18,10 @@ _FIELDS = tl.constexpr(len(Extent._fields))
 
 @triton.jit(
     do_not_specialize=["pages", "window", "only_wanted", "splits"],
-    do_not_specialize_on_alignment=["floors", "seen", "spans", "tables"],
+    do_not_specialize_on_alignment=["block_start", "kv_end", "spans", "tables"],
 )
 def _attention(
-    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, floors: tl.tensor, seen: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, block_start: tl.tensor, kv_end: tl.tensor,
     spans: tl.tensor, tables: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, pages: tl.tensor,
     window: tl.tensor, only_wanted: tl.tensor, splits: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BD: tl.constexpr,
@@ -41,8 +41,10 @@ def _attention(
     query = tl.minimum(first + tl.arange(0, BM), end - 1)  # spare lanes repeat the last query
     row, head = first_row + query // GROUP, kv_head * GROUP + query % GROUP
     # A query sees the keys from `lowest` to below `limit`.
-    limit = tl.load(seen + row).to(tl.int32)
-    lowest = tl.where(window > 0, tl.maximum(tl.load(floors + row) - window + 1, 0), 0).to(tl.int32)
+    limit = tl.load(kv_end + row).to(tl.int32)
+    lowest = tl.where(window > 0, tl.maximum(tl.load(block_start + row) - window + 1, 0), 0).to(
+        tl.int32
+    )
     low, high = tl.min(lowest), tl.max(limit)
     each = tl.maximum(tl.cdiv(high, splits * BN) * BN, _LEAST_SPLIT)
     used = tl.cdiv(high, each)
@@ -131,7 +133,7 @@ def attention(
     scale = math.log2(math.e) * (scale or size**-0.5)
     out = qkv.new_empty(rows, heads * size)
     _attention[tiles, splits * kv_heads, spans](
-        qkv, cache, out, batch.floors, batch.seen, batch.spans, batch.pages, parts,
+        qkv, cache, out, batch.block_start, batch.kv_end, batch.spans, batch.pages, parts,
         card.arrivals, pages, window, int(only_wanted), splits, scale,
         heads, kv_heads, size, channels, queries, keys, is_step,
         num_warps=warps, num_stages=2 if channels > 256 else 3, maxnreg=255,

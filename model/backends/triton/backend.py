@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.backends.base import Backend, BatchSampler, Linear, Product, Routing
+from model.backends.base import Backend, BatchSampler, Linear, Matmul, Routing
 from model.backends.torch.backend import TorchBackend
-from model.backends.triton import products, rows
+from model.backends.triton import matmuls, rows
 from model.backends.triton.attention import attention
 from model.backends.triton.card import Card
 from model.backends.triton.experts import experts
@@ -19,7 +19,7 @@ from model.backends.triton.sampler import TritonSampler
 from model.batch import Batch
 from model.quant.weights import Weight
 
-# The methods that make each operation, besides the products.
+# The methods that make each operation, besides the matmuls.
 _METHODS = {"experts": ("stack", "experts"), "sampler": ("batch_sampler",)}
 
 
@@ -33,18 +33,18 @@ class TritonBackend(TorchBackend):
         super().__init__(device, dtype)
         self.card, self.norm_rounds = Card(device, processors), quantize == "int8"
         self.can_capture_experts = self.reads_pages_in_place = True
-        self.products = {format_: self.candidates(format_)[0] for format_ in self.products}
+        self.matmuls = {format_: self.candidates(format_)[0] for format_ in self.matmuls}
 
-    def candidates(self, format_: str) -> list[Product]:
+    def candidates(self, format_: str) -> list[Matmul]:
         if format_ == "none":
-            return [Product("cuBLAS", partial(products.CublasLinear, dtype=self.dtype))]
-        pack = partial(products.TritonLinear, dtype=self.dtype, card=self.card)
-        return [Product(f"triton {format_}", pack)]
+            return [Matmul("cuBLAS", partial(matmuls.CublasLinear, dtype=self.dtype))]
+        pack = partial(matmuls.TritonLinear, dtype=self.dtype, card=self.card)
+        return [Matmul(f"triton {format_}", pack)]
 
     def hand_back(self, operation: str, reference: Backend) -> None:
-        """From now on, `reference` does that operation, or the products of that format."""
-        if operation in self.products:
-            self.products[operation] = reference.products[operation]
+        """From now on, `reference` does that operation, or the matmuls of that format."""
+        if operation in self.matmuls:
+            self.matmuls[operation] = reference.matmuls[operation]
             self.norm_rounds &= operation != "int8"
             return
         for method in _METHODS.get(operation, (operation,)):
@@ -52,14 +52,14 @@ class TritonBackend(TorchBackend):
         self.can_capture_experts &= operation != "experts"
         self.reads_pages_in_place &= operation != "attention"
 
-    def stack(self, weight: Weight, count: int) -> products.Packed:
-        return products.pack(weight, self.dtype, self.card)
+    def stack(self, weight: Weight, count: int) -> matmuls.Packed:
+        return matmuls.pack(weight, self.dtype, self.card)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (rows.norm_and_round if self.norm_rounds else rows.norm)(x, weight, eps)
 
     def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
-        if isinstance(gate_up, products.TritonLinear):
+        if isinstance(gate_up, matmuls.TritonLinear):
             return gate_up.swiglu(x, gelu)
         return rows.swiglu(gate_up(x), gelu)
 

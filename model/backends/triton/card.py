@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 _MOST_SPLITS = 8
-_MOST_ROW_TILES = 16  # of a product that is split
+_MOST_ROW_TILES = 16  # of a matmul that is split
 
 
 class Card:
@@ -36,7 +36,7 @@ class Card:
 
 @triton.jit
 def arrives_last(arrivals: tl.tensor, splits: tl.tensor) -> tl.tensor:
-    """Count this program in. The last one sees the others' stores, and clears the count."""
+    """Count this program in. The last one sees the others' slot_mapping, and clears the count."""
     tl.debug_barrier()  # so that every thread's stores precede the one thread's atomic
     is_last = tl.atomic_add(arrivals, 1) == splits - 1
     if is_last:

@@ -1,7 +1,7 @@
-"""Experts run as grouped products. Rows are routed on the device, so a graph can hold them.
+"""Experts run as grouped matmuls. Rows are routed on the device, so a graph can hold them.
 
 A pair is one row's choice of one expert, numbered row * active + rank. Routing appends each pair
-to its expert's list in any order, which changes no result, since a product treats rows apart.
+to its expert's list in any order, which changes no result, since a matmul treats rows apart.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model.backends.base import Routing
-from model.backends.triton.products import (
+from model.backends.triton.matmuls import (
     GELU,
     SILU,
     STEP_TILES,
@@ -106,7 +106,7 @@ def _route(
 
 
 @triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "gate_kind"])
-def _grouped_product(
+def _grouped_matmul(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, y: tl.tensor,
     lists: tl.tensor, counts: tl.tensor, rows: tl.tensor, pairs_in_a_row: tl.tensor,
     inputs: tl.tensor, outputs: tl.tensor, half: tl.tensor, gate_kind: tl.tensor,
@@ -158,19 +158,19 @@ def experts(
         shape.active_groups, shape.normalized, block, each,
     )  # fmt: skip
 
-    def product(x: Tensor, weight: Packed, gate_kind: int) -> Tensor:
+    def matmul(x: Tensor, weight: Packed, gate_kind: int) -> Tensor:
         outputs, tile = weight.outputs // count, STEP_TILES[weight.format]
         half = triton.cdiv(outputs, 2)
         y = x.new_empty(rows * active, half if gate_kind else outputs)
         x, x_scales = round_rows(x) if weight.format == "int8" else (x, None)
-        _grouped_product[triton.cdiv(half, tile.outputs // 2), count](
+        _grouped_matmul[triton.cdiv(half, tile.outputs // 2), count](
             x, x_scales, weight.codes, weight.scales, y, lists, counts, rows,
             active if gate_kind else 1, weight.inputs, outputs, half, gate_kind, weight.format,
             *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return y
 
-    outputs = product(product(x, gate_up, GELU if gelu else SILU), down, UNGATED)
+    outputs = matmul(matmul(x, gate_up, GELU if gelu else SILU), down, UNGATED)
     grid = triton.cdiv(rows, 8), triton.cdiv(width, 128)
     _add_weighted[grid](outputs, weights, residual, rows, width, active)
     return residual

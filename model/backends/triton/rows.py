@@ -93,7 +93,7 @@ def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def norm_and_round(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Give the norm, which carries its own rounding to the int8 product that follows it."""
+    """Give the norm, which carries its own rounding to the int8 matmul that follows it."""
     y = torch.empty_like(x)
     y.rounded = _round(x, weight, y, eps)  # type: ignore[attr-defined]
     return y
@@ -139,10 +139,10 @@ def swiglu(gate_up: Tensor, gelu: bool) -> Tensor:
 
 @triton.jit(
     do_not_specialize=["count", "pages", "context"],
-    do_not_specialize_on_alignment=["positions", "stores"],
+    do_not_specialize_on_alignment=["positions", "slot_mapping"],
 )
 def _rope(
-    qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, positions: tl.tensor, stores: tl.tensor,
+    qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor,
     cache: tl.tensor, count: tl.tensor, pages: tl.tensor, context: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     BLOCK: tl.constexpr, EACH: tl.constexpr, NORMED: tl.constexpr,
@@ -170,7 +170,7 @@ def _rope(
     result = (x * cos + tl.where(channel < HALF, -other, other) * sin).to(qkv.dtype.element_ty)
     tl.debug_barrier()  # another thread may still be reading this one's partner
     tl.store(own + channel, result, inside if NORMED > 2 else inside & ~is_value)
-    page = tl.load(stores + row, index < count, _SINK)
+    page = tl.load(slot_mapping + row, index < count, _SINK)
     is_kept = inside & (head >= HEADS) & (page != _SINK)
     tl.store(cache + ((head - HEADS).to(tl.int64) * pages + page) * SIZE + channel, result, is_kept)
 
@@ -182,7 +182,7 @@ def rope(
     (context, _, half), block = cos_sin.shape, triton.next_power_of_2(size)
     count, each = rows * all_heads, _TILE // block
     _rope[triton.cdiv(count, each),](
-        qkv, cos_sin, norms, batch.positions, batch.stores, cache, count, pages, context, eps,
+        qkv, cos_sin, norms, batch.positions, batch.slot_mapping, cache, count, pages, context, eps,
         all_heads - both_heads, both_heads // 2, size, half, block, each,
         0 if norms is None else len(norms) // size, num_warps=8,
     )  # fmt: skip

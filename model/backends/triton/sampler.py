@@ -34,21 +34,25 @@ def _order(logits: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _read(
-    row: tl.tensor, ids: tl.tensor, size: tl.tensor, divisor: tl.tensor, CAP: tl.constexpr
+    row: tl.tensor,
+    ids: tl.tensor,
+    size: tl.tensor,
+    schedule_temperature: tl.tensor,
+    CAP: tl.constexpr,
 ) -> tl.tensor:
     logits = tl.load(row + ids, ids < size, 0.0).to(tl.float32)
     if CAP > 0:
         fade = tl.exp(tl.abs(logits) * (-2 / CAP))
-        logits = (1 - fade) / (1 + fade) * tl.where(logits < 0, -CAP, CAP) / divisor
+        logits = (1 - fade) / (1 + fade) * tl.where(logits < 0, -CAP, CAP) / schedule_temperature
     return tl.where(ids < size, logits, float("-inf"))
 
 
 @triton.jit
 def _candidates(
-    row: tl.tensor, banned: tl.tensor, ids: tl.tensor, size: tl.tensor, divisor: tl.tensor,
+    row: tl.tensor, banned: tl.tensor, ids: tl.tensor, size: tl.tensor, schedule_temperature: tl.tensor,
     CAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    logits = _read(row, ids, size, divisor, CAP)
+    logits = _read(row, ids, size, schedule_temperature, CAP)
     is_candidate = (tl.load(banned + ids, ids < size, 1) == 0) & (logits > _NOTHING)
     return tl.where(is_candidate, logits, _NOTHING)
 
@@ -56,7 +60,7 @@ def _candidates(
 @triton.jit
 def _search(
     row: tl.tensor, banned: tl.tensor, size: tl.tensor, floor: tl.tensor, peak: tl.tensor,
-    sharpness: tl.tensor, goal: tl.tensor, divisor: tl.tensor, CAP: tl.constexpr,
+    sharpness: tl.tensor, goal: tl.tensor, schedule_temperature: tl.tensor, CAP: tl.constexpr,
     BLOCK: tl.constexpr, SHIFT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Raise `floor` as far as the candidates from it on still weigh `goal`."""
@@ -66,7 +70,7 @@ def _search(
         sums = tl.zeros([_WAYS, BLOCK], tl.float32)
         for first in range(0, size, BLOCK):
             logits = _candidates(
-                row, banned, first + tl.arange(0, BLOCK)[None, :], size, divisor, CAP
+                row, banned, first + tl.arange(0, BLOCK)[None, :], size, schedule_temperature, CAP
             )
             is_above = _order(logits, SHIFT) >= marks.to(tl.int32)[:, None]
             sums += tl.where(is_above, tl.exp((logits - peak) * sharpness), 0.0)
@@ -79,21 +83,25 @@ def _search(
 @triton.jit
 def _filter(
     row: tl.tensor, banned: tl.tensor, size: tl.tensor, floor: tl.tensor, top_k: tl.tensor,
-    top_p: tl.tensor, sharpness: tl.tensor, divisor: tl.tensor, CAP: tl.constexpr,
+    top_p: tl.tensor, sharpness: tl.tensor, schedule_temperature: tl.tensor, CAP: tl.constexpr,
     BLOCK: tl.constexpr, SHIFT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Give the order of the least logit that passes both filters."""
     lanes, peaks = tl.arange(0, BLOCK), tl.full([BLOCK], _NOTHING, tl.float32)
     for first in range(0, size, BLOCK):
-        peaks = tl.maximum(peaks, _candidates(row, banned, first + lanes, size, divisor, CAP))
+        peaks = tl.maximum(
+            peaks, _candidates(row, banned, first + lanes, size, schedule_temperature, CAP)
+        )
     peak = tl.max(peaks)
     if top_k > 0:  # with no sharpness, each candidate weighs one
-        floor = _search(row, banned, size, floor, peak, 0.0, top_k, divisor, CAP, BLOCK, SHIFT)
+        floor = _search(
+            row, banned, size, floor, peak, 0.0, top_k, schedule_temperature, CAP, BLOCK, SHIFT
+        )
     if top_p < 1:
         mass, count = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         tied = tl.zeros([BLOCK], tl.float32)
         for first in range(0, size, BLOCK):
-            logits = _candidates(row, banned, first + lanes, size, divisor, CAP)
+            logits = _candidates(row, banned, first + lanes, size, schedule_temperature, CAP)
             order, weight = _order(logits, SHIFT), tl.exp((logits - peak) * sharpness)
             mass += tl.where(order > floor, weight, 0.0)
             count += tl.where(order > floor, 1.0, 0.0)
@@ -101,7 +109,9 @@ def _filter(
         # Of the logits that tie for the last of `top_k` places, only those that have one count.
         total = tl.sum(mass) + tl.maximum(top_k - tl.sum(count), 0.0) * tl.max(tied)
         goal = tl.maximum(top_p * total, 0.5)  # the peak alone weighs one
-        floor = _search(row, banned, size, floor, peak, sharpness, goal, divisor, CAP, BLOCK, SHIFT)
+        floor = _search(
+            row, banned, size, floor, peak, sharpness, goal, schedule_temperature, CAP, BLOCK, SHIFT
+        )
     return floor
 
 
@@ -128,13 +138,23 @@ def _sample(
     top_p = tl.load(own + 1).to(tl.float64, bitcast=True).to(tl.float32)
     top_k, seed, step = tl.load(own + 2).to(tl.float32), tl.load(own + 3), tl.load(own + 4)
     is_tempered, uncertainty = tl.load(own + 5) != 0, tl.load(own + 6)
-    divisor = tl.load(own + 7).to(tl.float64, bitcast=True).to(tl.float32)
+    schedule_temperature = tl.load(own + 7).to(tl.float64, bitcast=True).to(tl.float32)
     is_sampled = tl.load(own) != 0  # even at a temperature that float32 cannot hold
     sharpness = 1 / tl.where(is_sampled, tl.maximum(temperature, _COLDEST), 1.0)
     floor = _order(tl.full([], _NOTHING, tl.float32), SHIFT)
     if (is_sampled | is_tempered) & ((top_k > 0) | (top_p < 1)):
         floor = _filter(
-            row, banned, size, floor, top_k, top_p, sharpness, divisor, CAP, BLOCK, SHIFT
+            row,
+            banned,
+            size,
+            floor,
+            top_k,
+            top_p,
+            sharpness,
+            schedule_temperature,
+            CAP,
+            BLOCK,
+            SHIFT,
         )
     sharpness = tl.where(is_tempered, sharpness, 1.0)
 
@@ -146,7 +166,7 @@ def _sample(
     top, second, rest, moment = zeros + _NOTHING, zeros + _NOTHING, zeros, zeros
     for first in range(0, size, BLOCK):
         ids = first + lanes
-        raw = _read(row, ids, size, divisor, CAP)
+        raw = _read(row, ids, size, schedule_temperature, CAP)
         z = tl.where(raw > _NOTHING, raw, _NOTHING)
         passes = _order(z, SHIFT) >= floor
         score = z
@@ -200,7 +220,7 @@ def _sample(
     if CAP > 0:
         for first in range(0, size, BLOCK):
             ids = first + lanes
-            share = tl.exp(_read(row, ids, size, divisor, CAP) - peak) / total
+            share = tl.exp(_read(row, ids, size, schedule_temperature, CAP) - peak) / total
             tl.store(row + ids, share.to(logits.dtype.element_ty), ids < size)
 
 

@@ -12,7 +12,7 @@ typedef struct {
     const float *qkv;  /* [row][heads + 2 kv_heads][size] */
     const char *cache; /* [k, v][kv_heads][page][size], in `format` */
     float *out;        /* [row][heads][size] */
-    const i64 *floors, *seen, *tables;
+    const i64 *block_start, *kv_end, *tables;
     i64 format, page_bytes, heads, kv_heads, size, pages, window;
     float scale; /* of the scores */
 } Attention;
@@ -25,18 +25,18 @@ INLINE const char *cached(const Attention *a, const Span *span, i64 key, i64 kv_
 }
 
 /* This adds x[rows][depth] w[depth][PANEL] to `sums`, and fetches `pace` bytes for each input. */
-NOINLINE void product(i64 rows, const float *x, i64 x_row, i64 x_step, const void *w, i64 depth,
+NOINLINE void matmul(i64 rows, const float *x, i64 x_row, i64 x_step, const void *w, i64 depth,
                       void *sums, const char *ahead, i64 pace) {
     tiles(FLOAT32, rows, (Tile){x, x_row, x_step, w, depth, sums, ahead, pace});
 }
 
 /* This is online softmax attention for up to TASK_PANELS * PANEL queries of one span and K/V head.
- * Queries lie along the vectors, so both products are `product`, and no sum crosses lanes. */
+ * Queries lie along the vectors, so `matmul` serves scores and values, and no sum crosses lanes. */
 static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 first, i64 count) {
     i64 size = a->size, group = a->heads / a->kv_heads;
     i64 panels = CEIL_DIV(count, PANEL);
     float queries[panels][size][PANEL] ALIGNED, sums[panels][size][PANEL] ALIGNED;
-    float lowest[panels * PANEL], seen[panels * PANEL]; /* a query sees the keys between these */
+    float lowest[panels * PANEL], kv_end[panels * PANEL]; /* a query sees the keys between these */
     float kv[2][KEY_BLOCK][size] ALIGNED, scale = a->scale;
     floats scores[KEY_BLOCK][2] ALIGNED, top[panels][2], total[panels][2];
 
@@ -45,14 +45,14 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
         i64 row = span->row + query / group;
         const float *in = fresh(a, row, kv_head * group + query % group);
         for (i64 i = 0; i < size; i++) queries[q / PANEL][i][q % PANEL] = in[i] * scale;
-        lowest[q] = a->window && a->floors[row] >= a->window ? a->floors[row] - a->window + 1 : 0;
-        seen[q] = a->seen[row];
+        lowest[q] = a->window && a->block_start[row] >= a->window ? a->block_start[row] - a->window + 1 : 0;
+        kv_end[q] = a->kv_end[row];
     }
     memset(sums, 0, sizeof sums);
     memset(total, 0, sizeof total);
     for (i64 p = 0; p < panels; p++) top[p][0] = top[p][1] = splat(-FLT_MAX);
 
-    for (i64 key = lowest[0], end = seen[count - 1], keys; key < end; key += keys) {
+    for (i64 key = lowest[0], end = kv_end[count - 1], keys; key < end; key += keys) {
         keys = MIN(KEY_BLOCK - key % KEY_BLOCK, end - key);
         for (i64 side = 0; side < 2; side++)
             for (i64 j = 0; j < keys; j++) {
@@ -62,18 +62,18 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
                              kv[side][j], size);
                 else read_row(a->format, cached(a, span, at, head), kv[side][j], size);
             }
-        /* Pages are seldom in the CPU's cache and mostly consecutive, so the products fetch on
+        /* Pages are seldom in the CPU's cache and mostly consecutive, so the matmuls fetch on
          * from the next block's first. */
         i64 next = MIN(key + keys, end - 1);
         const char *next_keys = cached(a, span, next, kv_head);
         const char *next_values = cached(a, span, next, a->kv_heads + kv_head);
         for (i64 p = 0; p < panels; p++) {
             memset(scores, 0, keys * sizeof *scores);
-            product(keys, kv[0][0], size, 1, queries[p], size, scores, next_keys,
+            matmul(keys, kv[0][0], size, 1, queries[p], size, scores, next_keys,
                     KEY_BLOCK * a->page_bytes / size);
             for (i64 j = 0; (span->is_masked || a->window) && j < keys; j++)
                 for (int half = 0; half < 2; half++) {
-                    ints visible = (((floats *)seen)[2 * p + half] > (float)(key + j)) &
+                    ints visible = (((floats *)kv_end)[2 * p + half] > (float)(key + j)) &
                                    (((floats *)lowest)[2 * p + half] <= (float)(key + j));
                     scores[j][half] = pick(visible, scores[j][half], splat(-INFINITY));
                 }
@@ -87,7 +87,7 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
                 for (i64 i = 0; i < size; i++) ((floats *)sums[p][i])[half] *= fade;
                 top[p][half] = best[half], total[p][half] = sum;
             }
-            product(size, kv[1][0], 1, size, scores, keys, sums[p], next_values, a->page_bytes);
+            matmul(size, kv[1][0], 1, size, scores, keys, sums[p], next_values, a->page_bytes);
         }
     }
     for (i64 q = 0; q < count; q++) {
@@ -98,11 +98,13 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
 }
 
 /* This attends for every span of a pass. */
-void attend(const float *qkv, const char *cache, float *out, const i64 *floors, const i64 *seen,
-            const Span *spans, const i64 *tables, i64 format, i64 span_count, i64 heads,
-            i64 kv_heads, i64 size, i64 pages, i64 window, i64 only_wanted, double scale) {
-    const Attention a = {qkv, cache, out, floors, seen, tables, format, size * 4 / per_word(format),
-                         heads, kv_heads, size, pages, window, scale ?: 1 / sqrtf(size)};
+void attend(const float *qkv, const char *cache, float *out, const i64 *block_start,
+            const i64 *kv_end, const Span *spans, const i64 *tables, i64 format, i64 span_count,
+            i64 heads, i64 kv_heads, i64 size, i64 pages, i64 window, i64 only_wanted,
+            double scale) {
+    const Attention a = {qkv, cache, out, block_start, kv_end, tables, format,
+                         size * 4 / per_word(format), heads, kv_heads, size, pages, window,
+                         scale ?: 1 / sqrtf(size)};
     i64 group = heads / kv_heads, all_panels = 0, products = 0;
     for (const Span *span = spans; span < spans + span_count; span++) {
         i64 panels = CEIL_DIV(span->rows * group, PANEL) * kv_heads;

@@ -1,4 +1,4 @@
-/* A layer's experts run as two products, whose blocks are the rows that chose each expert. */
+/* A layer's experts run as two matmuls, whose blocks are the rows that chose each expert. */
 
 /* This gives the place of the largest score, and strikes it out. A NaN still gives a place. */
 static i64 take_best(float *scores, i64 count) {

@@ -7,11 +7,11 @@
  *   INT4         for each group, its scale and offset in bfloat16, then four words of codes
  *   Q4 to FP4    the factors, then for each group its pair of float16s and its codes
  *
- * A matrix is packed as [panel][word][2][LANES], so a product reads it from start to end. The
+ * A matrix is packed as [panel][word][2][LANES], so a matmul reads it from start to end. The
  * first vector of a pair has columns from the first half of the outputs, and the second has their
  * partners in the second half. So a gate and its up projection meet in one panel. */
 
-/* These are as in products.py. BFLOAT16_DOT rounds the activations too, as the CPU needs. */
+/* These are as in matmuls.py. BFLOAT16_DOT rounds the activations too, as the CPU needs. */
 enum { FLOAT32, BFLOAT16, FLOAT16, FP8, BFLOAT16_DOT, INT8, INT4, Q4, Q5, Q6, Q8, FP4 };
 
 #define GROUP 32    /* inputs that share a scale */

@@ -1,9 +1,9 @@
-/* A product prepares its rows for the format, and then shares the panels among the threads. */
+/* A matmul prepares its rows for the format, and then shares the panels among the threads. */
 
 #define ROW_BLOCK 128 /* rows that stay in cache while the weights stream past */
 #define STREAMED_LEAD 2048 /* bytes that a streaming tile fetches ahead of itself */
 
-enum { STORE, ADD, SWIGLU, GEGLU }; /* what becomes of the sums, as in products.py */
+enum { STORE, ADD, SWIGLU, GEGLU }; /* what becomes of the sums, as in matmuls.py */
 
 /* A block is up to ROW_BLOCK consecutive rows, and the matrix of a stack that they meet. */
 typedef struct {

@@ -19,8 +19,8 @@ void rms_norm(const float *x, const float *weight, float *y, i64 rows, i64 width
  * `cos_sin` is [context][cos, sin][half]. `norms` has `normed` parts, for the queries, the keys and
  * the values in turn. It gives 0 if a position is past the context. */
 int rope(float *qkv, const float *cos_sin, const float *norms, const i64 *positions,
-         const i64 *stores, char *cache, i64 format, i64 rows, i64 heads, i64 kv_heads, i64 size,
-         i64 pages, i64 context, i64 half, i64 normed, double eps) {
+         const i64 *slot_mapping, char *cache, i64 format, i64 rows, i64 heads, i64 kv_heads,
+         i64 size, i64 pages, i64 context, i64 half, i64 normed, double eps) {
     i64 all_heads = heads + 2 * kv_heads, page_bytes = size * 4 / per_word(format);
     for (i64 row = 0; row < rows; row++)
         if (positions[row] >= context) return 0;
@@ -39,9 +39,9 @@ int rope(float *qkv, const float *cos_sin, const float *norms, const i64 *positi
                     x[i + half] = second * cos[i] + first * sin[i];
                 }
             }
-            if (head < heads || (stores[row] == SINK_PAGE && format == FLOAT32)) continue;
-            void *page = cache + ((head - heads) * pages + stores[row]) * page_bytes;
-            if (stores[row] == SINK_PAGE) page = unkept;
+            if (head < heads || (slot_mapping[row] == SINK_PAGE && format == FLOAT32)) continue;
+            void *page = cache + ((head - heads) * pages + slot_mapping[row]) * page_bytes;
+            if (slot_mapping[row] == SINK_PAGE) page = unkept;
             write_row(format, x, page, size);
             if (format != FLOAT32) read_row(format, page, x, size);
         }

@@ -6,7 +6,7 @@
 enum { NO_UNCERTAINTY, ENTROPY, MARGIN }; /* as in batch.py */
 
 typedef struct { /* as in sampler.py */
-    double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target, divisor;
+    double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target, schedule_temperature;
 } Row;
 
 #define EACH_VECTOR(values, count, body)                            \
@@ -144,9 +144,9 @@ static float uncertainty(float *logits, i64 count, float top, float temperature,
     return ((second < floor ? 0 : expf((second - top) / temperature)) - 1) / total;
 }
 
-/* This replaces each logit by softcap * tanh(logit / softcap) / divisor. */
-static void cap(float *logits, i64 count, float softcap, float divisor) {
-    float steepness = -2 / softcap, height = softcap / divisor;
+/* This replaces each logit by softcap * tanh(logit / softcap) / schedule_temperature. */
+static void cap(float *logits, i64 count, float softcap, float schedule_temperature) {
+    float steepness = -2 / softcap, height = softcap / schedule_temperature;
     EACH_VECTOR(logits, count, floats e = exp_negative(magnitude(v) * steepness);
                 floats size = (1 - e) / (1 + e) * height;
                 store(logits + i, count - i, pick(v < 0, -size, size)));
@@ -165,7 +165,7 @@ static void soften(float *logits, i64 count, float top, i64 token, float *predic
     float others = sum_of_lanes(rest), total = others + logits[token], share = 1 / total;
     prediction[1] = others / logits[token];
     prediction[2] = sum_of_lanes(moments) / total + logf(total);
-    /* The least are dropped, since a product would be slow with the subnormals that they make. */
+    /* The least are dropped, since a matmul would be slow with the subnormals that they make. */
     EACH_VECTOR(logits, count, store(logits + i, count - i, pick(v < 1e-20f, splat(0), v * share)));
 }
 
@@ -173,7 +173,7 @@ static void soften(float *logits, i64 count, float top, i64 token, float *predic
 static void sample_row(float *logits, float *scratch, i64 count, const i64 *banned,
                        i64 banned_count, float softcap, const Row *row, float *prediction) {
     float *saved = scratch + count + LANES, top_of_all = -INFINITY, floor = -INFINITY;
-    if (softcap) cap(logits, count, softcap, row->divisor);
+    if (softcap) cap(logits, count, softcap, row->schedule_temperature);
     for (i64 i = 0; i < banned_count; i++) {
         saved[i] = logits[banned[i]], logits[banned[i]] = -INFINITY;
         top_of_all = MAX(saved[i], top_of_all);

@@ -44,7 +44,7 @@ INLINE void fetch_for(const int rows, const int words, const char *ahead) {
 
 INLINE void float_tile(const int format, const int rows, Tile t) {
     floats sums[MOST_ROWS][2] = {0};
-    /* It is not unrolled: gcc then spills sums, and the product takes half as long again. */
+    /* It is not unrolled: gcc then spills sums, and the matmul takes half as long again. */
     for (i64 k = 0; k < t.steps; k++) {
         fetch_for(rows, 1, t.ahead + k * t.pace);
 #ifdef DOT_BFLOAT16

@@ -1,4 +1,4 @@
-"""These are torch's matrix kernels for each format, beside a plain product that defines it."""
+"""These are torch's matrix kernels for each format, beside a plain matmul that defines it."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class TorchLinear:
     """A subclass gives `multiply`. None is an nn.Module, whose calls are felt in a step."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        product = self.multiply(x)
-        return product if residual is None else residual.add_(product)
+        matmul = self.multiply(x)
+        return matmul if residual is None else residual.add_(matmul)
 
     def multiply(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -69,7 +69,7 @@ class Int8Linear(TorchLinear):
         return self.scaled_sums(codes).mul_(scales[:, None]).to(x.dtype)
 
     def scaled_sums(self, codes: Tensor) -> Tensor:
-        """Give the integer product times the weight's scales, in float32."""
+        """Give the integer matmul times the weight's scales, in float32."""
         sums = [F.linear(codes.float(), piece.codes.float()) for piece in _pieces(self.weight)]
         return torch.cat(sums, 1).mul_(self.weight.scales)
 
@@ -99,14 +99,14 @@ class OneDnnInt8Linear(Int8Linear):
 
 
 class WideningLinear(TorchLinear):
-    """This is the plain product for all formats but int8, which widens a few rows at a time."""
+    """This is the plain matmul for all formats but int8, which widens a few rows at a time."""
 
     def __init__(self, weight: QuantizedWeight) -> None:
         self.weight = weight
 
     def multiply(self, x: Tensor) -> Tensor:
-        products = [F.linear(x, widen(piece, x.dtype)) for piece in _pieces(self.weight)]
-        return torch.cat(products, 1)
+        matmuls = [F.linear(x, widen(piece, x.dtype)) for piece in _pieces(self.weight)]
+        return torch.cat(matmuls, 1)
 
 
 class TinyGemmLinear(TorchLinear):
@@ -119,15 +119,15 @@ class TinyGemmLinear(TorchLinear):
         if codes.is_cpu:
             unpacked = unpack_int4(codes).int()
             self.packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(unpacked, 1)
-            self.product = torch.ops.aten._weight_int4pack_mm_for_cpu
+            self.matmul = torch.ops.aten._weight_int4pack_mm_for_cpu
         else:
             first_in_high_half = codes << 4 | codes >> 4
             tiles = math.gcd(weight.shape[1] // 16, 8)
             self.packed = torch.ops.aten._convert_weight_to_int4pack(first_in_high_half, tiles)
-            self.product = torch.ops.aten._weight_int4pack_mm
+            self.matmul = torch.ops.aten._weight_int4pack_mm
 
     def multiply(self, x: Tensor) -> Tensor:
-        return self.product(x, self.packed, GROUP_SIZE, self.groups)
+        return self.matmul(x, self.packed, GROUP_SIZE, self.groups)
 
 
 def pack_for_tinygemm(weight: QuantizedWeight, dtype: torch.dtype) -> TorchLinear:

@@ -17,7 +17,7 @@ from model.backends.triton.rows import gated, round_rows
 from model.quant.groups import BITS
 from model.quant.weights import QuantizedWeight, Weight, format_of
 
-MOST_STEP_ROWS = 256  # beyond these a product is bound by arithmetic, and takes larger tiles
+MOST_STEP_ROWS = 256  # beyond these a matmul is bound by arithmetic, and takes larger tiles
 UNGATED, SILU, GELU = range(3)  # the kinds of gate
 _GELU = tl.constexpr(GELU)
 
@@ -102,7 +102,7 @@ def add_group(
     n: tl.tensor, n_live: tl.tensor, height: tl.tensor, inputs: tl.tensor, group: tl.tensor,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Add the products of one group in a grouped format, half of it at a time."""
+    """Add the matmuls of one group in a grouped format, half of it at a time."""
     HIGH_WORDS: tl.constexpr = 2 if FORMAT == "q6" else 1 if FORMAT == "q5" else 0
     j, live = tl.arange(0, 16)[None, :], n_live & (0 * n + 32 * group < inputs)
     factors = words + group // 8 * 2 * height + n
@@ -223,7 +223,7 @@ def write(
 
 
 @triton.jit(do_not_specialize=["rows", "gate_kind", "adds"])
-def _product(
+def _matmul(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, y: tl.tensor,
     parts: tl.tensor, arrivals: tl.tensor, rows: tl.tensor, inputs: tl.tensor, outputs: tl.tensor,
     half: tl.tensor, gate_kind: tl.tensor, adds: tl.tensor, FORMAT: tl.constexpr, BN: tl.constexpr,
@@ -279,7 +279,7 @@ class TritonLinear:
         )
         parts = self.card.parts(splits, grid[0] * grid[1] * tile.outputs * tile.rows)
         x, x_scales = round_rows(x) if format_ == "int8" else (x, None)
-        _product[*grid, splits](
+        _matmul[*grid, splits](
             x, x_scales, codes, scales, y, parts, self.card.arrivals, rows, inputs, outputs,
             half, gate_kind, int(adds), format_, *tile[:3], is_small,
             num_warps=tile.warps, num_stages=tile.stages,
@@ -288,7 +288,7 @@ class TritonLinear:
 
 
 class CublasLinear:
-    """Unquantized products are left to cuBLAS, which can add the residual too."""
+    """Unquantized matmuls are left to cuBLAS, which can add the residual too."""
 
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         self.columns = weight.to(dtype).T

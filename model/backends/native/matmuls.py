@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.backends.torch.products import OneDnnLinear
+from model.backends.torch.matmuls import OneDnnLinear
 from model.batch import STEP_ROWS
 from model.quant.weights import QuantizedWeight, Weight
 
@@ -92,7 +92,7 @@ class NativeLinear:
         return rows
 
 
-class SteadyOneDnnLinear(OneDnnLinear):
+class BatchInvariantOneDnnLinear(OneDnnLinear):
     """oneDNN orders its sums by the number of rows, so here it always gets the same number."""
 
     def __init__(self, weight: Tensor) -> None:

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import struct
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from model.settings import Settings, describe_sampling
 from model.spans import BLANK_PAGE, FIRST_PAGE, SINK_PAGE, Span
 
-# This is the usual block length, which kernels are tuned for.
-STEP_ROWS = 32
-# A span's temperature, top_p, top_k, seed, step, whether it is tempered, uncertainty and schedule_temperature.
-SETTINGS = struct.Struct("2d5qd")
-UNCERTAINTIES = (None, "entropy", "margin")
-_FILLER = Span([0], 0, wanted=())
+STEP_ROWS = 32  # the usual block length
+MOST_GRAPH_SPANS = 128
 
 
-class Padding(NamedTuple):
-    """A graph has a fixed shape: this many spans, each with this many rows and keys."""
+class Bucket(NamedTuple):
+    """A graph has a fixed shape, to which a batch is padded at its end."""
 
-    spans: int
     rows: int
-    keys: int  # 0 leaves each page table its own length
+    wanted: int
+
+    @property
+    def spans(self) -> int:
+        return min(self.rows, MOST_GRAPH_SPANS)
 
 
 class CacheShape(NamedTuple):
@@ -43,10 +42,10 @@ class Extent(NamedTuple):
     """An extent says where one span lies in a batch."""
 
     row: int  # its first row
-    rows: int  # padding included
+    rows: int
     start: int  # it brings fresh K/V for the positions from `start` to `stop`
     stop: int
-    table: int  # where its page table begins in `pages`
+    table: int  # where its page table begins in `tables`
     keys: int  # the length of that table
     is_masked: int  # whether some row sees fewer keys than that
     first_wanted: int  # its wanted rows lie between these two, counted from its first
@@ -63,38 +62,44 @@ class Batch:
     block_start: Tensor  # [rows]: where the row's block begins, from which a window counts back
     kv_end: Tensor  # [rows]: the row sees the positions below this
     wanted: Tensor  # [wanted]: the rows whose logits are needed
-    spans: Tensor  # [spans * fields of Extent]
-    # These two are empty unless the back end samples from the batch.
-    settings: Tensor  # [spans * words of SETTINGS]
-    picks: Tensor  # [wanted * 3]: the row's span, its position and its target, or else -1
-    # These two are empty unless the cache has those parts. The methods below read them.
-    windows: Tensor  # `slot_mapping` and `spans` for the layers that have a window
-    soft: Tensor  # [rows] twice and [wanted]
-    pages: Tensor  # the spans' page tables, end to end, and then any for the windows
-    # The rest is on the host. With padding, only `padding` is the same in every replay.
+    extent_table: Tensor  # [spans * fields of Extent]
+    live: Tensor  # [2]: how many of the rows, and of the wanted rows, are not padding
+    # These are empty unless the back end samples from the batch. See `describe_sampling`.
+    settings: Tensor  # [spans * fields of Settings]
+    sampled_spans: Tensor  # [wanted]
+    targets: Tensor  # [wanted]
+    # These are empty unless some layers have a window.
+    window_slot_mapping: Tensor
+    window_extent_table: Tensor
+    # These are empty unless the model conditions itself. The last two are rows of `KVCache.soft`.
+    is_canvas: Tensor  # [rows]: 1 if the row is being denoised, and 0 if it is context
+    soft_reads: Tensor  # [rows]
+    soft_writes: Tensor  # [wanted]
+    tables: Tensor  # the spans' page tables end to end, then those for windows, then adjustments
+    # The rest is on the host, and so is not the same in every replay of a graph.
     extents: list[Extent]
-    padding: Padding | None
+    window_extents: list[Extent]
     keeps: bool  # whether any row may be stored
     embedded: Tensor | None = None  # [rows, width], if the embedding is not on the device
     memo: dict[Any, Any] = field(default_factory=dict)  # what a back end derives once for a pass
 
     def windowed(self) -> Batch:
-        """Give this batch as the layers with a window see it, which is on pages of their own."""
-        rows, extents = len(self.tokens), _on_window_tables(self.extents)
-        slot_mapping, spans = self.windows[:rows], self.windows[rows:]
-        return replace(self, slot_mapping=slot_mapping, spans=spans, extents=extents, memo={})
+        """Return this batch as the layers with a window see it, which is on pages of their own."""
+        return replace(
+            self,
+            slot_mapping=self.window_slot_mapping,
+            extent_table=self.window_extent_table,
+            extents=self.window_extents,
+            memo={},
+        )
 
-    def conditioning(self) -> Conditioning:
-        rows = len(self.tokens)
-        return Conditioning(*self.soft.split_with_sizes([rows, rows, len(self.wanted)]))
+    def live_rows(self, only_wanted: bool) -> Tensor:
+        """Return [1]: how many of a layer's rows are not padding."""
+        return self.live[1:] if only_wanted else self.live[:1]
 
 
-class Conditioning(NamedTuple):
-    """The last two are rows of `KVCache.soft`."""
-
-    is_canvas: Tensor  # [rows]: 1 if the row is being denoised, and 0 if it is context
-    reads: Tensor  # [rows]
-    writes: Tensor  # [wanted]
+def _words(value: int = 0, count: int = 0) -> array[int]:
+    return array("q", [value]) * count
 
 
 class Description:
@@ -104,7 +109,7 @@ class Description:
         self,
         spans: Sequence[Span],
         cache: CacheShape,
-        padding: Padding | None = None,
+        bucket: Bucket | None = None,
         with_sampling: bool = False,
         embed: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
@@ -112,83 +117,73 @@ class Description:
 
         `embed` looks tokens up in an embedding that is on the host.
         """
-        self.padding, self.keeps, self.extents = padding, padding is not None, list[Extent]()
-        columns: list[list[int]] = [[] for _ in range(9)]
-        tokens, positions, slot_mapping, block_start, kv_end, wanted, extents, settings, picks = (
-            columns
-        )
-        pages = array("q")
-        spans = [*spans, *repeat(_FILLER, padding.spans - len(spans) if padding else 0)]
-        for span in spans:
-            start, rows, keys, grid = span.start, len(span.tokens), span.keys, span.grid
-            stop, row, table = start + rows, len(tokens), len(pages)
-            first, last = (min(span.wanted), max(span.wanted)) if span.wanted else (start, start)
-            if not 0 <= start <= first <= last < stop <= keys:
-                raise ValueError("a span lies outside its pages, or a wanted position outside it")
-            tokens += span.tokens
-            positions += range(start, stop)
-            if span.keep and span.pages:
-                slot_mapping += span.pages[start:stop]
-                self.keeps = True
-            else:
-                slot_mapping += [SINK_PAGE] * rows
-            if not grid:
-                block_start += [start] * rows
-                kv_end += [keys] * rows
-            else:
-                block_start += map(grid.floor, range(start, stop))
-                kv_end += [min(keys, grid.ceiling(at + 1)) for at in range(start, stop)]
-            wanted += [row + position - start for position in span.wanted]
-            pages.extend(span.pages or array("q", [BLANK_PAGE]) * keys)
-            if padding:  # a padding row repeats the span's last, but is not stored
-                for column in (tokens, positions, block_start, kv_end):
-                    column += column[-1:] * (padding.rows - rows)
-                slot_mapping += [SINK_PAGE] * (padding.rows - rows)
-                pages += array("q", [BLANK_PAGE]) * (padding.keys - keys)
-                rows, keys = padding.rows, padding.keys or keys
-            if with_sampling:
-                _describe_sampling(span, len(self.extents), settings, picks)
-            is_masked = kv_end[row] < keys
-            extent = Extent(
-                row, rows, start, stop, table, keys, is_masked, first - start, last + 1 - start
-            )
-            self.extents.append(extent)
-            extents += extent
-        if padding:
-            wanted += (wanted[-1:] or [0]) * (len(tokens) - len(wanted))
-            picks += [-1] * (3 * len(tokens) * with_sampling - len(picks))
-
-        _check_pages(pages, cache.capacity)
-        windows: list[int] = []
+        self.extents: list[Extent] = []
+        self.window_extents: list[Extent] = []
+        self.keeps = bucket is not None or any(span.keep and span.pages for span in spans)
+        tables = _words()
+        by_row = _describe_rows(spans, self.extents, tables)
+        _check_pages(tables, cache.capacity)
+        window_slot_mapping = _words()
         if cache.window_capacity is not None:
-            pages += _describe_windows(spans, self.extents, cache.window_capacity, windows)
-        columns += (
-            windows,
-            _describe_soft(spans, self.extents, len(wanted)) if cache.has_soft else [],
+            window_slot_mapping = self._describe_windows(spans, cache.window_capacity, tables)
+        soft = _describe_soft(spans) if cache.has_soft else (_words(),) * 3
+        sampling = describe_sampling(spans, tables) if with_sampling else (_words(),) * 3
+        columns = [
+            *by_row,
+            array("q", list(chain.from_iterable(self.extents))),
+            array("q", [len(by_row[0]), len(by_row[-1])]),
+            *sampling,
+            window_slot_mapping,
+            array("q", list(chain.from_iterable(self.window_extents))),
+            *soft,
+        ]
+        if bucket:
+            columns = _padded(columns, bucket, cache, with_sampling)
+        self.sizes = [len(column) for column in columns]  # of all but the tables
+        self.values = torch.from_numpy(
+            np.frombuffer(bytearray().join([*columns, tables]), np.int64)
         )
-        self.sizes = [len(column) for column in columns]  # of all but the pages
-        numbers = array("q", list(chain.from_iterable(columns))) + pages
-        values = np.frombuffer(numbers, np.int64)
-        self.values, self.embedded = torch.from_numpy(values), None
+        self.embedded = None
         if embed:
-            self.embedded = embed(self.values[: len(tokens)])
+            self.embedded = embed(self.values[: self.sizes[0]])
             self.values = torch.cat([self.embedded.flatten().view(torch.int64), self.values])
 
+    def _describe_windows(
+        self, spans: Sequence[Span], capacity: int, tables: array[int]
+    ) -> array[int]:
+        """Append a table for each span, as long as its other. Return the slot mapping."""
+        slot_mapping = _words()
+        first = len(tables)
+        for span, extent in zip(spans, self.extents, strict=True):
+            table = span.window_pages[: extent.keys]
+            if span.keep and span.pages:
+                kept = table[extent.start : extent.stop]
+                if len(kept) < extent.rows or BLANK_PAGE in kept:
+                    raise ValueError("a span that is kept lies outside its window's pages")
+                slot_mapping.extend(kept)
+            else:
+                slot_mapping += _words(SINK_PAGE, extent.rows)
+            self.window_extents.append(extent._replace(table=len(tables)))
+            tables.extend(table)
+            tables += _words(BLANK_PAGE, extent.keys - len(table))
+        _check_pages(tables, capacity, first)
+        return slot_mapping
+
     def batch(self, buffer: Tensor) -> Batch:
-        """View `buffer`, which begins with a copy of `values`. Its rest is room for more pages."""
+        """View `buffer`, which begins with a copy of `values`. Its rest is room for more tables."""
         embedded = None
         if self.embedded is not None:
             words = self.embedded.nbytes // 8
             embedded = buffer[:words].view(self.embedded.dtype).view(self.embedded.shape)
             buffer = buffer[words:]
-        fields: Any = (
-            *buffer.split_with_sizes([*self.sizes, len(buffer) - sum(self.sizes)]),
-            self.extents,
-            self.padding,
-            self.keeps,
-            embedded,
-        )
-        return Batch(*fields)
+        tensors: Any = buffer.split_with_sizes([*self.sizes, len(buffer) - sum(self.sizes)])
+        return Batch(
+            *tensors,
+            extents=self.extents,
+            window_extents=self.window_extents,
+            keeps=self.keeps,
+            embedded=embedded,
+        )  # type: ignore[misc]
 
     def upload(self, buffer: Tensor) -> None:
         """Copy `values` to the start of `buffer`. From pinned memory, the host need not wait."""
@@ -203,50 +198,97 @@ class Description:
         return self.batch(buffer)
 
 
-def _check_pages(pages: array[int], capacity: int) -> None:
-    if np.frombuffer(pages, np.uint64).max() >= FIRST_PAGE + capacity:
+def _describe_rows(
+    spans: Sequence[Span], extents: list[Extent], tables: array[int]
+) -> list[array[int]]:
+    """Return the first six columns of a batch, and append to `extents` and `tables`."""
+    columns = [_words() for _ in range(6)]
+    tokens, positions, slot_mapping, block_start, kv_end, wanted = columns
+    for span in spans:
+        start = span.start
+        rows = len(span.tokens)
+        stop = start + rows
+        keys = span.keys
+        first = min(span.wanted, default=start)
+        last = max(span.wanted, default=start)
+        if not 0 <= start <= first <= last < stop <= keys:
+            raise ValueError("a span lies outside its pages, or a wanted position outside it")
+        row = len(tokens)
+        tokens += array("q", span.tokens)
+        positions.fromlist(list(range(start, stop)))
+        if span.keep and span.pages:
+            slot_mapping.extend(span.pages[start:stop])
+        else:
+            slot_mapping += _words(SINK_PAGE, rows)
+        if grid := span.grid:
+            block_start.extend(map(grid.floor, range(start, stop)))
+            kv_end.fromlist([min(keys, grid.ceiling(at + 1)) for at in range(start, stop)])
+        else:
+            block_start += _words(start, rows)
+            kv_end += _words(keys, rows)
+        to_row = row - start
+        wanted.fromlist([position + to_row for position in span.wanted])
+        extent = Extent(
+            row=row,
+            rows=rows,
+            start=start,
+            stop=stop,
+            table=len(tables),
+            keys=keys,
+            is_masked=kv_end[row] < keys,
+            first_wanted=first - start,
+            end_wanted=last + 1 - start,
+        )
+        extents.append(extent)
+        tables.extend(span.pages or _words(BLANK_PAGE, keys))
+    return columns
+
+
+def _check_pages(tables: array[int], capacity: int, first: int = 0) -> None:
+    if np.frombuffer(tables, np.uint64)[first:].max() >= FIRST_PAGE + capacity:
         raise ValueError("a span's pages lie outside the cache")
 
 
-def _describe_sampling(span: Span, number: int, settings: list[int], picks: list[int]) -> None:
-    temperature, top_p, top_k, seed, tempered, uncertainty, schedule_temperature, _ = span.sampling
-    measures = tempered, UNCERTAINTIES.index(uncertainty), schedule_temperature
-    settings += array("q", SETTINGS.pack(temperature, top_p, top_k, seed, span.step, *measures))
-    picks += chain.from_iterable(zip(repeat(number), span.wanted, span.targets or repeat(-1)))
-
-
-def _on_window_tables(extents: Sequence[Extent]) -> list[Extent]:
-    """The windows' tables follow all the others, in the same order and with the same lengths."""
-    offset = extents[-1].table + extents[-1].keys
-    return [each._replace(table=each.table + offset) for each in extents]
-
-
-def _describe_windows(
-    spans: Sequence[Span], extents: Sequence[Extent], capacity: int, column: list[int]
-) -> array[int]:
-    """Fill `column` as `Batch.windows`, and give the tables, each as long as the span's other."""
-    pages = array("q")
-    for span, extent in zip(spans, extents, strict=True):
-        table = span.window_pages[: span.keys]
-        kept = table[span.start : span.stop] if span.keep and span.pages else ()
-        if span.keep and span.pages and (len(kept) < len(span.tokens) or BLANK_PAGE in kept):
-            raise ValueError("a span that is kept lies outside its window's pages")
-        column += [*kept, *[SINK_PAGE] * (extent.rows - len(kept))]
-        pages.extend(table)
-        pages += array("q", [BLANK_PAGE]) * (extent.keys - len(table))
-    column += chain.from_iterable(_on_window_tables(extents))
-    _check_pages(pages, capacity)
-    return pages
-
-
-def _describe_soft(spans: Sequence[Span], extents: Sequence[Extent], wanted: int) -> list[int]:
+def _describe_soft(spans: Sequence[Span]) -> tuple[array[int], ...]:
     """Steps take turns with a page's two rows, so that a pass which fails can be repeated."""
-    is_canvas, reads, writes = list[int](), list[int](), list[int]()
-    for span, extent in zip(spans, extents, strict=True):
-        own, turn = span.pages if not span.grid else None, span.step % 2
-        is_canvas += [not span.grid] * extent.rows
-        last = own[span.start : span.stop] if own and span.conditioned else [BLANK_PAGE]
-        reads += [2 * page + 1 - turn for page in last]
-        reads += reads[-1:] * (extent.rows - len(last))
-        writes += [2 * (own[at] if own else SINK_PAGE) + turn for at in span.wanted]
-    return [*is_canvas, *reads, *writes, *[2 * SINK_PAGE] * (wanted - len(writes))]
+    is_canvas = _words()
+    reads = _words()
+    writes = _words()
+    for span in spans:
+        rows = len(span.tokens)
+        turn = span.step % 2
+        is_canvas += _words(0 if span.grid else 1, rows)
+        if span.grid or not span.pages:
+            reads += _words(2 * BLANK_PAGE, rows)
+            writes += _words(2 * SINK_PAGE, len(span.wanted))
+            continue
+        own = 2 * np.array(span.pages[span.start : span.stop], np.int64)
+        if span.conditioned:
+            reads.frombytes((own + (1 - turn)).tobytes())
+        else:
+            reads += _words(2 * BLANK_PAGE, rows)
+        writes.frombytes((own[np.array(span.wanted, np.int64) - span.start] + turn).tobytes())
+    return is_canvas, reads, writes
+
+
+def _padded(
+    columns: list[array[int]], bucket: Bucket, cache: CacheShape, with_sampling: bool
+) -> list[array[int]]:
+    """A padding row belongs to no span, is not stored, goes to no expert and is not sampled."""
+    rows, wanted = bucket
+    extents = bucket.spans * len(Extent._fields)
+    sampling = [(0, bucket.spans * len(Settings._fields)), (-1, wanted), (-1, wanted)]
+    windows = [(SINK_PAGE, rows), (0, extents)]
+    soft = [(0, rows), (2 * BLANK_PAGE, rows), (2 * SINK_PAGE, wanted)]
+    absent = (0, 0)
+    paddings = [  # the value and the length, for each tensor of a batch
+        *[(0, rows), (0, rows), (SINK_PAGE, rows), (0, rows), (0, rows), (0, wanted)],
+        *[(0, extents), (0, 2)],
+        *(sampling if with_sampling else [absent] * 3),
+        *(windows if cache.window_capacity is not None else [absent] * 2),
+        *(soft if cache.has_soft else [absent] * 3),
+    ]
+    return [
+        column + _words(value, length - len(column))
+        for column, (value, length) in zip(columns, paddings, strict=True)
+    ]

@@ -30,8 +30,12 @@ class Sampling(NamedTuple):
     seed: int = 0
     tempered: bool = False  # confidence is measured after temperature and filters, not before
     uncertainty: str | None = None  # entropy or margin, if one is needed
-    schedule_temperature: float = 1.0  # of the capped logits, in a model that conditions itself
+    schedule_temperature: float = 1.0  # divides the logits of a model that conditions itself
     min_p: float = 0.0
+
+    @property
+    def has_filter(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
 
 GREEDY = Sampling()
@@ -100,15 +104,10 @@ class Span:
     # The table for layers with a window. It may end early, and is blank where nothing is seen.
     window_pages: Sequence[int] = ()
     conditioned: bool = False  # on the probabilities that the last step left in its pages
-    # With this, its logits are pushed so far away from those of the next span, its twin.
+    # Classifier-free guidance: with a scale, the next span is this one's unconditional span.
     cfg_scale: float = 0.0
     adjustment: Adjustment | None = None
-    top_logprobs: int | None = None  # with a number, its predictions have a logprob and rivals
-
-    @property
-    def needs_own_sampling(self) -> bool:
-        """Whether it asks for more than the sampler in a graph does."""
-        return bool(self.guide or self.cfg_scale or self.adjustment or self.sampling.min_p)
+    top_logprobs: int | None = None  # with a number, its predictions have logprobs
 
     @property
     def stop(self) -> int:
@@ -117,9 +116,6 @@ class Span:
     @property
     def keys(self) -> int:
         return len(self.tokens if self.pages is None else self.pages)
-
-
-SAMPLED_FIELDS = 5  # a sampler gives these, which are the first of a prediction's
 
 
 class Prediction(NamedTuple):
@@ -131,13 +127,6 @@ class Prediction(NamedTuple):
     # In a model that conditions itself, `token` is the likeliest, and this is the sample.
     draw: int = 0
     top_logprobs: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its logprob
-
-    @classmethod
-    def of(
-        cls, token: float, odds: float, uncertainty: float, logprob: float, draw: float
-    ) -> Prediction:
-        """Read a sampler's row, in which the tokens are floats too."""
-        return cls(int(token), odds, uncertainty, logprob, int(draw))
 
     @property
     def confidence(self) -> float:

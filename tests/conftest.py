@@ -45,9 +45,10 @@ def runner(request):
 @pytest.fixture
 def untried(monkeypatch):
     """Triton's kernels skip their trials, which are slow under the interpreter."""
-    from model.runtime import trials
+    from model.runtime.candidates import Chooser
 
-    monkeypatch.setattr(trials.Trials, "compare", lambda *_: trials.Outcome(0.0, None))
+    monkeypatch.setattr(Chooser, "_compile", lambda *_: None)
+    monkeypatch.setattr(Chooser, "_try", lambda *_: None)
 
 
 @pytest.fixture

@@ -44,11 +44,8 @@ def serve(
     send: Callable[[Report], None],
     heartbeat: Heartbeat,
 ) -> None:
-    controller = _controller(options)
     try:
-        model = _load(
-            options, previous, excluded, controller, lambda detail: send(Loading(detail)), heartbeat
-        )
+        model = _load(options, previous, excluded, lambda detail: send(Loading(detail)), heartbeat)
     except LoadError as error:
         heartbeat.set_suspect("")  # the cause is known
         return send(LoadFailed(str(error)))
@@ -63,7 +60,7 @@ def serve(
         pages=model.page_manager(_MOST_IDLE if is_frugal else None),
         max_batch=options.batch_limit,
         token_budget=model.token_budget,
-        controller=controller,
+        controller=_controller(options),
         proposer=model.proposer,
         heartbeat=heartbeat,
     )
@@ -107,7 +104,6 @@ def _load(
     options: EngineOptions,
     previous: ModelInfo | None,
     excluded: frozenset[str],
-    controller: Controller,
     report: Callable[[str], None],
     heartbeat: Heartbeat,
 ) -> LoadedModel:
@@ -125,6 +121,4 @@ def _load(
     for name in ("transformers", "huggingface_hub"):
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).propagate = True
-    return Startup(options, previous, report, heartbeat, excluded).load(
-        controller.lengths(options.batch_limit)
-    )
+    return Startup(options, previous, report, heartbeat, excluded).load()

@@ -1,13 +1,14 @@
 """`unmask bench` runs this in a process of its own, to name a device and time its memory."""
 
 import json
-import subprocess
 import sys
 import time
 from contextlib import suppress
 from importlib import metadata
 
 import torch
+
+from model.runtime import hardware
 
 
 def describe(device: torch.device) -> str:
@@ -17,11 +18,8 @@ def describe(device: torch.device) -> str:
         words.insert(
             0, f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB"
         )
-        with suppress(OSError, subprocess.SubprocessError, IndexError):
-            query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-            words.append(
-                f"driver {subprocess.check_output(query, text=True, timeout=30).split()[0]}"
-            )
+        if driver := hardware.driver_version():
+            words.append(f"driver {driver}")
         with suppress(metadata.PackageNotFoundError):
             words.append(f"Triton {metadata.version('triton')}")
     return ", ".join(words)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +14,6 @@ from engine.errors import EngineError
 from engine.params.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
 from engine.worker.calibration import calibration_spans
-from model.batch import STEP_ROWS
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.kv_cache import KVCache
@@ -22,7 +21,8 @@ from model.networks import NETWORKS
 from model.networks.decoder import Decoder
 from model.networks.dflash import DFlash
 from model.runtime import graphs
-from model.runtime.kernels import Guard, Kernels, choose_kernels
+from model.runtime.choices import Guard
+from model.runtime.kernels import Kernels, choose_kernels
 from model.runtime.loader import load_weights
 from model.runtime.plan import Plan, make_plan
 from model.runtime.runner import DecoderRunner
@@ -86,14 +86,13 @@ class Source:
             return make_plan(self.name, wanted, options.dtype, 0 if self.is_serving else -math.inf)
         # DFlash computes with the target's embedding, head and hidden states.
         dtype = self.target.plan.dtype_name if shape.drafts else options.dtype
-        taken = self.target.plan.weight_bytes + self.target.plan.graph_bytes
+        target = self.target.plan
+        taken = target.weight_bytes + target.graph_bytes + target.logit_bytes
         return make_plan(self.name, wanted, dtype, taken)
 
     @cached_property
     def kernels(self) -> Kernels:
-        if self.plan.is_triton:
-            self.report("compiling and checking kernels")
-        return choose_kernels(self.plan, self.guard)
+        return choose_kernels(self.plan, self.guard, self.report)
 
     @property
     def calibration(self) -> Sequence[Span]:
@@ -115,33 +114,14 @@ class Source:
         return frozenset(range(vocab_size)).intersection(self.tokenizer.ids().values()) - {mask}
 
     def runner(
-        self,
-        cache_tokens: int,
-        usable: frozenset[int],
-        draft_shapes: Mapping[int, int] | None = None,
-        taps: Sequence[int] = (),
+        self, cache_tokens: int, usable: frozenset[int], taps: Sequence[int] = ()
     ) -> DecoderRunner:
-        """`draft_shapes` has the most spans for each number of rows that verifies a draft."""
-        network, shape = self.network, self.network.architecture
+        network = self.network
+        shape = network.architecture
         cache = KVCache(shape, cache_tokens, self.plan.dtype, self.device, taps)
         banned = sorted(set(range(shape.vocab_size)) - usable)
-        runner = DecoderRunner(network, cache, banned, self.heartbeat)
-        is_capturable = not shape.experts or network.backend.can_capture_experts
-        if is_capturable and (limits := self.plan.graph_limits):
+        runner = DecoderRunner(network, cache, banned, self.heartbeat, self.plan.logit_rows)
+        if self.plan.has_graphs and network.backend.is_capturable:
             self.report("capturing CUDA graphs")
-            shapes = {rows: n for rows, n in (draft_shapes or {}).items() if rows <= STEP_ROWS}
-            shapes |= dict.fromkeys(self._step_rows(), graphs.SPAN_COUNTS[-1])
-            runner.capture_graphs(shapes, limits, graphs.capture_on_cuda)
+            runner.capture_graphs(graphs.ROWS[-1], graphs.capture_on_cuda)
         return runner
-
-    def _step_rows(self) -> list[int]:
-        """Give the rows of the spans that usual steps are made of."""
-        family, block = self.family, self.family.defaults.get("block_length", STEP_ROWS)
-        if drafts := self.checkpoint.architecture.drafts:
-            return [drafts.block_size]
-        if family.method == "causal":
-            return [1, family.draft_block] if self.options.draft == "self" else [1]
-        if family.method == "renoising":
-            return [block]
-        # A block's first step also stores the block before it.
-        return [min(STEP_ROWS, 2 * block)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ from model.checkpoint.locate import Locator
 from model.errors import LoadError
 from model.runtime import hardware
 from model.runtime.budget import make_budget, rows_on_a_cpu
-from model.runtime.kernels import EVERY_KERNEL, Guard
+from model.runtime.choices import EVERY_KERNEL, Guard
 from model.runtime.plan import MOST_ROWS, SMALL_MODEL
 from model.spans import Span
 
@@ -64,7 +64,7 @@ class Startup:
         if options.draft and checkpoint.family.as_target:
             checkpoint.family = checkpoint.family.as_target
         template = previous.chat_template if previous else options.chat_template_text
-        guard = Guard(heartbeat.set_suspect, excluded)
+        guard = Guard(heartbeat.set_suspect, excluded, heartbeat.beat)
         self.source = Source(
             name,
             checkpoint,
@@ -85,15 +85,14 @@ class Startup:
                 options.draft, self.source, draft_folder, bool(previous)
             )
 
-    def load(self, draft_lengths: Mapping[int, int]) -> LoadedModel:
-        """`draft_lengths` has the largest batch for each length that may be drafted."""
+    def load(self) -> LoadedModel:
         with enough_memory(self.device):
             is_decoder = self.source.family.architecture
-            model = self._decoder(draft_lengths) if is_decoder else self._encoder()
+            model = self._decoder() if is_decoder else self._encoder()
             model.runner.run([Span([0], 0, wanted=[0])])  # a broken kernel fails the load
         return model
 
-    def _decoder(self, draft_lengths: Mapping[int, int]) -> LoadedModel:
+    def _decoder(self) -> LoadedModel:
         """Plans and kernels come first, then weights, and last the caches, in what is left."""
         source, drafting = self.source, self.drafting
         sources = [source, drafting.source] if drafting and drafting.source else [source]
@@ -108,11 +107,7 @@ class Startup:
 
         plan, shape = source.plan, network.architecture
         usable = source.usable_ids(shape.vocab_size)
-        if drafting:
-            shapes = {length + 1: batch for length, batch in draft_lengths.items()}
-            runner = source.runner(cache_tokens, usable, shapes, drafting.taps)
-        else:
-            runner = source.runner(cache_tokens, usable)
+        runner = source.runner(cache_tokens, usable, drafting.taps if drafting else ())
         if plan.lean:
             log.info("the GPU is nearly full, so the embedding stays in the host's memory")
         info = self._info(

@@ -10,7 +10,10 @@ from torch import Tensor
 from model.batch import Batch
 from model.families.architecture import Experts
 from model.quant.weights import Weight
-from model.spans import Guide, Sampling
+from model.sampling import Chunk, Head, Samples
+
+# Each key under which a tile is tuned, with the tiles to choose from.
+Choices = Sequence[tuple[str, Sequence[Any]]]
 
 
 class Linear(Protocol):
@@ -28,25 +31,23 @@ class Matmul(NamedTuple):
 
     name: str
     pack: Callable[[Any], Linear]
-
-
-class Row(NamedTuple):
-    """A sampler needs this much to know of each row of logits."""
-
-    sampling: Sampling
-    position: int
-    step: int
-    target: int | None = None
+    is_plain: bool = False  # the reference, which defines the format and is slow
 
 
 class Sampler(Protocol):
-    def __call__(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
-        """Consume logits [rows, vocabulary], and give float32 [rows, fields of Prediction]."""
+    # Whether it reads its settings from the batch and leaves the logits as they are. Only then can
+    # a graph hold it. Otherwise it reads the chunk's parts, and consumes the logits.
+    is_on_device: bool
+
+    def __call__(self, logits: Tensor, batch: Batch | None, chunk: Chunk) -> Samples:
+        """Adjust and sample a chunk's logits [rows, vocabulary]. Constraints are ignored."""
 
 
-class BatchSampler(Protocol):
-    def __call__(self, logits: Tensor, batch: Batch, first: int, out: Tensor) -> None:
-        """Sample the batch's wanted rows from `first` on, into those rows of `out`."""
+class ExpertOutputs(NamedTuple):
+    """The outputs of each row's experts, which the next operation may add up for itself."""
+
+    outputs: Tensor  # [rows, active, width]
+    weights: Tensor | None  # float32 [rows, active], or None if `outputs` is their one sum
 
 
 class Routing(NamedTuple):
@@ -63,10 +64,9 @@ class Backend(Protocol):
     """
 
     name: str
-    matmuls: dict[str, Matmul]  # the one in use for each format
-    reads_pages_in_place: bool  # so that one graph serves page tables of any length
+    matmuls: dict[str, Matmul]  # the one in use for each base format
     is_batch_invariant: bool  # whether a row gives the same bits in any batch
-    can_capture_experts: bool  # whether routing never waits for the host
+    is_capturable: bool  # whether a graph can hold a pass, whose spans it then cannot know
 
     def candidates(self, format_: str) -> list[Matmul]:
         """Give its matmuls for weights in that format, the likeliest to win first."""
@@ -77,14 +77,49 @@ class Backend(Protocol):
     def linear(self, weight: Weight) -> Linear:
         """Repack a weight [outputs, inputs]."""
 
+    def matmul_into(self, linear: Linear, x: Tensor, out: Tensor) -> Tensor:
+        """Store `linear(x)` in `out`, which may be some columns of a wider tensor."""
+
     def table(self, weight: Weight) -> Table:
         """Repack a weight so that its rows can still be read. Only the native one takes groups."""
 
     def stack(self, weight: Weight, count: int) -> Any:
         """Repack the weights of `count` experts, which are stacked by rows, for `experts`."""
 
+    def as_input(self, x: Tensor) -> Tensor:
+        """Return x as one of this back end's own kernels would hand it to a matmul."""
+
+    def attention_choices(self, qkv: Tensor, cache: Tensor) -> Choices:
+        """Return what there is to tune in attention at these shapes."""
+
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Give the RMS norm of x [rows, width], times `weight` [width]."""
+
+    def add_and_norm(
+        self, residual: Tensor, branch: Tensor, weights: Tensor, eps: float
+    ) -> list[Tensor]:
+        """Add the norm of `branch` to `residual` in place, and return several norms of the sum.
+
+        `weights` [1 + norms, width] has that of the branch first.
+        """
+
+    def merge_branches(
+        self,
+        residual: Tensor,
+        dense: Tensor,
+        routed: ExpertOutputs,
+        weights: Tensor,
+        scalars: Tensor,
+        kinds: Tensor,
+        next_weight: Tensor,
+        eps: float,
+    ) -> Tensor:
+        """End a layer that has a dense MLP beside its experts, and return the next one's input.
+
+        In place, residual = (residual + norm(norm(dense) + norm(routed))) * scalars[kinds], where
+        `weights` [3, width] are those of the dense, the routed and the outer norm. The result is
+        the norm of that, with `next_weight`.
+        """
 
     def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
         """Give silu(gate) * up, or the like with tanh GELU, from the halves of `gate_up(x)`."""
@@ -128,21 +163,17 @@ class Backend(Protocol):
         down: Any,
         residual: Tensor,
         routed: Tensor | None = None,
+        live: Tensor | None = None,
     ) -> Tensor:
         """Add the weighted outputs of each row's experts to `residual` [rows, width], in place.
 
-        The router reads x, or else `routed`.
+        The router reads x, or else `routed`. Rows from `live` [1] on are padding.
         """
 
-    def sampler(self, banned: Sequence[int], softcap: float = 0.0) -> Sampler:
-        """Give a sampler for which `banned` ids are no candidates, but count in probabilities.
+    def expert_outputs(
+        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, routed: Tensor, live: Tensor
+    ) -> ExpertOutputs:
+        """Do as `experts`, for `merge_branches`."""
 
-        With a `softcap` it serves a model that conditions itself. The logits are first capped, and
-        divided by the row's `schedule_temperature`. A prediction has the likeliest token beside the sample, and
-        the logits are left as probabilities.
-        """
-
-    def batch_sampler(
-        self, banned: Sequence[int], vocab_size: int, softcap: float = 0.0
-    ) -> BatchSampler | None:
-        """Give the like of `sampler` that a graph can hold, if there is one. It takes no guide."""
+    def sampler(self, head: Head, most_rows: int) -> Sampler:
+        """Return a sampler for chunks of up to `most_rows`."""

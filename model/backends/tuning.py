@@ -13,7 +13,7 @@ from model.backends.base import Linear, Matmul
 from model.backends.torch.backend import TorchBackend
 from model.batch import STEP_ROWS
 from model.families.architecture import Architecture
-from model.quant.groups import BITS, GROUP_SIZE
+from model.quant.groups import GROUP_SIZE, GROUPED
 
 log = logging.getLogger("unmask.model")
 
@@ -41,7 +41,7 @@ def fastest(
     x = torch.randn(STEP_ROWS, shape[1], generator=generator).to(device, backend.dtype)
     expected = plain.pack(weight)(x).float()
     # With groups, the plain matmul does not round the activations.
-    tolerance = 3e-3 if dtype == torch.float32 and format_ not in ("int4", *BITS) else 3e-2
+    tolerance = 3e-3 if dtype == torch.float32 and format_ not in ("int4", *GROUPED) else 3e-2
 
     usable = []
     for matmul in candidates:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from model.checkpoint.stored import FLOAT_TYPES, Stored
 from model.errors import LoadError
-from model.quant.groups import GROUP_SIZE, pack_codes, split_pairs
+from model.quant.groups import GROUP_SIZE, STRETCH, pack_codes, split_pairs, stretches
 from model.quant.weights import QuantizedWeight, Weight, unpack_int4
 
 _INTEGERS = {4: "q4", 8: "q8"}
@@ -109,6 +110,8 @@ class _Module:
         if kind == "U8":
             if self.size != 16 or self.inputs % GROUP_SIZE or "_global_scale" not in self.parts:
                 raise ValueError
+            if self.scales.format != "F8_E4M3":
+                raise ValueError
             return replace(plain, format="fp4", read=self._fp4)
         if kind == "F8_E4M3":
             by_row = replace(plain, format="fp8", read=self._fp8)
@@ -117,7 +120,14 @@ class _Module:
             raise ValueError
         if self.size % GROUP_SIZE:
             return plain.converted("q8", f"groups of {self.size}")
-        return replace(plain, format=_INTEGERS[self.bits], read=self._integers)
+        return replace(plain, format=self._integer_format(), read=self._integers)
+
+    def _integer_format(self) -> str:
+        """Return the variant that holds these scales in the fewest bytes."""
+        base = _INTEGERS[self.bits]
+        if (span := math.gcd(self.size, STRETCH)) > GROUP_SIZE:
+            return f"{base}_g{span}"
+        return base if "_zero_point" in self.parts else f"{base}_0"
 
     def _by_row(self, tensor: Stored, first: int, stop: int) -> Tensor:
         """Give float32 [rows, groups]."""
@@ -153,10 +163,11 @@ class _Module:
         pairs = torch.stack([scales, -scales * self._zeros(first, stop)], 2)
         fields = split_pairs(pairs.repeat_interleave(self.size // GROUP_SIZE, 1))
         codes = pack_codes(self._codes(first, stop), self.bits)
-        return QuantizedWeight.of(_INTEGERS[self.bits], (codes, *fields))
+        return QuantizedWeight.of(self._integer_format(), (codes, *fields))
 
     def _fp4(self, first: int, stop: int) -> Weight:
-        pairs, factors = split_pairs(self._by_row(self.scales, first, stop).unflatten(1, (-1, 2)))
+        pairs = self._by_row(self.scales, first, stop).unflatten(1, (-1, 2)).half()
+        factors = torch.ones(stop - first, stretches(self.inputs), 2)
         factors /= self.parts["_global_scale"].floats()
         return QuantizedWeight.of("fp4", (pack_codes(self._codes(first, stop), 4), pairs, factors))
 

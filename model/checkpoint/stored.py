@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from model.families.architecture import Shape
-from model.quant.groups import GROUP_SIZE, round_to_groups
+from model.quant.groups import GROUP_SIZE, base_format, round_to_groups
 from model.quant.weights import FORMATS, QuantizedWeight, Weight, join_rows, widen
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -54,6 +54,18 @@ class Stored:
         dtype = FLOAT_TYPES[format_]
         return replace(self, format=format_, read=lambda a, b: widen(self.read(a, b), dtype))
 
+    def as_base(self) -> Stored:
+        """Return the same values, named by their base format."""
+        if (base := base_format(self.format)) == self.format:
+            return self
+
+        def read(first: int, stop: int) -> Weight:
+            weight = self.read(first, stop)
+            assert isinstance(weight, QuantizedWeight)
+            return replace(weight, format=base)
+
+        return replace(self, format=base, read=read)
+
     def converted(self, format_: str, source: str) -> Stored:
         """Round it to a grouped format, if its rows can be cut into groups."""
         if len(self.shape) < 2 or self.shape[-1] % GROUP_SIZE:
@@ -77,7 +89,10 @@ def in_one_format(parts: Sequence[Stored]) -> Sequence[Stored]:
         return parts
     if not any(each.is_quantized for each in parts):
         return [each.widened() for each in parts]
-    return [e if e.format == "q8" else e.converted("q8", "mixed experts") for e in parts]
+    bases = [each.as_base() for each in parts]
+    if len({each.format for each in bases}) == 1:
+        return bases
+    return [e if e.format == "q8" else e.converted("q8", "mixed experts") for e in bases]
 
 
 def stacked(parts: Sequence[Stored], shape: Shape) -> Stored:

@@ -102,11 +102,10 @@ class Architecture:
     window: int = 0  # of the layers that have one
     # With (beta, length), queries are multiplied by 1 + beta * ln(1 + position // length).
     query_growth: tuple[float, int] | None = None
-    softcap: float = 0.0  # of the logits, in a model that is fed its last step's probabilities
-
-    @property
-    def conditions_itself(self) -> bool:
-        return self.softcap > 0
+    # As in Gemma: both ends of each branch have a norm, and so have the values of attention.
+    has_sandwich_norms: bool = False
+    softcap: float = 0.0  # of the logits
+    conditions_itself: bool = False  # whether a step reads the last step's probabilities
 
     def heads_of(self, layer: int) -> Heads:
         return Heads(self.kv_heads, self.head_size, self.rope, self.window)

@@ -148,6 +148,8 @@ def _architecture(config: Config) -> GemmaArchitecture:
         gelu=True,
         window=config.size("sliding_window", 512),
         softcap=config.number("final_logit_softcapping", 30),
+        has_sandwich_norms=True,
+        conditions_itself=True,
         full_layers=full,
         full_heads=_full_heads(config, full, heads, kv_heads),
     )

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from model.backends.base import Linear
+from model.backends.base import Backend, Linear
 
 
 @dataclass(frozen=True)
 class JoinedLinear:
-    parts: Sequence[Linear]  # each gives the next range of outputs
+    backend: Backend
+    parts: Sequence[Linear]
+    widths: Sequence[int]  # each part gives the next so many outputs
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        matmul = torch.cat([part(x) for part in self.parts], 1)
-        return matmul if residual is None else residual.add_(matmul)
+        y = x.new_empty(len(x), sum(self.widths))
+        for part, columns in zip(self.parts, y.split(list(self.widths), 1), strict=True):
+            self.backend.matmul_into(part, x, columns)
+        return y if residual is None else residual.add_(y)

@@ -30,7 +30,9 @@ class RoutedMlp:
     down: Any
     shared: GatedMlp | None  # an expert that every row goes through
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        """Add to `residual`, which like x is [rows, width]."""
-        residual = self.backend.experts(x, self.routing, self.gate_up, self.down, residual)
+    def __call__(self, x: Tensor, residual: Tensor, live: Tensor) -> Tensor:
+        """Add to `residual`, which like x is [rows, width]. Rows from `live` on are padding."""
+        residual = self.backend.experts(
+            x, self.routing, self.gate_up, self.down, residual, live=live
+        )
         return self.shared(x, residual) if self.shared else residual

@@ -46,6 +46,8 @@ class DecoderLayer:
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor, only_wanted: bool) -> Tensor:
         x = self.attention(self.attention_norm(x), x, batch, cache, only_wanted)
+        if isinstance(self.mlp, RoutedMlp):
+            return self.mlp(self.mlp_norm(x), x, batch.live_rows(only_wanted))
         return self.mlp(self.mlp_norm(x), x)
 
 
@@ -88,6 +90,9 @@ class Decoder:
                 outputs.index_copy_(0, batch.slot_mapping, x.to(outputs.dtype))
             heartbeat()
         return self.norm(x)
+
+    def remember(self, probabilities: Tensor, rows: slice, batch: Batch, cache: KVCache) -> None:
+        """A network that conditions itself keeps what its next step needs of those wanted rows."""
 
 
 def under(prefix: str, weights: Weights) -> Weights:

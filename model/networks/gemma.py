@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -56,31 +57,50 @@ class GemmaLayer:
 
     def __init__(self, shape: Architecture, number: int, w: Weights, backend: Backend) -> None:
         assert shape.experts
-        self.backend, eps = backend, shape.norm_eps
-        self.norms = {
-            name.removesuffix("_norm"): RMSNorm(backend, weight, eps)
-            for name, weight in w.items()
-            if name.endswith("_norm")
-        }
-        self.attention = GemmaAttention(shape.heads_of(number), w, backend, eps)
+        self.backend = backend
+        self.eps = shape.norm_eps
+        self.input_norm = RMSNorm(backend, w["attention_norm"], self.eps)
+        self.attention = GemmaAttention(shape.heads_of(number), w, backend, self.eps)
+        names = "attended_norm", "mlp_norm", "experts_norm", "router_norm"
+        self.middle_norms = torch.stack([w[name] for name in names])
         self.mlp = GatedMlp(backend, w["gate_up"], w["down"], gelu=shape.gelu)
         router = w["router"] * shape.width**-0.5
         self.routing = Routing(shape.experts, router, gains=w["expert_gains"], gelu=shape.gelu)
         self.experts = w["experts.gate_up"], w["experts.down"]
-        self.scalars = w["scalars"][:, None]  # the encoder's, and the decoder's
+        self.last_norms = torch.stack([w["dense_norm"], w["routed_norm"], w["fed_norm"]])
+        self.scalars = w["scalars"]  # the encoder's, and the decoder's
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor, only_wanted: bool) -> Tensor:
-        norm, is_canvas = self.norms, batch.conditioning().is_canvas
-        attended = self.attention(norm["attention"](x), batch, cache, only_wanted)
+        """Run this layer by itself, as calibration does."""
+        return self.run(x, self.input_norm(x), self.input_norm, batch, cache, only_wanted)[0]
+
+    def run(
+        self,
+        x: Tensor,
+        normed: Tensor,
+        next_norm: RMSNorm,
+        batch: Batch,
+        cache: Tensor,
+        only_wanted: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Take x and its `input_norm`, and return the next x and its `next_norm`."""
+        backend = self.backend
+        is_canvas = batch.is_canvas
+        attended = self.attention(normed, batch, cache, only_wanted)
         if only_wanted:
-            x, is_canvas = (each.index_select(0, batch.wanted) for each in (x, is_canvas))
-        x += norm["attended"](attended)
-        fed = norm["dense"](self.mlp(norm["mlp"](x)))
-        routed = self.backend.experts(
-            norm["experts"](x), self.routing, *self.experts, torch.zeros_like(x), norm["router"](x)
+            x = x.index_select(0, batch.wanted)
+            is_canvas = is_canvas.index_select(0, batch.wanted)
+        for_mlp, for_experts, for_router = backend.add_and_norm(
+            x, attended, self.middle_norms, self.eps
         )
-        x += norm["fed"](fed.add_(norm["routed"](routed)))
-        return x.mul_(self.scalars.index_select(0, is_canvas))
+        dense = self.mlp(for_mlp)
+        routed = backend.expert_outputs(
+            for_experts, self.routing, *self.experts, for_router, batch.live_rows(only_wanted)
+        )
+        normed = backend.merge_branches(
+            x, dense, routed, self.last_norms, self.scalars, is_canvas, next_norm.weight, self.eps
+        )
+        return x, normed
 
 
 class Gemma(Decoder):
@@ -106,13 +126,25 @@ class Gemma(Decoder):
 
     def embed(self, batch: Batch, cache: KVCache) -> Tensor:
         """A canvas's first step reads zeros, of which the MLP makes zeros."""
-        x, (is_canvas, reads, _) = self.scale(self.embedding(batch)), batch.conditioning()
-        soft = self.soft_norm(cache.soft.index_select(0, reads).to(x.dtype))
+        x = self.scale(self.embedding(batch))
+        soft = self.soft_norm(cache.soft.index_select(0, batch.soft_reads).to(x.dtype))
         canvas = self.canvas_norm(self.soft_mlp(soft, x.clone()))
-        return torch.where(is_canvas[:, None] > 0, canvas, x)
+        return torch.where(batch.is_canvas[:, None] > 0, canvas, x)
 
-    def remember(self, probabilities: Tensor, writes: Tensor, cache: KVCache) -> None:
-        """Store the mean embedding under each row of `probabilities`, for the next step."""
-        cache.soft.index_copy_(
-            0, writes, self.transposed_embedding(probabilities).to(cache.soft.dtype)
-        )
+    def __call__(
+        self, batch: Batch, cache: KVCache, heartbeat: Callable[[], None] = lambda: None
+    ) -> Tensor:
+        """Each layer's last kernel also makes the norm that follows the layer."""
+        layers = cast(list[GemmaLayer], self.layers)
+        next_norms = [*(layer.input_norm for layer in layers[1:]), self.norm]
+        x = self.embed(batch, cache)
+        normed = layers[0].input_norm(x)
+        for layer, next_norm, pages in zip(layers, next_norms, cache.layers, strict=True):
+            x, normed = layer.run(x, normed, next_norm, batch, pages, layer is layers[-1])
+            heartbeat()
+        return normed
+
+    def remember(self, probabilities: Tensor, rows: slice, batch: Batch, cache: KVCache) -> None:
+        """Store the mean embedding under each row of `probabilities`."""
+        means = self.transposed_embedding(probabilities).to(cache.soft.dtype)
+        cache.soft.index_copy_(0, batch.soft_writes[rows], means)

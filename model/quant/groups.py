@@ -10,16 +10,54 @@ factors, which multiply the pairs of their groups. The two matmuls are:
 q8's codes are bytes. In the others a group begins with 16 bytes, of which byte j holds the low four
 bits of inputs j and j + 16. In q5 and q6 the high bits follow, in one or two words of four bytes:
 input 4k + b is in byte b, and the values of k fill the words from their low bits up.
+
+Those five are the base formats. A file's own scales are often simpler than a base format allows,
+and a variant's name says how. The data is the same, but a GPU can then hold it in fewer bytes.
 """
 
 from __future__ import annotations
 
+from typing import Literal, NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 GROUP_SIZE, STRETCH = 32, 256
-BITS = {"q4": 4, "q5": 5, "q6": 6, "q8": 8, "fp4": 4}
 BY_HALVES = ("q6", "fp4")
+
+
+class Grouped(NamedTuple):
+    """What is known about the scales of a grouped format.
+
+    affine:    any scale and any offset.
+    symmetric: the offset makes the middle code zero.
+    two-level: each of the pair fits a byte (e4m3 in fp4), as in ggml's K-quants.
+    """
+
+    base: str
+    bits: int
+    scaling: Literal["affine", "symmetric", "two-level"]
+    span: int = GROUP_SIZE  # the inputs that share a scale
+
+
+GROUPED = {
+    **{f"q{bits}": Grouped(f"q{bits}", bits, "affine") for bits in (4, 5, 8)},
+    **{f"q{bits}_0": Grouped(f"q{bits}", bits, "symmetric") for bits in (4, 5, 8)},
+    **{f"q{bits}_k": Grouped(f"q{bits}", bits, "two-level") for bits in (4, 5)},
+    **{
+        f"q{bits}_g{span}": Grouped(f"q{bits}", bits, "affine", span)
+        for bits in (4, 8)
+        for span in (64, 128, 256)
+    },
+    "q6": Grouped("q6", 6, "two-level", span=16),
+    "fp4": Grouped("fp4", 4, "two-level", span=16),
+}
+
+
+def base_format(format_: str) -> str:
+    """Return the base of a variant, such as q4 for q4_k. Any other format is its own base."""
+    return GROUPED[format_].base if format_ in GROUPED else format_
 
 
 def stretches(inputs: int) -> int:
@@ -57,9 +95,8 @@ def _shifts(bits: int, like: Tensor) -> Tensor:
 
 def widen_groups(format_: str, packed: Tensor, pairs: Tensor, factors: Tensor) -> Tensor:
     """Give float32 [outputs, inputs]."""
-    codes = unpack_codes(packed, BITS[format_]).unflatten(1, (-1, 2, GROUP_SIZE // 2))
-    each_group = factors[:, :, None].expand(-1, -1, STRETCH // GROUP_SIZE, -1).flatten(1, 2)
-    pairs = (pairs * each_group[:, : pairs.shape[1]])[..., None]
+    codes = unpack_codes(packed, GROUPED[format_].bits).unflatten(1, (-1, 2, GROUP_SIZE // 2))
+    pairs = scaled_pairs(pairs, factors)[..., None]
     if format_ not in BY_HALVES:
         return torch.addcmul(pairs[:, :, 1:], codes.float(), pairs[:, :, :1]).flatten(1)
     if format_ == "q6":
@@ -77,21 +114,65 @@ def split_pairs(pairs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def round_to_groups(rows: Tensor, format_: str) -> tuple[Tensor, ...]:
-    """Give the codes, pairs and factors that are nearest to float32 [outputs, inputs]."""
-    halves, bits = rows.unflatten(1, (-1, 2, GROUP_SIZE // 2)), BITS[format_]
+    """Quantize float32 [outputs, inputs], and return its codes, pairs and factors."""
+    _, bits, scaling, span = GROUPED[format_]
+    spans = rows.unflatten(1, (-1, span))
+    middle = 2 ** (bits - 1)
     if format_ in BY_HALVES:
-        pairs = halves.abs().amax(3).clamp_(min=1e-30) / (31 if format_ == "q6" else 6)
-        levels = halves / pairs[..., None]
-        codes = levels.round_().add_(32) if format_ == "q6" else _nearest_e2m1(levels)
+        largest_level = 31 if format_ == "q6" else 6
+        scales = spans.abs().amax(2) / largest_level
+        small, factors = _two_levels(scales.unflatten(1, (-1, 2)), format_)
+        levels = spans / scaled_pairs(small, factors).flatten(1)[..., None]
+        codes = levels.round_().add_(middle) if format_ == "q6" else _nearest_e2m1(levels)
+        return _packed(codes, bits), small.half(), factors
+
+    low = spans.amin(2)
+    high = spans.amax(2)
+    if scaling == "symmetric":
+        step = torch.maximum(-low, high).clamp_(min=1e-30) / (middle - 1)
+        low = -middle * step
     else:
-        low, high = halves.amin((2, 3), keepdim=True), halves.amax((2, 3), keepdim=True)
         step = (high - low).clamp_(min=1e-30) / (2**bits - 1)
-        codes, pairs = (halves - low).div_(step).round_(), torch.cat([step, low], 2)[..., 0]
-    return pack_codes(codes.to(torch.uint8).flatten(1), bits), *split_pairs(pairs)
+    if scaling == "two-level":  # whose offsets are never positive
+        small, factors = _two_levels(torch.stack([step, -low.clamp_(max=0)], 2), format_)
+        factors[..., 1] *= -1
+        step, low = scaled_pairs(small, factors).unbind(2)
+        fields = small.half(), factors
+    else:
+        fields = split_pairs(torch.stack([step, low], 2).repeat_interleave(span // GROUP_SIZE, 1))
+    codes = (spans - low[..., None]).div_(step[..., None]).round_().clamp_(0, 2**bits - 1)
+    return _packed(codes, bits), *fields
+
+
+def _packed(codes: Tensor, bits: int) -> Tensor:
+    return pack_codes(codes.to(torch.uint8).flatten(1), bits)
+
+
+def _two_levels(pairs: Tensor, format_: str) -> tuple[Tensor, Tensor]:
+    """Split positive pairs [outputs, groups, 2] into values that fit a byte, and their factors."""
+    groups = pairs.shape[1]
+    each = STRETCH // GROUP_SIZE
+    largest = F.pad(pairs, (0, 0, 0, -groups % each)).unflatten(1, (-1, each)).amax(2)
+    if format_ in BY_HALVES:  # both halves share one factor
+        largest = largest.amax(2, keepdim=True).repeat(1, 1, 2)
+    most = {"q6": 127, "fp4": 448}.get(format_, 63)
+    factors = (largest / most).half().float().clamp_(min=2**-24)
+    small = (pairs / _by_group(factors, groups)).clamp_(max=most)
+    if format_ == "fp4":
+        return small.clamp_(min=2**-6).to(torch.float8_e4m3fn).float(), factors
+    return small.ceil_().clamp_(min=1), factors
+
+
+def _by_group(factors: Tensor, groups: int) -> Tensor:
+    return factors[:, :, None].expand(-1, -1, STRETCH // GROUP_SIZE, -1).flatten(1, 2)[:, :groups]
+
+
+def scaled_pairs(pairs: Tensor, factors: Tensor) -> Tensor:
+    """Return each group's pair times its factors, as float32 [outputs, groups, 2]."""
+    return pairs * _by_group(factors, pairs.shape[1])
 
 
 def _nearest_e2m1(levels: Tensor) -> Tensor:
-    size = levels.abs()
-    return torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4).round_() + 8 * (
-        levels < 0
-    )
+    size = levels.abs().clamp_(max=6)
+    codes = torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4).round_()
+    return torch.where(levels < 0, codes + 8, codes)

@@ -5,8 +5,8 @@ model's activations are hundreds of times the rest, and would leave those no pre
 sides are first rotated by the same Hadamard matrix, which spreads such a channel over its
 neighbours and leaves the matmul as it was. It needs no calibration data.
 
-int4 has a scale and an offset for each group of inputs. A GPU multiplies those weights by 16-bit
-activations. The CPU's kernels first round the activations to int8, with a scale for every 256.
+int4 has a scale and an offset for each group of inputs. The CPU's kernels round its activations
+to int8, with a scale for every 256. A GPU keeps them in 16 bits, or rounds them in groups of 32.
 fp8 quantizes only weights, to e4m3 with a scale for each row.
 
 The formats of `groups` are multiplied as int4 is, but with a scale for every 32 activations.
@@ -22,10 +22,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from model.quant.groups import BITS, GROUP_SIZE, widen_groups
+from model.quant.groups import GROUP_SIZE, GROUPED, widen_groups
 
 ACTIVATION_LEVELS = 127
-FORMATS = ("int8", "fp8", "int4", *BITS)
+FORMATS = ("int8", "fp8", "int4", *GROUPED)
 
 # Takes rows and their largest code, and gives the rotated rows as int8 with a scale for each.
 QuantizeRows = Callable[[Tensor, int], tuple[Tensor, Tensor]]
@@ -52,7 +52,9 @@ class QuantizedWeight:
     @classmethod
     def of(cls, format_: str, fields: Iterable[Tensor]) -> QuantizedWeight:
         codes, scales, *third = fields
-        return cls(format_, codes, scales, *[None] * (format_ in BITS), *third)
+        if format_ in GROUPED:
+            return cls(format_, codes, scales, factors=third[0])
+        return cls(format_, codes, scales, *third)
 
     @property
     def fields(self) -> list[Tensor]:
@@ -87,7 +89,9 @@ def format_of(weight: Weight) -> str:
 
 
 def code_bits(format_: str) -> int:
-    return BITS.get(format_, 4 if format_ == "int4" else 8)
+    if format_ in GROUPED:
+        return GROUPED[format_].bits
+    return 4 if format_ == "int4" else 8
 
 
 def bytes_for_a_weight(format_: str, inputs: int) -> float:
@@ -118,7 +122,7 @@ def widen(weight: Weight, dtype: torch.dtype) -> Tensor:
     """Give the matrix [outputs, inputs] that a weight stands for, in any format but int8."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
-    if weight.format in BITS:
+    if weight.format in GROUPED:
         return widen_groups(weight.format, *weight.fields).to(dtype)
     if weight.offsets is None:
         return (weight.codes.view(torch.float8_e4m3fn).float() * weight.scales[:, None]).to(dtype)

@@ -10,7 +10,7 @@ from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.runtime import hardware
 from model.runtime.plan import GPU_RESERVE, LEAST_ROWS, MOST_ROWS, Plan
-from model.runtime.runner import DecoderRunner
+from model.runtime.runner import BYTES_FOR_A_HOST_LOGIT, HOST_LOGITS, DecoderRunner
 from model.spans import BLANK_PAGE, Grid, Sampling, Span
 
 
@@ -30,7 +30,8 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
     taps = sum(len(p.architecture.drafts.taps) for p in plans if p.architecture.drafts)
     token_bytes = sum(p.token_bytes for p in plans) + taps * shape.width * plan.dtype.itemsize
     if plan.device.type == "cuda":
-        used = _profile(network) + GPU_RESERVE + sum(p.graph_bytes + p.window_bytes for p in plans)
+        used = _profile(network, plan) + GPU_RESERVE
+        used += sum(each.graph_bytes + each.logit_bytes + each.window_bytes for each in plans)
         spare = hardware.free_bytes(plan.device) - used
         # A diffusion request runs its whole canvas in one pass, so a larger cache needs more rows.
         room = max(
@@ -54,11 +55,13 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
     return Budget(plan.cache_tokens or min(max(room // 2, least), requests * shape.context), rows)
 
 
-def _profile(network: Decoder) -> int:
+def _profile(network: Decoder, plan: Plan) -> int:
     """Give the peak memory of a pass that is as costly as one of its size can be."""
     shape = network.architecture
-    runner = DecoderRunner(network, KVCache(shape, 0, network.dtype, network.device))
+    cache = KVCache(shape, 0, network.dtype, network.device)
+    runner = DecoderRunner(network, cache, logit_rows=plan.logit_rows)
     rows, sampling = min(LEAST_ROWS, shape.context), Sampling(1.0, 0.9, uncertainty="entropy")
     pages = [BLANK_PAGE] * min(MOST_ROWS, shape.context)
     span = Span([0] * rows, 0, range(rows), pages, grid=Grid(1), sampling=sampling)
-    return hardware.peak_bytes(network.device, lambda: runner.run([span]))
+    peak = hardware.peak_bytes(network.device, lambda: runner.run([span]))
+    return max(peak, HOST_LOGITS * BYTES_FOR_A_HOST_LOGIT)  # which a constraint's sampling takes

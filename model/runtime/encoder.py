@@ -14,8 +14,8 @@ from model.backends.torch.sampler import TorchSampler
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.runtime import hardware
-from model.runtime.graphs import Output
-from model.runtime.runner import Runner
+from model.runtime.runner import Hidden, Runner
+from model.sampling import Head
 from model.spans import Span
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -61,14 +61,14 @@ class EncoderRunner(Runner):
     def __init__(
         self, model: Any, banned: Sequence[int] = (), heartbeat: Callable[[], None] = lambda: None
     ) -> None:
-        sampler = TorchSampler(banned, model.device)
-        super().__init__(model.device, model.config.vocab_size, sampler, heartbeat, banned)
+        head = Head(model.config.vocab_size, banned)
+        super().__init__(model.device, head, TorchSampler(head, model.device), heartbeat)
         self.model = model
         for layers in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
             for layer in layers:
                 layer.register_forward_hook(lambda *_: heartbeat())
 
-    def forward(self, spans: Sequence[Span]) -> Output:
+    def forward(self, spans: Sequence[Span]) -> Hidden:
         """Its states are logits already. Spans are padded on the right, behind a mask."""
         longest, pad = max(len(span.tokens) for span in spans), self.model.config.pad_token_id or 0
         ids = [[*span.tokens, *[pad] * (longest - len(span.tokens))] for span in spans]
@@ -83,7 +83,7 @@ class EncoderRunner(Runner):
             logits = self.model(
                 torch.tensor(ids, device=self.device), attention_mask=seen.long().to(self.device)
             ).logits
-        return Output(logits if logits.ndim == 2 else select(logits))  # a few bypass their head
+        return Hidden(logits if logits.ndim == 2 else select(logits))  # a few bypass their head
 
-    def head(self, hidden: Tensor) -> Tensor:
+    def logits_of(self, hidden: Tensor) -> Tensor:
         return hidden

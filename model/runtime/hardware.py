@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
+import subprocess
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -62,6 +63,15 @@ def _cuda_problem(index: int) -> str | None:
         needs = _NEEDS.get((torch.version.cuda or "").partition(".")[0], "a recent NVIDIA driver")
         return f"{cause} (torch {torch.__version__} needs {needs}; see `nvidia-smi`)"
     return None
+
+
+def driver_version() -> str:
+    """Return the version of NVIDIA's driver, or "" if `nvidia-smi` does not say."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=30).partition("\n")[0].strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def check_device(device: torch.device) -> None:

@@ -60,7 +60,9 @@ def _packed(parts: list[Weight], kind: Kind, plan: Plan, backend: Backend) -> An
     if kind == "experts" and plan.architecture.experts:
         return backend.stack(parts[0], plan.architecture.experts.count)
     linears = [backend.linear(part) for part in parts]
-    return JoinedLinear(linears) if len(linears) > 1 else linears[0]
+    if len(linears) == 1:
+        return linears[0]
+    return JoinedLinear(backend, linears, [len(part) for part in parts])
 
 
 class Reader:

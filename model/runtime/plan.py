@@ -11,14 +11,15 @@ from functools import cached_property
 
 import torch
 
+from model.backends.layouts import packed_row_bytes
 from model.backends.native.compiler import native_library
 from model.errors import LoadError
 from model.families.architecture import Architecture, Kind, Parameter
-from model.quant.groups import BITS, GROUP_SIZE
+from model.quant.groups import GROUP_SIZE, GROUPED, base_format
 from model.quant.weights import bytes_for_a_weight
 from model.runtime import hardware
-from model.runtime.graphs import LEAN_LIMITS, LIMITS, Limits
-from model.runtime.runner import BYTES_FOR_A_LOGIT, LOGITS_AT_ONCE
+from model.runtime.graphs import ROWS
+from model.runtime.runner import BYTES_FOR_A_HOST_LOGIT, HOST_LOGITS
 from model.spans import PREFILL, WINDOW_SHARE
 
 LEAST_ROWS, MOST_ROWS = 1024, 4096  # that a GPU has room for in one pass
@@ -26,6 +27,7 @@ LEAST_ROWS, MOST_ROWS = 1024, 4096  # that a GPU has room for in one pass
 # load on first use, the graphs' own records, and the allocator's gaps.
 GPU_RESERVE = 400_000_000
 SMALL_MODEL = 20_000_000  # parameters below which a model is a toy, and 16 bits gain nothing
+_MOST_LOGITS, _LEAN_LOGIT_ROWS = 2**28, 256  # that a GPU makes and samples at once
 _CPU_HEADROOM = 1.05  # activations and the least cache, over the weights
 _CPU = torch.device("cpu")
 
@@ -40,7 +42,7 @@ class Plan:
     kernels: str = "auto"
     eager: bool = False
     cache_tokens: int | None = None  # if the user has chosen
-    # On a small GPU, the embedding stays in the host's memory and the graphs are for few requests.
+    # On a small GPU, the embedding stays in the host's memory and the graphs sample few rows.
     lean: bool = False
     stored: Mapping[str, str] = field(default_factory=dict)  # the tensors that come quantized
 
@@ -111,9 +113,10 @@ class Plan:
         return sizes
 
     def formats(self, *kinds: Kind) -> list[str]:
-        """Give those of these kinds, or of all matmuls. The one with most weights comes first."""
+        """Return the base formats of these kinds, or of all matmuls. The most used comes first."""
         chosen = kinds or ("head", "transposed_embedding", "matrix", "experts")
-        return list(dict.fromkeys(f for (kind, f), _ in self.sizes.most_common() if kind in chosen))
+        formats = (format_ for (kind, format_), _ in self.sizes.most_common() if kind in chosen)
+        return list(dict.fromkeys(map(base_format, formats)))
 
     @property
     def is_calibrated(self) -> bool:
@@ -125,32 +128,44 @@ class Plan:
         """A tied table is held once, if its rows can be read back from the head."""
         format_ = self.format_of("head", f"{self.architecture.names['embedding']}.weight")
         return self.architecture.tied and (
-            format_ == "none" or (format_ in BITS and self.is_native)
+            format_ == "none" or (format_ in GROUPED and self.is_native)
         )
 
     @property
-    def graph_limits(self) -> Limits | None:
-        if self.device.type != "cuda" or self.eager:
-            return None
-        return LEAN_LIMITS if self.lean else LIMITS
+    def has_graphs(self) -> bool:
+        return self.is_triton and self.device.type == "cuda" and not self.eager
 
     @property
+    def logit_rows(self) -> int:
+        """A sampler on the device takes this many rows at once."""
+        most = max(_LEAN_LOGIT_ROWS, _MOST_LOGITS // self.architecture.vocab_size)
+        return _LEAN_LOGIT_ROWS if self.lean else min(most, ROWS[-1])
+
+    @cached_property
     def weight_bytes(self) -> int:
         """The weights take this much of the device's memory."""
-        shape, itemsize = self.architecture, self.dtype.itemsize
-        stored = min(2 if self.is_stored_in_16_bits else 4, itemsize)
+        shape = self.architecture
+        total = 4.0 * shape.context * shape.rope.size if shape.network == "decoder" else 0.0
+        for kind, tensors in self.parameters.values():
+            for name, size in tensors.items():
+                inputs = size[0] if kind == "transposed_embedding" else size[-1]
+                row_bytes = self._row_bytes(kind, self.format_of(kind, name), inputs)
+                total += math.prod(size) // inputs * row_bytes
+        return int(total)
 
-        def each(kind: Kind, format_: str) -> float:
-            if kind == "embedding" and self.lean:
-                return 0
-            if format_ != "none":
-                return bytes_for_a_weight(format_, shape.width)
-            if kind in ("vector", "router"):
-                return 4
-            return stored if self.is_native or kind == "embedding" else itemsize
-
-        rope = shape.context * shape.rope.size * (shape.network == "decoder")
-        return int(sum(count * each(*key) for key, count in self.sizes.items()) + 4 * rope)
+    def _row_bytes(self, kind: Kind, format_: str, inputs: int) -> float:
+        itemsize = self.dtype.itemsize
+        if kind == "embedding" and self.lean:
+            return 0
+        if format_ != "none":
+            if self.is_triton and kind != "embedding":
+                return packed_row_bytes(format_, inputs, itemsize)
+            return inputs * bytes_for_a_weight(format_, inputs)
+        if kind in ("vector", "router"):
+            return 4 * inputs
+        if self.is_native or kind == "embedding":
+            itemsize = min(2 if self.is_stored_in_16_bits else 4, itemsize)
+        return itemsize * inputs
 
     @property
     def step_bytes(self) -> int:
@@ -188,16 +203,21 @@ class Plan:
         return MOST_ROWS * (WINDOW_SHARE if self.architecture.window else 1)
 
     @property
-    def graph_bytes(self) -> int:
-        """The graphs keep the memory of their largest pass, and each one keeps its output."""
-        if not (limits := self.graph_limits):
+    def logit_bytes(self) -> int:
+        """All passes share one buffer for their logits."""
+        if not self.is_triton:
             return 0
-        # torch's attention gathers keys, and only Triton's sampler brings the logits into a graph.
-        shape, itemsize = self.architecture, self.dtype.itemsize
-        widest = max(2 * each.kv_heads * each.size for each in shape.layer_heads)
-        gathered = limits.gathered_keys * widest * itemsize
-        logits = limits.rows * shape.vocab_size * itemsize
-        return 2 * limits.rows * self.row_bytes + max(gathered, logits)
+        return self.logit_rows * self.architecture.vocab_size * self.dtype.itemsize
+
+    @property
+    def probability_bytes(self) -> int:
+        """A model that conditions itself makes these beside its logits, and may round them."""
+        return int(1.7 * self.logit_bytes) if self.architecture.conditions_itself else 0
+
+    @property
+    def graph_bytes(self) -> int:
+        """The graphs keep the memory of their largest pass."""
+        return ROWS[-1] * self.row_bytes + self.probability_bytes if self.has_graphs else 0
 
     @property
     def needed_bytes(self) -> int:
@@ -207,7 +227,9 @@ class Plan:
             return int(_CPU_HEADROOM * self.weight_bytes + cache)
         tokens = self.cache_tokens or LEAST_ROWS
         rows = min(max(tokens, LEAST_ROWS), self.most_rows)
-        one_pass = rows * self.row_bytes + LOGITS_AT_ONCE * BYTES_FOR_A_LOGIT
+        # A constraint is sampled by torch, on any back end.
+        sampling = max(self.probability_bytes, HOST_LOGITS * BYTES_FOR_A_HOST_LOGIT)
+        one_pass = rows * self.row_bytes + self.logit_bytes + sampling
         fixed = self.weight_bytes + GPU_RESERVE + self.graph_bytes + self.window_bytes
         return fixed + one_pass + tokens * self.token_bytes
 

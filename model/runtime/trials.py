@@ -1,244 +1,289 @@
-"""A trial runs one operation on two back ends, at the model's own shapes, and compares them."""
+"""The work that each operation is tried on at start-up: the model's own shapes, random values."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from model.backends.base import Backend, Routing, Row
-from model.batch import STEP_ROWS, Batch, CacheShape, Description
+from model.backends.base import Backend, Choices, ExpertOutputs, Routing
+from model.batch import STEP_ROWS, CacheShape, Description
 from model.families.architecture import Heads
 from model.layers.rope import cos_sin_table
+from model.quant.groups import base_format
 from model.quant.quantizer import quantize
 from model.quant.weights import Weight
-from model.runtime.graphs import capture_on_cuda
 from model.runtime.plan import Plan
-from model.spans import FIRST_PAGE, SAMPLED_FIELDS, Grid, Sampling, Span
+from model.sampling import Head, whole_chunk
+from model.spans import FIRST_PAGE, Adjustment, Grid, Sampling, Span
 
-LARGE_ROWS = 500  # as in a block's first step
-_STEPS_IN_A_BLOCK = 8
-_KEYS = 600
+_CACHED_KEYS = 1000
+_CANVAS_ROWS = 256
+# A weight repeats this many rows, a prime, so that even a head is made and checked in no time.
+_DISTINCT_ROWS = 509
+_CHECKED_OUTPUTS = 16384  # of a head, evenly spread
 # None of these depends on the noise, which differs between back ends.
 _SAMPLINGS = (
     Sampling(uncertainty="entropy"),
     Sampling(top_k=20, top_p=0.9, tempered=True, uncertainty="margin"),
     Sampling(temperature=0.7, top_k=1, seed=1),
 )
-_CAPPED_SAMPLINGS = (
+_SCHEDULED_SAMPLINGS = (
     Sampling(uncertainty="entropy", schedule_temperature=0.4),
     Sampling(temperature=1.0, top_k=1, uncertainty="entropy", schedule_temperature=0.8),
 )
-
-Run = Callable[[], list[Tensor]]
-# A back end is given the weights once, and then the inputs for each number of rows.
-Operation = Callable[[Backend], Callable[[int], Run]]
+_ADJUSTMENT = Adjustment((9, 9, 3), (), (8,), 0.2, 0.1, 1.1, ((4, 1.5),), (10,), 4)
 
 
-class Outcome(NamedTuple):
-    error: float
-    speed: float | None  # over the reference's, if it was timed
+class Case(NamedTuple):
+    """One piece of work for one back end. Every back end gets the same values."""
+
+    rows: int
+    results: Callable[[], list[Tensor]]  # leaves its inputs as they were
+    # These are for a kernel that has tiles to choose from.
+    tuned: Choices = ()
+    timed: Callable[[], Sequence[Callable[[], object]]] | None = None  # calls to time in turn
+
+
+Cases = Callable[[Backend], Iterator[Case]]
+
+
+class Matrix(NamedTuple):
+    format: str
+    outputs: int
+    inputs: int
+    is_gated: bool
+    most_rows: int
 
 
 class Trials:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.shape = plan, plan.architecture
+    def __init__(self, plan: Plan, row_counts: Sequence[int], cold_bytes: int = 0) -> None:
+        """Weights are timed in copies that fill `cold_bytes`, so that none is found in L2."""
+        self.plan = plan
+        self.shape = plan.architecture
+        self.row_counts = row_counts
+        self.cold_bytes = cold_bytes
         self.kinds_of_heads = list({each.window: each for each in self.shape.layer_heads}.values())
 
-    def operations(self) -> Iterator[tuple[str, Operation]]:
-        """Give those that the model uses. The matmuls are named by their format."""
-        yield from (("swiglu", self._swiglu), ("rope", self._rope), ("attention", self._attention))
+    def operations(self) -> dict[str, Cases]:
+        """Return those that the model uses. The matmuls are named by their base format."""
+        operations: dict[str, Cases] = {
+            "swiglu": self._swiglu,
+            "rope": self._rope,
+            "attention": self._attention,
+            "norm": self._norm,
+        }
         for format_ in self.plan.formats("head", "transposed_embedding", "matrix"):
-            yield format_, partial(self._matmuls, format_)
-        yield "norm", self._norm  # whose kernel depends on whether int8's matmuls have passed
+            operations[format_] = partial(self._matmuls, format_)
         if self.shape.experts:
-            yield "experts", self._experts
-        yield "sampler", self._sampler
-
-    @torch.inference_mode()
-    def compare(
-        self, name: str, operation: Operation, ours: Backend, reference: Backend, timed: bool
-    ) -> Outcome:
-        """Each size of tile runs here, so no kernel is first compiled while serving."""
-        makers, errors, seconds = (operation(ours), operation(reference)), [], [0.0, 0.0]
-        for rows, share in ((STEP_ROWS, _STEPS_IN_A_BLOCK - 1), (LARGE_ROWS, 1)):
-            runs = [make(rows) for make in makers]
-            for result, expected in zip(runs[0](), runs[1](), strict=True):
-                difference = (result.float() - expected.float()).norm()
-                errors.append(difference / expected.float().norm())
-            for n, run in enumerate(runs if timed else ()):
-                # Steps run in graphs, which torch's experts and sampler cannot.
-                in_graph = rows == STEP_ROWS and not (n and name in ("experts", "sampler"))
-                seconds[n] += share * self._seconds(run, in_graph)
-        return Outcome(torch.stack(errors).max().item(), seconds[1] / seconds[0] if timed else None)
-
-    def _seconds(self, run: Run, in_graph: bool) -> float:
-        def repeated() -> Tensor:
-            return [run()[0].flatten()[:1].clone() for _ in range(4)][-1]
-
-        is_captured = in_graph and self.plan.graph_limits
-        work, best = capture_on_cuda(repeated, lasting=False) if is_captured else repeated, []
-        for _ in range(4):
-            began = time.perf_counter()
-            work().item()  # which waits for the GPU
-            best.append(time.perf_counter() - began)
-        return min(best)
+            operations["experts"] = self._experts
+        return operations | {"sampler": self._sampler}
 
     def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Give the same values for the same shape, so that both back ends get them."""
+        """Return the same values for the same shape."""
         generator = torch.Generator(self.plan.device).manual_seed(sum(shape))
         values = torch.empty(shape, dtype=dtype or self.plan.dtype, device=self.plan.device)
         return values.normal_(generator=generator)
 
-    def _weight(self, format_: str, outputs: int, inputs: int) -> Weight:
-        return quantize(self._random(outputs, inputs).mul_(inputs**-0.5), format_, self.plan.device)
+    def _weight(self, format_: str, outputs: int, inputs: int) -> tuple[Weight, Tensor]:
+        """Return a few distinct rows, and which of them each output is."""
+        count = min(outputs, _DISTINCT_ROWS)
+        rows = quantize(self._random(count, inputs).mul_(inputs**-0.5), format_, self.plan.device)
+        return rows, torch.arange(outputs, device=self.plan.device) % count
 
-    def _norm(self, backend: Backend) -> Callable[[int], Run]:
-        def make(rows: int) -> Run:
-            x, weight = self._random(rows, self.shape.width), self._random(self.shape.width)
-            return lambda: [backend.norm(x, weight, self.shape.norm_eps)]
+    def _ends(self) -> list[int]:
+        """A kernel with no tiles has at most one variant for steps, and one for larger passes."""
+        return sorted({self.row_counts[0], self.row_counts[-1]})
 
-        return make
+    def _swiglu(self, backend: Backend) -> Iterator[Case]:
+        def results(both: Tensor) -> list[Tensor]:
+            return [backend.swiglu(both, lambda x, residual=None: x, self.shape.gelu)]
 
-    def _swiglu(self, backend: Backend) -> Callable[[int], Run]:
-        def make(rows: int) -> Run:
-            both = self._random(rows, 2 * self.shape.mlp_width)
-            return lambda: [backend.swiglu(both, lambda x, residual=None: x, self.shape.gelu)]
+        for rows in self._ends():
+            yield Case(rows, partial(results, self._random(rows, 2 * self.shape.mlp_width)))
 
-        return make
-
-    def _attention_inputs(self, rows: int) -> list[tuple[Heads, Tensor, Batch, Tensor]]:
-        """A step sees all of its scattered pages, and a larger span is masked by blocks."""
-        start, pages = (_KEYS - rows) // 2, [FIRST_PAGE + n * 7 % _KEYS for n in range(_KEYS)]
-        grid = None if rows == STEP_ROWS else Grid(4)
-        span = Span([0] * rows, start, [start], pages, keep=True, grid=grid)
-        return [
-            (
-                heads,
-                self._random(rows, self.shape.heads + 2 * heads.kv_heads, heads.size),
-                Description([span], CacheShape(_KEYS)).on(self.plan.device),
-                self._random(2 * heads.kv_heads, FIRST_PAGE + _KEYS, heads.size),
-            )
-            for heads in self.kinds_of_heads
-        ]
-
-    def _rope(self, backend: Backend) -> Callable[[int], Run]:
-        shape, parts = self.shape, 3 if self.shape.network == "gemma" else 2
-        tables = [
-            (
-                cos_sin_table(heads.rope, _KEYS).to(self.plan.device),
-                self._random(parts * heads.size) if shape.qk_norm else None,
-            )
-            for heads in self.kinds_of_heads
-        ]
-
-        def run(inputs: list[tuple[Heads, Tensor, Batch, Tensor]]) -> list[Tensor]:
-            for (cos_sin, norms), (_, qkv, batch, cache) in zip(tables, inputs, strict=True):
-                backend.rope(qkv, cos_sin, norms, shape.norm_eps, replace(batch, memo={}), cache)
-            return [each for _, qkv, _, cache in inputs for each in (qkv, cache)]
-
-        return lambda rows: partial(run, self._attention_inputs(rows))
-
-    def _attention(self, backend: Backend) -> Callable[[int], Run]:
-        def run(inputs: list[tuple[Heads, Tensor, Batch, Tensor]]) -> list[Tensor]:
-            return [
-                backend.attention(qkv, batch, cache, h.window) for h, qkv, batch, cache in inputs
-            ]
-
-        return lambda rows: partial(run, self._attention_inputs(rows))
-
-    def _matmuls(self, format_: str, backend: Backend) -> Callable[[int], Run]:
-        shape = self.shape
+    def _norm(self, backend: Backend) -> Iterator[Case]:
         width = self.shape.width
-        queries = self.shape.heads * self.shape.head_size
-        kinds = {kind for kind, each in self.plan.sizes if each == format_}
-        sizes = {"head": (shape.vocab_size, width)} if "head" in kinds else {}
-        if "transposed_embedding" in kinds:
-            sizes["transposed_embedding"] = width, shape.vocab_size
-        if "matrix" in kinds:
-            sizes["qkv"] = queries + 2 * shape.kv_heads * shape.head_size, width
-            sizes["out"], sizes["down"] = (width, queries), (width, shape.mlp_width)
-            sizes["gate_up"] = 2 * shape.mlp_width, width
-        linears = {
-            name: backend.linear(self._weight(format_, *size)) for name, size in sizes.items()
-        }
+        eps = self.shape.norm_eps
+        weights = self._random(4, width)
 
-        def make(rows: int) -> Run:
-            x, attended = self._random(rows, width), self._random(rows, queries)
-            gains = self._random(width).sign()
+        def results(x: Tensor) -> list[Tensor]:
+            normed = backend.norm(x, weights[0], eps)
+            if not (experts := self.shape.experts) or not self.shape.has_sandwich_norms:
+                return [normed]
+            residual = x.flip(0)
+            middle = backend.add_and_norm(residual, x, weights, eps)
+            shares = self._random(len(x), experts.active, dtype=torch.float32)
+            routed = ExpertOutputs(self._random(len(x), experts.active, width), shares)
+            kinds = torch.arange(len(x), device=x.device) % 2
+            merged = backend.merge_branches(
+                residual, x, routed, weights[:3], self._random(2), kinds, weights[3], eps
+            )
+            return [normed, *middle, residual, merged]
 
-            def run() -> list[Tensor]:
-                is_rounded = self.plan.quantize == "int8"  # by the norm
-                normed = backend.norm(x, gains, shape.norm_eps) if is_rounded else x
-                results = [linears[name](normed) for name in ("head", "qkv") if name in linears]
-                if "transposed_embedding" in linears:
-                    logits = (
-                        results[0] if "head" in linears else self._random(rows, shape.vocab_size)
-                    )
-                    results.append(linears["transposed_embedding"](logits))
-                if "out" in linears:
-                    gated = backend.swiglu(normed, linears["gate_up"], shape.gelu)
-                    results += linears["out"](attended, x.clone()), linears["down"](gated)
-                return results
+        for rows in self._ends():
+            yield Case(rows, partial(results, self._random(rows, width)))
 
-            return run
-
-        return make
-
-    def _experts(self, backend: Backend) -> Callable[[int], Run]:
-        experts, width = self.shape.experts, self.shape.width
-        assert experts
-        router = self._random(experts.count, width, dtype=torch.float32) * width**-0.5
-        bias = self._random(experts.count, dtype=torch.float32) / 10 if experts.sigmoid else None
-        gains = (
-            self._random(experts.count, dtype=torch.float32)
-            if self.shape.network == "gemma"
-            else None
+    def _attention_inputs(self, rows: int, heads: Heads) -> tuple[Tensor, Any, Tensor]:
+        """Blocks see all their scattered pages. Half of a large pass is one masked prefill."""
+        block = _CANVAS_ROWS if self.shape.conditions_itself else STEP_ROWS
+        lengths = [rows]
+        if rows >= 2 * block:
+            lengths = [rows // 2, *[block] * (rows // 2 // block)]
+        capacity = _CACHED_KEYS + rows
+        spans = []
+        first = _CACHED_KEYS
+        for length in lengths:
+            cached = [n * 7 % _CACHED_KEYS for n in range(_CACHED_KEYS)]
+            pages = [FIRST_PAGE + page for page in (*cached, *range(first, first + length))]
+            grid = Grid(4) if length > block else None
+            spans.append(Span([0] * length, _CACHED_KEYS, [_CACHED_KEYS], pages, True, grid))
+            first += length
+        return (
+            self._random(sum(lengths), self.shape.heads + 2 * heads.kv_heads, heads.size),
+            Description(spans, CacheShape(capacity)).on(self.plan.device),
+            self._random(2 * heads.kv_heads, FIRST_PAGE + capacity, heads.size),
         )
-        # Each format that an expert has is tried in both matmuls.
-        sizes = (2 * experts.width, width), (width, experts.width)
-        stacks = [
-            [backend.stack(self._weight(f, experts.count * n, k), experts.count) for n, k in sizes]
-            for f in self.plan.formats("experts")
-        ]
 
-        def make(rows: int) -> Run:
-            x = self._random(rows, width)
-            routing = Routing(experts, router, bias, gains, self.shape.gelu)
-            return lambda: [
-                backend.experts(x, routing, a, b, torch.zeros_like(x)) for a, b in stacks
-            ]
+    def _rope(self, backend: Backend) -> Iterator[Case]:
+        def results(heads: Heads) -> list[Tensor]:
+            qkv, batch, cache = self._attention_inputs(self.row_counts[0], heads)
+            cos_sin = cos_sin_table(heads.rope, 2 * _CACHED_KEYS).to(self.plan.device)
+            parts = 3 if self.shape.has_sandwich_norms else 2
+            norms = self._random(parts * heads.size) if self.shape.qk_norm else None
+            backend.rope(qkv, cos_sin, norms, self.shape.norm_eps, batch, cache)
+            return [qkv, cache[:, FIRST_PAGE + _CACHED_KEYS :]]
 
-        return make
+        for heads in self.kinds_of_heads:
+            yield Case(self.row_counts[0], partial(results, heads))
 
-    def _sampler(self, backend: Backend) -> Callable[[int], Run]:
-        size, banned = self.shape.vocab_size, [0, 5]
-        from_batch = backend.batch_sampler(banned, size, self.shape.softcap)
-        from_rows = backend.sampler(banned, self.shape.softcap)
-        samplings = _CAPPED_SAMPLINGS if self.shape.softcap else _SAMPLINGS
+    def _attention(self, backend: Backend) -> Iterator[Case]:
+        def results(qkv: Tensor, batch: Any, cache: Tensor, window: int) -> list[Tensor]:
+            return [backend.attention(qkv, replace(batch, memo={}), cache, window)]
 
-        def make(_: int) -> Run:
-            """Even a large pass wants only a block's logits."""
-            spans = [Span([0] * 8, 0, range(8), sampling=each) for each in samplings]
-            rows = [Row(span.sampling, at, 0) for span in spans for at in span.wanted]
+        for heads in self.kinds_of_heads:
+            for rows in self.row_counts:
+                qkv, batch, cache = self._attention_inputs(rows, heads)
+                run = partial(results, qkv, batch, cache, heads.window)
+                yield Case(rows, run, backend.attention_choices(qkv, cache))
+
+    def _matrices(self, *kinds: str) -> list[Matrix]:
+        """Return each distinct matrix, as the loader will give it to the back end."""
+        plan = self.plan
+        matrices = []
+        for name, (kind, tensors) in plan.parameters.items():
+            if kind not in kinds:
+                continue
+            for format_, run in groupby(tensors, partial(plan.format_of, kind)):
+                shapes = [tensors[each] for each in run]
+                inputs = shapes[0][-1]
+                outputs = sum(torch.Size(each).numel() for each in shapes) // inputs
+                if kind == "transposed_embedding":
+                    outputs, inputs = inputs, outputs
+                most_rows = (
+                    self.row_counts[-1] if kind in ("matrix", "experts") else plan.logit_rows
+                )
+                is_gated = name.endswith("gate_up") and outputs % 2 == 0
+                matrices.append(Matrix(format_, outputs, inputs, is_gated, most_rows))
+        return list(dict.fromkeys(matrices))
+
+    def _matmuls(self, base: str, backend: Backend) -> Iterator[Case]:
+        for matrix in self._matrices("head", "transposed_embedding", "matrix"):
+            if base_format(matrix.format) == base:
+                yield from self._matmul(matrix, backend)
+
+    def _matmul(self, matrix: Matrix, backend: Backend) -> Iterator[Case]:
+        distinct, order = self._weight(matrix.format, matrix.outputs, matrix.inputs)
+        if backend.matmuls[base_format(matrix.format)].is_plain:
+            few = backend.linear(distinct)
+
+            def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
+                y = few(x)[:, order]
+                return y if residual is None else residual.add_(y)
+
+            linears: list[Any] = [linear]
+        else:
+            whole = distinct[order]
+            linears = [backend.linear(whole)]
+            size = sum(t.nbytes for t in ([whole] if isinstance(whole, Tensor) else whole.fields))
+            del whole
+        gelu = self.shape.gelu
+
+        def call(linear: Any, x: Tensor) -> Tensor:
+            return backend.swiglu(x, linear, gelu) if matrix.is_gated else linear(x)
+
+        def results(x: Tensor) -> list[Tensor]:
+            y = call(linears[0], x)[:, :: matrix.outputs // _CHECKED_OUTPUTS | 1]
+            if matrix.is_gated or matrix.outputs != self.shape.width:
+                return [y]
+            return [y, linears[0](x, self._random(len(x), matrix.outputs))]
+
+        def timed(x: Tensor) -> list[Callable[[], object]]:
+            while len(linears) < min(32, self.cold_bytes / size):
+                linears.append(backend.linear(distinct[order]))
+            return [partial(call, linear, x) for linear in linears]
+
+        for rows in self.row_counts:
+            if rows <= max(matrix.most_rows, self.row_counts[0]):
+                x = backend.as_input(self._random(rows, matrix.inputs))
+                tuned = linears[0].choices(rows) if hasattr(linears[0], "choices") else ()
+                yield Case(rows, partial(results, x), tuned, partial(timed, x) if tuned else None)
+
+    def _experts(self, backend: Backend) -> Iterator[Case]:
+        """Each format of an expert's first matrix is tried with one of its second."""
+        experts = self.shape.experts
+        assert experts
+        width = self.shape.width
+        # Real experts are far from equally popular.
+        router = self._random(experts.count, width, dtype=torch.float32) * width**-0.5
+        router *= torch.linspace(0.3, 1.5, experts.count, device=router.device)[:, None]
+        by_expert = self._random(experts.count, dtype=torch.float32)
+        bias = by_expert / 10 if experts.sigmoid else None
+        gains = by_expert if self.shape.has_sandwich_norms else None
+        routing = Routing(experts, router, bias, gains, self.shape.gelu)
+
+        def stack(matrix: Matrix) -> Any:
+            distinct, order = self._weight(matrix.format, matrix.outputs, matrix.inputs)
+            return backend.stack(distinct[order], experts.count)
+
+        def results(x: Tensor, stacks: list[Any], live: Tensor) -> list[Tensor]:
+            gate_up, down = stacks
+            return [backend.experts(x, routing, gate_up, down, torch.zeros_like(x), live=live)]
+
+        matrices = self._matrices("experts")
+        firsts = [each for each in matrices if each.is_gated]
+        seconds = [each for each in matrices if not each.is_gated]
+        for number in range(max(len(firsts), len(seconds))):
+            stacks = [stack(each[number % len(each)]) for each in (firsts, seconds)]
+            for rows in self.row_counts:
+                x = backend.as_input(self._random(rows, width))
+                live = torch.full([1], rows, device=x.device)
+                share = experts.active / experts.count
+                tunable = [each for each in stacks if hasattr(each, "choices")]
+                tuned = [choice for each in tunable for choice in each.choices(rows, share)]
+                yield Case(rows, partial(results, x, stacks, live), tuned)
+
+    def _sampler(self, backend: Backend) -> Iterator[Case]:
+        shape = self.shape
+        head = Head(shape.vocab_size, [0, 5], shape.softcap, shape.conditions_itself)
+        samplings = _SCHEDULED_SAMPLINGS if shape.conditions_itself else _SAMPLINGS
+
+        def results(each: int) -> list[Tensor]:
+            spans = [Span([0] * each, 0, range(each), sampling=one) for one in samplings]
+            spans[0].adjustment = _ADJUSTMENT
+            spans[0].top_logprobs = 0
+            chunk = whole_chunk(spans)
             batch = Description(spans, CacheShape(0), with_sampling=True).on(self.plan.device)
-            logits = self._random(len(rows), size)
-            logits[:, 7:].diagonal().fill_(6)  # so that no row's best is a tie
+            logits = self._random(chunk.stop, shape.vocab_size)
+            logits[:, 7:].diagonal().fill_(7)  # so that no row's best is a tie
+            table, probabilities = backend.sampler(head, chunk.stop)(logits, batch, chunk)
+            return [*table[:5], *([] if probabilities is None else [probabilities])]
 
-            def run() -> list[Tensor]:
-                left = logits.clone() if self.shape.softcap or not from_batch else logits
-                if from_batch:
-                    out = logits.new_empty(len(rows), SAMPLED_FIELDS, dtype=torch.float32)
-                    from_batch(left, batch, 0, out)
-                else:
-                    out = from_rows(left, rows)
-                return [*out[:, :3].unbind(1), out[:, 4], *[left] * self.shape.conditions_itself]
-
-            return run
-
-        return make
+        # The larger of these has more rows than a step, which matters only if there is a matmul.
+        for each in (2, STEP_ROWS) if shape.conditions_itself else (2,):
+            yield Case(each, partial(results, each))

@@ -24,8 +24,8 @@ from engine.worker.speculation.model import SelfProposer
 from model.errors import LoadError
 from model.spans import Grid, Prediction, Span
 from tests.support.fixtures import FIXTURES, MASK, QWEN, RANDOM_LLADA, derived, goldens
-from tests.support.interpreter import DEVICE, KERNELS, needs_triton
-from tests.support.models import load_runner, pages, static_output
+from tests.support.interpreter import DEVICE, KERNELS
+from tests.support.models import load_runner, pages
 from tests.support.server import Server, ask
 from tests.support.worker import Loop, decode, job, start_up
 
@@ -97,13 +97,10 @@ def test_a_constrained_reply_matches(served):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("how", ["guesses", "graphs", "pieces", "a small cache"])
+@pytest.mark.parametrize("how", ["guesses", "eager", "pieces", "a small cache"])
 def test_no_way_of_running_changes_the_tokens(folders, name, how, monkeypatch):
     cases, options = goldens(name), {}
-    runner = load_runner(folders[name], eager=how == "graphs")
-    if how == "graphs" and not runner.network.architecture.experts:
-        runner = load_runner(folders[name], eager=True, capture=static_output, cache_tokens=200)
-        options["cache_tokens"] = 200
+    runner = load_runner(folders[name], eager=how == "eager")
     if how == "guesses":
         options["controller"] = FixedController(3)
     if how in ("pieces", "a small cache"):
@@ -216,16 +213,6 @@ def test_guidance_applies_to_a_score():
     loop = Loop(runner, [ScoreJob(0, tuple(prompt), ((50,),), (), 1, 0, 32, cfg_scale=0.5)]).run()
     expected = (other + 1.5 * (own - other)).log_softmax(1)[0, 50].item()
     assert loop.scores[0][0].log_likelihood == pytest.approx(expected, abs=1e-4)
-
-
-@needs_triton
-def test_a_guided_request_shares_a_graph_with_a_plain_one(untried):
-    jobs = [job([9, 8, 7], 2, 2, key=key, cfg_scale=key % 2 * 3.0) for key in range(3)]
-    options = {"kernels": "triton", "capture": static_output, "step_rows": {2: 4}}
-    runner = load_runner(RANDOM_LLADA, device=DEVICE, cache_tokens=32, **options)
-    expected = Loop(load_runner(RANDOM_LLADA), jobs).run().canvases
-    assert Loop(runner, jobs, cache_tokens=32).run().canvases == expected
-    assert expected[0] != expected[1]
 
 
 def ministral(folder):

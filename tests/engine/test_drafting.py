@@ -23,7 +23,7 @@ from model.demo import tasks
 from model.errors import LoadError
 from model.spans import Grid, Span
 from tests.support.fixtures import ALL_IDS, DEMO, DFLASH, FIXTURES, MASK, QWEN
-from tests.support.models import load_runner, pages, static_output
+from tests.support.models import load_runner, pages
 from tests.support.server import wait_for
 from tests.support.worker import Loop, decode, job, random_jobs, start_up
 
@@ -142,7 +142,7 @@ def test_drafted_samples_follow_the_targets_distribution(target):
     assert sum((seen[pair] - count * p) ** 2 / (count * p) for pair, p in expected.items()) < 26.1
 
 
-@pytest.mark.parametrize("how", [{}, {"eager": True}, {"capture": static_output, "step_rows": 32}])
+@pytest.mark.parametrize("how", [{}, {"eager": True}])
 def test_dflash_gives_the_golden_logits(how):
     golden = load_file(FIXTURES / "random-dflash.safetensors")
     tokens, target = golden["input_ids"].flatten().tolist(), load_runner(QWEN, taps=(0, 2), **how)
@@ -156,23 +156,6 @@ def test_dflash_gives_the_golden_logits(how):
     torch.testing.assert_close(
         runner.logits([block]), golden["logits"].view(7, -1), atol=2e-4, rtol=0
     )
-
-
-def test_each_length_has_its_state_built_for_just_its_batches(target):
-    lengths = AdaptiveController().lengths(64)
-    assert lengths == {0: 64, 1: 63, 3: 31, 5: 7, 7: 7, 15: 7}
-    built = []
-    graphed = load_runner(
-        QWEN,
-        capture=lambda forward: built.append(forward) or static_output(forward),
-        step_rows={1: 2, 4: 1},
-    )
-    assert {shape.rows: shape.spans for shape in graphed.graphs.by_shape} == {1: 2, 4: 1}
-    request, before = job([9, 8, 7], 20, 1), len(built)
-    plain = decode(target, request)
-    proposer = Oracle({0: [9, 8, 7, *plain]}, random.Random(0))
-    assert decode(graphed, request, controller=FixedController(3), proposer=proposer) == plain
-    assert len(built) == before
 
 
 def test_ngram_copies_after_the_latest_of_the_longest_matches():
@@ -291,7 +274,7 @@ def test_sglangs_config_is_read_with_its_defaults(tmp_path, encoding):
     options = EngineOptions(draft="ngram", adaptive_config=tmp_path / "c.json")
     controller = AdaptiveController(EngineOptions(**vars(options)).adaptive_config)
     assert [slot.ema_alpha for slot in controller.slots.values()] == [0.5, 1]
-    assert controller.lengths(20) == {0: 20, 1: 20, 3: 7, 7: 7}
+    assert [list(slot.candidate_steps) for slot in controller.slots.values()] == [[3, 7], [0, 1]]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from engine.worker.lanes import caching
 from engine.worker.speculation.controller import FixedController
 from model.spans import Grid, Span
 from tests.support.fixtures import FIXTURES, MASK, variant
-from tests.support.models import load_runner, static_output
+from tests.support.models import load_runner
 from tests.support.server import ask
 from tests.support.worker import Loop, job
 
@@ -56,7 +56,6 @@ def plain(runner, job):
         {"max_batch": 2},
         {"controller": FixedController(3)},
         {"eager": True},
-        {"graphs": True},
     ],
     ids=lambda setting: str(list(setting)),
 )
@@ -64,8 +63,7 @@ def test_cached_decoding_equals_plain_decoding(folder, setting, monkeypatch):
     monkeypatch.setattr(caching, "STRETCH", 8)  # so that lanes outgrow their pages
     monkeypatch.setattr(caching, "PREFILL", 16)
     setting, rng = dict(setting), random.Random(0)
-    graphs = {"capture": static_output, "step_rows": 8} if setting.pop("graphs", False) else {}
-    runner = load_runner(folder, eager=setting.pop("eager", False), **graphs)
+    runner = load_runner(folder, eager=setting.pop("eager", False))
     opening = [rng.randrange(6, 799) for _ in range(50)]
     jobs = [
         job(

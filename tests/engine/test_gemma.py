@@ -77,7 +77,7 @@ def test_tokens_match_transformers_under_its_noise(untried, kernels, case, noise
     golden, (prompt, seed, changes) = load_file(GOLDEN), notes["cases"][case]
     settings, generator = notes["defaults"] | changes, torch.Generator().manual_seed(seed)
     runner, probabilities = runner_on(kernels), []
-    head, mean, run = runner.network.head, runner.network.mean_embedding, runner.run
+    head, mean, run = runner.network.head, runner.network.transposed_embedding, runner.run
 
     def run_with_their_draws(spans):
         (predictions,) = run(spans)
@@ -87,7 +87,7 @@ def test_tokens_match_transformers_under_its_noise(untried, kernels, case, noise
         return [[each._replace(draw=draw) for each, draw in zip(predictions, draws, strict=True)]]
 
     runner.network.head = lambda x: (logits := head(x)) + noise * torch.randn_like(logits)
-    runner.network.mean_embedding = lambda p: probabilities.append(p) or mean(p)
+    runner.network.transposed_embedding = lambda p: probabilities.append(p) or mean(p)
     runner.run = run_with_their_draws
     monkeypatch.setattr(
         Renoise, "noise", lambda *_: torch.randint(128, (8,), generator=generator).tolist()
@@ -147,15 +147,14 @@ def test_a_batch_on_shared_prefixes_equals_the_solo_runs(cache_tokens):
 
 
 @needs_triton
-@pytest.mark.exhaustive
 def test_a_graph_gives_the_tokens_of_eager_passes(untried):
     jobs = [
         renoising([2, 9, 33] * (1 + key), 9, key=key, max_denoising_steps=2, room=16)
         for key in range(2)
     ]
     eager = runner_on("triton", cache_tokens=64)
-    graphed = runner_on("triton", cache_tokens=64, capture=static_output, step_rows={12: 2})
-    assert len(graphed.graphs.by_shape) == 2
+    graphed = runner_on("triton", cache_tokens=64, capture=static_output, graph_rows=32)
+    assert len(graphed.graphs.replays) == 2
     expected = Loop(eager, jobs, cache_tokens=64).run().canvases
     assert Loop(graphed, jobs, cache_tokens=64).run().canvases == expected
 

@@ -1,11 +1,9 @@
 """Triton's kernels as a server runs them: the goldens, and what happens when one is bad."""
 
 import json
-import logging
 import os
 import signal
 from contextlib import ExitStack
-from itertools import count
 
 import pytest
 import torch
@@ -14,15 +12,15 @@ from engine import EngineUnavailable, LLMEngine
 from engine.frontend import supervisor
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
-from model.runtime import trials
-from model.runtime.kernels import Guard, choose_kernels
+from model.runtime import races, trials
+from model.runtime.choices import Guard
+from model.runtime.kernels import choose_kernels
 from model.runtime.plan import Plan
 from model.spans import Span
 from tests.support.fixtures import DEMO, END, END_OF_TURN, FIXTURES, GOLDENS, RANDOM_LLADA
 from tests.support.interpreter import DEVICE, needs_triton
-from tests.support.models import error, load_runner, static_output
+from tests.support.models import error, load_runner
 from tests.support.server import Server, ask, wait_for
-from tests.support.worker import Loop, job
 
 pytestmark = needs_triton
 FLAGS = (
@@ -74,8 +72,8 @@ def server_for():
 def test_a_request_gives_the_published_tokens(server_for, case):
     server, canvas = server_for(case["model"]), case["canvas"]
     health = server.health()
-    assert health["kernels"] == "triton with cuBLAS"
-    assert {choice["kernel"] for choice in health["kernel_choices"]} == {"triton", "cuBLAS"}
+    assert health["kernels"] == "triton"
+    assert {choice["kernel"] for choice in health["kernel_choices"]} == {"triton"}
     if not case["request"].get("ignore_eos"):
         canvas = canvas[: next((n for n, t in enumerate(canvas) if t in (END, END_OF_TURN)), None)]
     assert server.generate(**case["request"])["token_ids"] == canvas
@@ -96,22 +94,6 @@ def test_a_schema_and_a_score_work_beside_its_sampler(server_for, noise):
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["random-llada2", "random-qwen3"])
-def test_a_graph_with_the_sampler_in_it_gives_the_eager_tokens(untried, name):
-    def load(**more):
-        return load_runner(
-            FIXTURES / name, device=DEVICE, kernels="triton", cache_tokens=64, **more
-        )
-
-    jobs = [
-        job([9, 8, 7][: n + 1], 4, steps=2, key=n, temperature=n, seed=5, length=8)
-        for n in range(2)
-    ]
-    graphed = load(capture=static_output, step_rows={8: 2}, lean=True)
-    assert [(shape.spans, shape.keys) for shape in graphed.graphs.by_shape] == [(1, 0), (2, 0)]
-    assert Loop(graphed, jobs, 64).run().canvases == Loop(load(), jobs, 64).run().canvases
-
-
 @pytest.mark.parametrize(
     ("quantize", "dtype"), [("int8", "float16"), ("fp8", "float32"), ("int4", "bfloat16")]
 )
@@ -123,44 +105,75 @@ def test_a_quantized_model_is_that_of_torch(untried, quantize, dtype):
     assert error(ours.float().cpu(), theirs) < (1e-4 if dtype == "float32" else 0.05)
 
 
-def choose(monkeypatch, kernels, quantize="none", only=("rope", "swiglu", "norm")):
+def choose(
+    monkeypatch, kernels, quantize="none", only=("rope", "swiglu", "norm"), dtype=torch.float32
+):
     operations = trials.Trials.operations
     monkeypatch.setattr(
         trials.Trials,
         "operations",
-        lambda self: (each for each in operations(self) if each[0] in only),
+        lambda self: {name: each for name, each in operations(self).items() if name in only},
     )
     monkeypatch.setattr(Plan, "is_triton", True)
     shape = Checkpoint(RANDOM_LLADA).architecture
     return choose_kernels(
-        Plan(shape, False, torch.device(DEVICE), quantize=quantize, kernels=kernels), Guard()
+        Plan(shape, False, torch.device(DEVICE), dtype, quantize=quantize, kernels=kernels), Guard()
     )
 
 
 @pytest.mark.parametrize("quantize", ["int8", "fp8", "int4"])
 def test_the_quantized_matmuls_pass_their_trials(monkeypatch, quantize):
-    monkeypatch.setattr(trials, "LARGE_ROWS", 2)
-    monkeypatch.setattr(trials, "STEP_ROWS", 1)
     assert choose(monkeypatch, "triton", quantize, only=[quantize]).name == f"triton {quantize}"
 
 
-def test_a_kernel_that_fails_differs_or_loses_is_not_used(monkeypatch, caplog):
-    from model.backends.triton import rows
+def test_a_kernel_that_fails_or_differs_is_not_used(monkeypatch, caplog):
+    from model.backends.triton import backend, norms
 
-    caplog.set_level(logging.INFO)
-    norm, seconds = rows.norm, count(1)
-    monkeypatch.setattr(rows, "rope", lambda *_: 1 / 0)
-    monkeypatch.setattr(rows, "norm", lambda *arguments: norm(*arguments) * 1.01)
-    monkeypatch.setattr(trials.Trials, "_seconds", lambda *_: 1 + next(seconds) % 2)  # ours first
+    norm = norms.norm
+    monkeypatch.setattr(backend, "rope", lambda *_: 1 / 0)
+    monkeypatch.setattr(norms, "norm", lambda *arguments: norm(*arguments) * 1.01)
     kernels = choose(monkeypatch, "auto")
-    assert kernels.name == "triton with cuBLAS, but torch for swiglu, rope, norm"
-    for choice, words in zip(
-        kernels.choices, ("0.50 times", "ZeroDivisionError", "by 1.0%"), strict=True
-    ):
+    assert kernels.name == "triton, but torch for rope, norm"
+    for choice, words in zip(kernels.choices[1:], ("ZeroDivisionError", "by 1.0%"), strict=True):
         assert words in choice.reason and words in caplog.text
         assert getattr(kernels.backend, choice.operation).__self__.name != "triton"
-    with pytest.raises(LoadError, match=r"--kernels triton cannot run rope: it fails \(Zero"):
+    with pytest.raises(LoadError, match=r"--kernels triton cannot run rope: triton fails \(Zero"):
         choose(monkeypatch, "triton")
+
+
+def test_where_the_ptx_is_wrong_its_plain_twin_is_used(monkeypatch, caplog):
+    from model.backends.triton import backend, matmuls
+
+    run = matmuls.TritonLinear._run
+
+    def wrong_with_ptx(self, x, y, ending):
+        is_wrong, self.uses_ptx = self.uses_ptx or hasattr(self, "is_wrong"), False
+        if is_wrong:
+            self.is_wrong = True
+        return run(self, x, y, ending).mul_(1.5 if is_wrong else 1)
+
+    monkeypatch.setattr(backend, "INTERPRETED", False)
+    monkeypatch.setattr(matmuls.TritonLinear, "_run", wrong_with_ptx)
+    kernels = choose(monkeypatch, "triton", "fp8", only=["fp8"], dtype=torch.bfloat16)
+    assert [choice.kernel for choice in kernels.choices] == ["triton without PTX"]
+    assert "because triton differs from torch by 50" in caplog.text
+
+
+def test_a_race_takes_the_fastest_tile_that_is_right():
+    tiles, seconds = {}, {"slow": 9, "wrong": 1, "broken": 1, "fast": 5, "hardly faster": 4.99}
+
+    def results():
+        return [torch.ones(3) * {"wrong": 2, "broken": None}.get(tiles["key"], 1)]
+
+    def race(*candidates):
+        case = trials.Case(32, results, [("key", candidates)])
+        races.race(case, [torch.ones(3)], 0.03, tiles, lambda _: seconds[tiles["key"]])
+
+    race(*seconds)
+    assert tiles.pop("key") == "fast"
+    with pytest.raises(races.Wrong, match="differs"):
+        race("wrong")
+    assert not tiles
 
 
 CRASHING = """
@@ -185,7 +198,7 @@ def test_after_a_kernel_takes_the_worker_down_the_next_goes_without_it(tmp_path,
     (tmp_path / "_rope").touch()
     body = {"prompt": [9], "max_tokens": 4, "block_length": 4, "steps": 2}
     with Server("--model", RANDOM_LLADA, *FLAGS, env={"PYTHONPATH": str(tmp_path)}) as server:
-        assert server.health()["kernels"] == "triton with cuBLAS, but torch for rope"
+        assert server.health()["kernels"] == "triton, but torch for rope"
         assert (
             f"{signal.strsignal(signal.SIGABRT)}) while it ran the kernels for rope" in server.log
         )
@@ -208,7 +221,7 @@ def test_a_kernel_that_hangs_is_left_out_too_but_a_kill_blames_none(tmp_path, mo
     with LLMEngine(RANDOM_LLADA, device="cpu", kernels="triton", stall_timeout=5) as engine:
         os.kill(pid := engine.health()["worker_pid"], signal.SIGKILL)
         wait_for(lambda: engine.health()["worker_pid"] not in (pid, None))
-        assert engine.health()["kernels"] == "triton with cuBLAS, but torch for attention"
+        assert engine.health()["kernels"] == "triton, but torch for attention"
         (tmp_path / "_norm hangs").touch()
         with pytest.raises(EngineUnavailable, match="no progress"):
             ask(engine, prompt="hi")

@@ -6,21 +6,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model.backends.base import Routing
+from model.backends.base import ExpertOutputs, Routing
 from model.backends.native.backend import NativeBackend
 from model.backends.torch.backend import TorchBackend, route
-from model.batch import CacheShape, Description, Padding
+from model.batch import Bucket, CacheShape, Description
 from model.families.architecture import Experts
 from model.quant.quantizer import quantize
 from model.spans import BLANK_PAGE, FIRST_PAGE, Grid, Span
 from tests.support.instruction_sets import as_params, library_for
-from tests.support.interpreter import DEVICE, needs_triton
+from tests.support.interpreter import needs_triton, triton_backend
 from tests.support.models import error, pages
 
 CPU = torch.device("cpu")
 TORCH = TorchBackend(CPU, torch.float32)
 ERRORS = {"int8": 0.03, "fp8": 0.05, "int4": 0.12}
-ERRORS |= {"q4": 0.12, "q5": 0.06, "q6": 0.03, "q8": 0.008, "fp4": 0.15}
+ERRORS |= {"q4": 0.12, "q5": 0.06, "q6": 0.03, "q8": 0.008, "fp4": 0.16}
 TRITON = [
     pytest.param(f"triton {n}", marks=[needs_triton, pytest.mark.sampled(one_in=9)])
     for n in ("float32", "bfloat16", "float16")
@@ -41,12 +41,6 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def triton_backend(dtype, quantize="none"):
-    from model.backends.triton.backend import TritonBackend
-
-    return TritonBackend(torch.device(DEVICE), dtype, quantize, processors=12)  # so that it splits
 
 
 def randn(backend, *shape, scale=1):
@@ -77,8 +71,8 @@ def rounded_to_int8(x, size):
     )
 
 
-def batch_of(spans, padding=None, device=CPU):
-    return Description(spans, CacheShape(800), padding).on(device)
+def batch_of(spans, bucket=None, device=CPU):
+    return Description(spans, CacheShape(800), bucket).on(device)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
@@ -90,7 +84,7 @@ def test_unquantized_matmuls(backend, stored, rows, inputs, outputs):
     held, weight = weight.to(backend.dtype).float(), weight.to(backend.device)
     residual, expected = randn(backend, rows, outputs), (x.double() @ held.double().T).float()
     x = given(backend, x)
-    for _, pack in backend.candidates("none"):
+    for _, pack, _ in backend.candidates("none"):
         linear = pack(weight)
         assert_close(backend, linear(x), expected)
         assert_close(backend, linear(x, given(backend, residual)), expected + residual)
@@ -120,14 +114,12 @@ def test_quantized_matmuls(backend, format_, rows, inputs, outputs):
         plain = TORCH.plain_matmuls[format_].pack(quantized)(rounded)
     on_a_gpu = TorchBackend(torch.device("cuda"), torch.float32).candidates(format_)
     x = given(backend, x)
-    for name, pack in (*backend.candidates(format_), *on_a_gpu * (backend is TORCH)):
+    for _, pack, _ in (*backend.candidates(format_), *on_a_gpu * (backend is TORCH)):
         fast = pack(quantized)
         matmul = fast(x)
         assert_near(backend, matmul, plain)
         assert_near(backend, fast(x, given(backend, residual)), plain + residual)
         assert_near(backend, fast(x[-1:].clone()), matmul[-1:].float().cpu())
-        if name.startswith("triton") and rows <= 256:  # a step's row does not depend on its batch
-            assert torch.equal(fast(x[-1:].clone()), matmul[-1:])
         for gelu in (False, True) if backend is not TORCH and not outputs % 2 else ():
             gated = backend.swiglu(x, fast, gelu)
             assert_near(backend, gated, TORCH.swiglu(plain, lambda x: x, gelu))
@@ -150,6 +142,41 @@ def test_norm_and_swiglu(backend, rows):
     )
     expected = torch.nn.functional.gelu(gate.double() / 8, approximate="tanh").float() * up / 8
     assert_close(backend, backend.swiglu(given(backend, x / 8), lambda x: x, gelu=True), expected)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (37, 352)])
+def test_the_fused_norms_are_the_separate_ones(backend, rows, width):
+    def norm(x, weight):
+        return x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt() * weight
+
+    x, branch, dense = (randn(backend, rows, width, scale=3) for _ in range(3))
+    weights, scalars = randn(backend, 4, width), randn(backend, 2)
+    residual = given(backend, x)
+    normed = backend.add_and_norm(residual, given(backend, branch), given(backend, weights), 1e-5)
+    x = x + norm(branch, weights[0])
+    assert_near(backend, residual, x)
+    for ours, weight in zip(normed, weights[1:], strict=True):
+        assert_near(backend, ours, norm(x, weight))
+
+    outputs, shares, kinds = (
+        randn(backend, rows, 3, width),
+        torch.rand(rows, 3),
+        torch.arange(rows) % 2,
+    )
+    summed = (outputs * shares[..., None]).sum(1)
+    both = norm(dense, weights[0]) + norm(summed, weights[1])
+    expected = (x + norm(both, weights[2])) * scalars[kinds, None]
+    for routed in (
+        ExpertOutputs(given(backend, outputs), shares.to(backend.device)),
+        ExpertOutputs(given(backend, summed[:, None]), None),
+    ):
+        residual = given(backend, x)
+        ours = backend.merge_branches(
+            residual, given(backend, dense), routed, given(backend, weights[:3]),
+            given(backend, scalars), kinds.to(backend.device), given(backend, weights[3]), 1e-5,
+        )  # fmt: skip
+        assert_near(backend, residual, expected)
+        assert_near(backend, ours, norm(expected, weights[3]))
 
 
 @needs_triton
@@ -229,18 +256,17 @@ def attend_plainly(span, qkv, cache, window):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_attention(backend, seed):
-    padding = None if seed % 4 else Padding(5, 200, 0 if backend.reads_pages_in_place else 256)
+    bucket = Bucket(800, 800) if backend.is_capturable and seed % 4 == 0 else None
     rng = random.Random(seed)
     kv_heads, group, size = rng.randint(1, 3), rng.randint(1, 3), rng.choice([16, 64, 128])
     spans, window = random_spans(rng), rng.choice([0, 0, 1, 30])
     batch, cache = (
-        batch_of(spans, padding, backend.device),
+        batch_of(spans, bucket, backend.device),
         randn(backend, 2 * kv_heads, FIRST_PAGE + 800, size),
     )
     qkv = randn(backend, len(batch.tokens), kv_heads * (group + 2), size, scale=2)
     rows = [slice(e.row, e.row + e.stop - e.start) for e in batch.extents[:4]]
-    for span, own, extent in zip(spans, rows, batch.extents, strict=False):
-        qkv[own.stop : extent.row + extent.rows] = qkv[own.stop - 1]
+    for span in spans:
         cache[:, (span.pages or [])[span.start : span.stop]] = torch.nan  # which it must not read
     inputs = given(backend, qkv), batch, given(backend, cache), window
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from engine.params.options import EngineOptions
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
+from model.quant.groups import base_format
 from tests.support.fixtures import FIXTURES, GEMMA, QWEN, edit_config, variant
 from tests.support.interpreter import KERNELS, with_kernels
 from tests.support.models import IDS, error, logits_of
@@ -21,12 +22,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 FP8 = {"num_bits": 8, "type": "float"}
 SCHEMES = {  # with the format that each runs in
-    "int4": (INT4, "q4"),
+    "int4": (INT4, "q4_0"),
     "int4 with zero points": (INT4 | {"symmetric": False}, "q4"),
-    "int4 by row": ({"num_bits": 4, "strategy": "channel"}, "q4"),
+    "int4 by row": ({"num_bits": 4, "strategy": "channel"}, "q4_g64"),
     "int4 in groups of 16": (INT4 | {"group_size": 16}, "q8"),
     "int8": (INT4 | {"num_bits": 8, "symmetric": False}, "q8"),
-    "W8A8": ("W8A8", "q8"),
+    "W8A8": ("W8A8", "q8_g64"),
     "FP8": ("FP8_DYNAMIC", "fp8"),
     "FP8 by tensor": (FP8 | {"strategy": "tensor"}, "fp8"),
     "FP8 in blocks": (FP8 | {"strategy": "block", "block_structure": [32, 32]}, "q8"),
@@ -86,7 +87,9 @@ def qwen(folder=QWEN):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-@pytest.mark.parametrize(("name", "kernels"), with_kernels(SCHEMES, ["FP8", "NVFP4"]))
+@pytest.mark.parametrize(
+    ("name", "kernels"), with_kernels(SCHEMES, ["FP8", "NVFP4", "int4", "W8A8"])
+)
 @torch.no_grad()
 def test_a_scheme_gives_the_packages_logits(tmp_path, name, kernels, untried):
     (scheme, format_), folder, model = SCHEMES[name], variant(tmp_path, QWEN), qwen()
@@ -94,7 +97,8 @@ def test_a_scheme_gives_the_packages_logits(tmp_path, name, kernels, untried):
     expected = weights_only(model, compressor)(torch.tensor([IDS])).logits[0]
     checkpoint = Checkpoint(folder)
     checkpoint.open()
-    assert set(checkpoint.formats.values()) == {format_}
+    assert format_ in checkpoint.formats.values()  # by row, that depends on the inputs
+    assert set(map(base_format, checkpoint.formats.values())) == {base_format(format_)}
     assert bool(checkpoint.files.notice) == (name in ("FP8", "W8A8"))
     most = 0.04 if kernels == "native" and format_ != "fp8" else INEXACT.get(name, 1e-4)
     assert error(logits_of(folder, kernels), expected) < most

@@ -8,10 +8,11 @@ from tests.support.tools import dry_runs, needs_gxx
 pytestmark = [needs_gxx, needs_triton]
 CARDS = {"none": (24, 4096), "int8": (12, 3000), "fp8": (12, 3000), "int4": (6.9, 1700)}
 
-FILES = ["GGUF", "gemma in GGUF", "NVFP4", "FP8", "saved"]
-Q4_K_M = dict.fromkeys(["v_proj", "transformer.ff_out", "embed"], "q6")
-Q4_K_M |= {"down_proj": "q8", "": "q4"}
-SLOW = ("torch", "fp8", "int8", "experts in int8", "gemma", "GGUF")
+FILES = ["GGUF", "gemma in GGUF", "NVFP4", "FP8", "saved", "other types", "gemma in other types"]
+OTHER_TYPES = {"q_proj": "q4_0", "k_proj": "q5_k", "v_proj": "q8_g128", "gate_up": "q4_g64"}
+OTHER_TYPES |= {"down_proj": "q5", "blocks": "q4", "layers": "q8"}
+GEMMAS = ["gemma in none", "gemma in int8", "gemma in fp8"]
+SLOW = ("torch", "fp8", "int8", "experts in int8", "gemma", "GGUF", *FILES[-2:], *GEMMAS)
 
 
 def cases(*names):
@@ -21,7 +22,10 @@ def cases(*names):
 @pytest.fixture(scope="module")
 def runs(pytestconfig):
     """One process makes them all, because most of a run's time is its start."""
-    eight_b = {how: {"gigabytes": card[0], "quantize": how} for how, card in CARDS.items()}
+    eight_b = {
+        how: {"gigabytes": card[0], "quantize": how, "whole_requests": how == "int4"}
+        for how, card in CARDS.items()
+    }
     small, experts = {"layers": 2}, {"model": "LLaDA2-mini", "layers": 3, "kernels": "triton"}
     gemma = small | {"model": "DiffusionGemma", "kernels": "triton"}
     settings = eight_b | {
@@ -36,8 +40,11 @@ def runs(pytestconfig):
             "quantize": "int4",
             "kernels": "triton",
         },
-        "GGUF": {"gigabytes": 8, "stored": Q4_K_M},
-        "gemma in GGUF": gemma | {"stored": Q4_K_M | {"down_proj": "q5"}},
+        "GGUF": {"gigabytes": 8, "stored": "Q4_K_M"},
+        "gemma in GGUF": {"model": "DiffusionGemma", "stored": "Q4_K_M", "gigabytes": 24},
+        "other types": small | {"stored": OTHER_TYPES},
+        "gemma in other types": gemma | {"stored": OTHER_TYPES},
+        **{name: gemma | {"quantize": name.split()[-1]} for name in GEMMAS},
         "NVFP4": gemma | {"stored": {"layers": "fp4"}},
         "FP8": gemma | {"stored": {"layers": "fp8"}},
         "saved": small | {"stored": {"blocks": "int4", "ff_out": "int8"}},
@@ -53,26 +60,47 @@ def runs(pytestconfig):
 @pytest.mark.parametrize("name", cases(*CARDS, "torch"))
 def test_llada_8b_starts_and_serves_inside_the_card(runs, name):
     run, (gigabytes, least_cache) = runs[name], CARDS.get(name, CARDS["int4"])
-    assert (run["dtype"], run["served"], run["graphs"]) == ("bfloat16", 9, 2)
+    assert (run["dtype"], run["served"]) == ("bfloat16", 9)
     assert run["cache_tokens"] >= least_cache
-    assert run["streams"] == 2  # the default one, and one for all captures
+    assert run["streams"] == (1 if name == "torch" else 2)  # the default, and one for all captures
     # The plan is true: it counts the weights and the graphs, and its reserve is left over.
     assert abs(run["unaccounted_bytes"]) < 0.005 * run["weight_bytes"]
-    assert 0 < run["graph_bytes"][0] <= run["graph_bytes"][1]
+    assert run["graph_bytes"][0] <= run["graph_bytes"][1]
     assert run["most_bytes"] < gigabytes * 1e9 - 300e6
 
 
 @pytest.mark.parametrize(
-    "name", cases(*CARDS, "torch", "Turing", "experts", "experts in int8", "gemma", *FILES)
+    "name", cases(*CARDS, "Turing", "experts", "experts in int8", "gemma", *GEMMAS, *FILES)
 )
-def test_a_tick_has_one_upload_and_one_copy_back_and_compiles_nothing(runs, name):
-    for tick, replays in ((runs[name]["first_step"], 0), (runs[name]["step"], 1)):
-        assert (tick["pinned_uploads"], tick["syncs"], tick["replays"]) == (
-            [True],
-            ["tolist"],
-            replays,
-        )
-    assert runs[name]["compiled_while_serving"] == 0
+def test_a_tick_is_one_upload_one_graph_and_one_copy_back_and_compiles_nothing(runs, name):
+    for tick in (runs[name]["first_step"], runs[name]["step"]):
+        assert (tick["pinned_uploads"], tick["syncs"]) == ([True], ["tolist"])
+        assert (tick["replays"], tick["launched_by_the_host"]) == (1, 0)
+    assert runs[name]["served"] == 9 and runs[name]["compiled_while_serving"] == []
+
+
+@pytest.mark.parametrize("kind", ["plain", "penalties", "logprobs"])
+def test_whole_requests_under_a_threshold_launch_nothing_but_graphs(runs, kind):
+    whole = runs["int4"]["whole"][kind]
+    assert whole["launched_by_the_host"] == 0 and whole["replays"] == len(whole["syncs"]) >= 2
+
+
+def test_a_step_of_diffusion_gemmas_usual_file_is_at_most_14_launches_a_layer(runs):
+    run = runs["gemma in GGUF"]
+    assert run["layers"] == 30 and sum(run["step"]["launches"].values()) <= 14 * 30
+    assert run["longest"] == 8256 and run["most_bytes"] < 24e9 - 300e6
+
+
+def test_a_second_start_races_nothing_and_a_damaged_file_is_raced_again(tmp_path):
+    settings = {"layers": 1, "quantize": "fp8", "tuning_folder": str(tmp_path)}
+    first, second = dry_runs(settings, settings)
+    assert first["timings"] > 20 and second["timings"] == 0
+    (file,) = tmp_path.glob("tuning/*")
+    winners = file.read_text()
+    file.write_text(winners[:-9])
+    again, on_another_card = dry_runs(settings, settings | {"capability": [8, 6]})
+    assert again["timings"] == first["timings"] and file.read_text() == winners
+    assert on_another_card["timings"] > 20
 
 
 @pytest.mark.parametrize("name", cases(*CARDS))
@@ -120,7 +148,7 @@ def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):
     ("name", "words"),
     [
         ("too large", "--device cuda:0 --quantize int8"),
-        ("too large in int4", "needs 6.4 GB in int4"),
+        ("too large in int4", "needs 6.5 GB in int4"),
         ("too much cache", "with --cache-tokens 20000"),
     ],
 )

@@ -21,10 +21,11 @@ from model.checkpoint.gguf.tokenizer import describe_tokenizer
 from model.checkpoint.locate import BUNDLED
 from model.demo import tasks
 from model.errors import LoadError
+from model.quant.groups import base_format
 from model.quant.weights import widen
 from tests.support.fixtures import DEMO, FIXTURES, GEMMA, QWEN, variant
 from tests.support.gguf_writer import write_gguf
-from tests.support.interpreter import with_kernels
+from tests.support.interpreter import DEVICE, needs_triton, triton_backend, with_kernels
 from tests.support.models import error, load_runner, logits_of
 from tests.support.worker import start_up
 
@@ -57,10 +58,23 @@ def random_blocks(tmp_path, name):
     return Blocks(tmp_path / "blocks", (5, 768), kind, 3).stored(), gguf.dequantize(data, kind)
 
 
-@pytest.mark.parametrize("name", "Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0".split())
+USUAL_TYPES = "Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0".split()
+
+
+@needs_triton
+@pytest.mark.parametrize("name", USUAL_TYPES)
+def test_a_gpus_smaller_layout_keeps_them_too(tmp_path, name):
+    stored, values = random_blocks(tmp_path, name)
+    linear = triton_backend(torch.float32).linear(stored.whole().to(DEVICE))
+    ours, values = linear(torch.eye(768, device=DEVICE)).cpu().T, torch.tensor(values)
+    largest = values.unflatten(1, (-1, 32)).abs().amax(2).repeat_interleave(32, 1)
+    assert ((ours - values).abs() <= 1e-6 * largest).all()
+
+
+@pytest.mark.parametrize("name", USUAL_TYPES)
 def test_the_usual_types_keep_the_files_own_values(tmp_path, name):
     stored, values = random_blocks(tmp_path, name)
-    assert stored.format == name[:2].lower() and not stored.converted_from
+    assert base_format(stored.format) == name[:2].lower() and not stored.converted_from
     assert torch.equal(stored.floats(), torch.tensor(values))
     assert torch.equal(stored.floats(2, 3), torch.tensor(values[2:3]))
     held = sum(field.nbytes for field in stored.whole().fields)

@@ -1,71 +1,114 @@
-"""Steps at fixed shapes. All but the capture itself runs on the CPU."""
+"""Passes at fixed shapes. Without a GPU, all but the capture itself runs under the interpreter."""
 
 import random
 
 import pytest
 import torch
 
+from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation.controller import FixedController
-from model.batch import Padding
-from model.runtime.graphs import capture_on_cuda
+from model.batch import Bucket
+from model.runtime.graphs import buckets_up_to, capture_on_cuda
 from model.spans import Span
-from tests.support.fixtures import DEMO, RANDOM_LLADA, golden_cases
+from tests.support.fixtures import DEMO, END, FIXTURES, RANDOM_LLADA, golden_cases
+from tests.support.interpreter import DEVICE, needs_triton
 from tests.support.models import error, load_runner, pages, static_output
+from tests.support.schemas import automaton_of
 from tests.support.worker import Loop, job, random_request
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = needs_triton
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA GPU")
+CAPTURE = capture_on_cuda if DEVICE == "cuda" else static_output
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def graphed(request):
-    capture = static_output if request.param == "cpu" else capture_on_cuda
-    return load_runner(RANDOM_LLADA, device=request.param, capture=capture, eager=True)
+def graphed(folder=RANDOM_LLADA, capture=CAPTURE, graph_rows=32, **options):
+    """Return a runner that fails if any pass is not a replay."""
+    options = {"device": DEVICE, "kernels": "triton", "graph_rows": graph_rows} | options
+    runner = load_runner(folder, capture=capture, **options)
+    runner.forward = None
+    return runner
 
 
-def step(keys, rows=32, **more):
-    return Span([9] * rows, 0, [0], pages(keys), **more)
+def step(rows, wanted=1):
+    return Span([9] * rows, 0, range(wanted), pages(2000))
 
 
-def test_spans_go_to_the_smallest_buckets_that_hold_them(graphed):
-    def bucket(*spans):
-        graph = graphed.graphs.find(spans)
-        return graph and graph.padding
+def test_a_batch_goes_to_the_smallest_bucket_that_holds_its_total_rows(untried):
+    graphs = load_runner(RANDOM_LLADA, device=DEVICE, kernels="triton").graphs
+    graphs.replays = dict.fromkeys(buckets_up_to(Bucket(1024, 256)))
+    assert graphs.bucket_for([step(32, 32)]) == (32, 32)
+    assert graphs.bucket_for([step(1)] * 16) == (16, 16)
+    assert graphs.bucket_for([step(628, 32)]) == (640, 32)  # a block's first pass
+    assert graphs.bucket_for([step(256)]) == (256, 32)  # a canvas's commit
+    assert graphs.bucket_for([step(500, 32), step(32, 20), step(1)]) == (640, 256)
+    for too_large in ([step(1025)], [step(300, 300)], [step(1)] * 129):
+        assert graphs.bucket_for(too_large) is None
 
-    assert bucket(step(128)) == Padding(1, 32, 128)
-    assert bucket(step(129), step(40), step(50, rows=8)) == Padding(4, 32, 256)
-    assert bucket(*[step(4096)] * 4) == Padding(4, 32, 4096)
-    # What no one graph holds runs in one eager pass, which reads the weights once.
-    assert bucket(*[step(4096)] * 5) is bucket(step(64), step(64, rows=33)) is None
+
+@pytest.mark.parametrize("name", ["random-llada2", "random-qwen3"])
+def test_a_mixed_batch_with_its_padding_gives_the_eager_tokens(untried, name):
+    jobs = [
+        job([9, 8, 7][: n + 1], 4, steps=2, key=n, temperature=n, seed=5, length=8)
+        for n in range(2)
+    ]
+    eager = load_runner(FIXTURES / name, device=DEVICE, kernels="triton")
+    runner = graphed(FIXTURES / name, lean=True)
+    assert runner.network.embedding.is_on_host
+    assert Loop(runner, jobs).run().canvases == Loop(eager, jobs).run().canvases
 
 
+def test_penalties_logprobs_guidance_and_a_constraint_share_one_replay_and_one_head(untried):
+    digits = automaton_of("[0-9]{2}", Tokenizer(RANDOM_LLADA).spellings(799), (END,))
+    kinds = [
+        {},
+        {"cfg_scale": 3.0},
+        {"repetition_penalty": 0.2, "logit_bias": {"77": 3.0}, "top_logprobs": 2},
+        {"automaton": digits, "stop_ids": (END,), "cfg_scale": 0.5},
+    ]
+    jobs = [job([9, 8, 7], 2, 2, key=n, token_details=True, **kind) for n, kind in enumerate(kinds)]
+    runner, heads = graphed(), []
+    logits_of = runner.logits_of
+    runner.logits_of = lambda states: heads.append(len(states)) or logits_of(states)
+    ours, expected = (Loop(each, jobs).run() for each in (runner, load_runner(RANDOM_LLADA)))
+    assert ours.canvases == expected.canvases and len(set(map(tuple, ours.canvases.values()))) == 4
+    assert heads == ([] if DEVICE == "cuda" else [32, 16])  # a real replay runs no Python
+    for own, right in zip(*(loop.reports[2][-1].details for loop in (ours, expected)), strict=True):
+        assert own.logprob == pytest.approx(right.logprob, abs=1e-3)
+        assert dict(own.top_logprobs) == pytest.approx(dict(right.top_logprobs), abs=1e-3)
+
+
+def test_graphs_that_are_stale_or_cannot_be_captured_fall_back_with_a_warning(untried, caplog):
+    def broken(work):
+        table = work()
+        if table.shape[1] > 32:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return work if table.shape[1] == 16 else lambda: table
+
+    runner = load_runner(RANDOM_LLADA, device=DEVICE, kernels="triton", capture=broken)
+    assert list(runner.graphs.replays) == [(16, 16)]
+    assert caplog.text.count("3 of 4 CUDA graphs are unusable") == 1
+    jobs = [job([7] * 20, 2, 2)]
+    assert Loop(runner, jobs).run().canvases == Loop(load_runner(RANDOM_LLADA), jobs).run().canvases
+
+
+@needs_gpu
 @pytest.mark.parametrize("depth", [1, 4])
-def test_static_steps_give_the_golden_tokens(graphed, depth):
+def test_replays_give_the_golden_tokens(depth):
     cases = golden_cases("random-llada")
     requests = [{k: v for k, v in case["request"].items() if k != "ignore_eos"} for case in cases]
     jobs = [job(**request, key=key) for key, request in enumerate(requests)]
-    loop = Loop(graphed, jobs, controller=FixedController(depth - 1)).run()
-    assert graphed.graphs.by_shape
+    options = {"controller": FixedController(depth - 1), "token_budget": 1024}
+    loop = Loop(graphed(graph_rows=1024), jobs, **options).run()
     assert [loop.canvases[key] for key in range(len(cases))] == [case["canvas"] for case in cases]
 
 
-def test_a_mixed_batch_equals_the_eager_pass(graphed):
+@needs_gpu
+def test_many_kinds_of_request_give_the_eager_tokens():
     rng = random.Random(2)
     jobs = [job(**random_request(rng), key=key) for key in range(12)]
-    eager = load_runner(RANDOM_LLADA, device=graphed.device.type, eager=True)
-    assert Loop(graphed, jobs).run().canvases == Loop(eager, jobs).run().canvases
-
-
-def test_graphs_that_are_stale_or_cannot_be_captured_fall_back_with_a_warning(caplog):
-    def broken(forward):
-        output = forward()
-        if len(output.hidden) > 64:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        return forward if len(output.hidden) == 32 else lambda: output
-
-    runner = load_runner(RANDOM_LLADA, capture=broken)
-    assert {bucket.spans for bucket in runner.graphs.by_shape} == {1}
-    assert caplog.text.count("CUDA graphs are unusable") == 1
-    assert Loop(runner, [job([7], key=n) for n in range(3)]).run().finished == [0, 1, 2]
+    eager = load_runner(RANDOM_LLADA, device=DEVICE, kernels="triton")
+    ours = Loop(graphed(graph_rows=1024), jobs, token_budget=1024).run()
+    assert ours.canvases == Loop(eager, jobs).run().canvases
 
 
 @needs_gpu
@@ -74,8 +117,7 @@ def test_every_graph_is_kept_in_each_format_on_a_gpu(quantize, most, caplog):
     runner = load_runner(DEMO, "bfloat16", "cuda", capture=capture_on_cuda, quantize=quantize)
     spans = [Span(list(range(20, 50)), 0, wanted=range(30))]
     assert error(runner.logits(spans).float().cpu(), load_runner(DEMO).logits(spans)) < most
-    assert "unusable" not in caplog.text
-    assert quantize == "none" or "torch" not in runner.network.backend.matmuls[quantize].name
+    assert "unusable" not in caplog.text and "is used for" not in caplog.text
 
 
 @needs_gpu
@@ -84,16 +126,6 @@ def test_a_step_waits_for_the_gpu_only_to_copy_its_result():
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.inference_mode():
-            assert runner._predict([step(32)]).is_cuda
+            assert runner.graphs.replay([step(32)]).is_cuda
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-def test_an_embedding_on_the_host_gives_the_same_tokens():
-    runner, case = (
-        load_runner(RANDOM_LLADA, capture=static_output, lean=True),
-        golden_cases("random-llada")[0],
-    )
-    request = {k: v for k, v in case["request"].items() if k != "ignore_eos"}
-    assert runner.network.embedding.is_on_host and runner.graphs.by_shape
-    assert Loop(runner, [job(**request)]).run().canvases[0] == case["canvas"]

@@ -8,24 +8,26 @@ import subprocess
 import pytest
 import torch
 
-from model.backends.base import Routing, Row
+from model.backends.base import Routing
 from model.backends.native import compiler
 from model.backends.native.backend import NativeBackend
 from model.backends.native.matmuls import BatchInvariantOneDnnLinear
 from model.backends.torch.backend import TorchBackend
-from model.backends.torch.sampler import TorchSampler
+from model.backends.torch.sampler import Row, TorchSampler
 from model.batch import CacheShape, Description
 from model.families.architecture import Experts
-from model.quant.groups import BITS
+from model.quant.groups import GROUPED
 from model.quant.quantizer import quantize
 from model.quant.weights import QuantizedWeight, widen
 from model.runtime import quotas
+from model.sampling import Head
 from model.spans import FIRST_PAGE, Grid, Sampling, Span
 from tests.support.fixtures import DEMO
 from tests.support.instruction_sets import INSTRUCTION_SETS, X86, as_params, library_for
 from tests.support.models import error, load_runner, pages
 from tests.support.server import Server
 
+BASES = sorted({each.base for each in GROUPED.values()})
 CPU = torch.device("cpu")
 TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -48,7 +50,7 @@ def test_the_real_intrinsics_compile(name):
     subprocess.run(["cc", *flags, "-c", compiler.SOURCE, "-o", os.devnull], check=True)
 
 
-@pytest.mark.parametrize("kind", [*TYPES, "int8", "fp8", "int4", *BITS], ids=str)
+@pytest.mark.parametrize("kind", [*TYPES, "int8", "fp8", "int4", *BASES], ids=str)
 def test_a_row_has_the_same_bits_in_a_tile_of_any_height(library, kind):
     backend = NativeBackend(library, kind if kind in TYPES else torch.float32)
     weight, x = torch.randn(70, 1056) / 32, torch.randn(131, 1056)
@@ -81,7 +83,7 @@ def test_int4_is_exact_at_the_largest_codes_and_hides_no_nan(library):
         assert y[:2, 0].tolist() == [7 * 127 * 512, -7 * 127 * 512] and y[2].isnan().all()
 
 
-@pytest.mark.parametrize("format_", BITS)
+@pytest.mark.parametrize("format_", BASES)
 def test_groups_are_exact_at_the_largest_codes_and_can_be_read_back(library, format_):
     backend, x = NativeBackend(library), torch.tensor([[127.0], [-127.0], [1.0]]).repeat(2, 288)
     weight = backend.quantize(torch.randn(37, 288), format_)
@@ -160,8 +162,8 @@ def test_the_sampler_gives_torchs_tokens_and_measures(library, size):
         rows.append(Row(sampling, position, rng.randrange(9), rng.choice([None, 1, size - 1])))
     logits = 3 * torch.randn(len(rows), size)
     logits[::7, 1], logits[1::7, 2], logits[2::7, 4] = 15, -torch.inf, 20  # the first is banned
-    expected = TorchSampler([1, 3], CPU)(logits.clone(), rows)
-    ours = NativeBackend(library).sampler([1, 3])(logits, rows)
+    expected = TorchSampler(Head(size, [1, 3]), CPU).draw(logits.clone(), rows, 0.0)
+    ours = NativeBackend(library).sampler(Head(size, [1, 3]), 0).draw(logits, rows, 0.0)
     assert torch.equal(ours[:, 0], expected[:, 0])
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
 
@@ -180,8 +182,9 @@ def test_the_capped_sampler_gives_torchs_draws_and_leaves_probabilities(library,
         * (logits / 30).tanh()
         / torch.tensor([[row.sampling.schedule_temperature] for row in rows])
     )
-    expected = TorchSampler([1, 3], CPU, 30.0)(left := logits.clone(), rows)[:-1]
-    ours = NativeBackend(library).sampler([1, 3], 30.0)(logits, rows)
+    head = Head(size, [1, 3], 30.0, conditions_itself=True)
+    expected = TorchSampler(head, CPU).draw(left := logits.clone(), rows, 30.0)[:-1]
+    ours = NativeBackend(library).sampler(head, 0).draw(logits, rows, 30.0)
     assert torch.equal(ours[:-1, ::4], expected[:, ::4]) and ours[-1, 1].isnan()
     assert not torch.equal(expected[:, 0], expected[:, 4])
     torch.testing.assert_close(ours[:-1], expected, atol=1e-4, rtol=1e-4)
@@ -191,7 +194,7 @@ def test_the_capped_sampler_gives_torchs_draws_and_leaves_probabilities(library,
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 0.9, 2, tempered=True)])
 def test_the_sampler_keeps_small_odds_and_shows_a_nan(library, sampling):
     logits = torch.tensor([[30.0, 0], [1, math.nan], [math.nan] * 2, [math.inf, 0], [2, 2]])
-    out = NativeBackend(library).sampler([])(logits, [Row(sampling, 0, 0)] * 5)
+    out = NativeBackend(library).sampler(Head(2), 0).draw(logits, [Row(sampling, 0, 0)] * 5, 0.0)
     assert out[1:4, 1].isnan().all() and set(out[:, 0].tolist()) <= {0, 1}
     if not sampling.temperature:
         assert out[0, 1] == pytest.approx(math.exp(-30), rel=1e-4, abs=0) and out[4, 0] == 0

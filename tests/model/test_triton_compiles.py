@@ -1,63 +1,89 @@
-"""Every kernel that the real models would launch compiles for each card, and fits it."""
+"""What the real models would launch compiles for each card, fits it, and is not bound by issue."""
 
 import functools
 
 import pytest
 
+from tests.support.fake_cuda import SHARED_KIB
 from tests.support.fixtures import SHAPES
 from tests.support.interpreter import needs_triton
-from tests.support.tools import compile_ahead, dry_runs, needs_gxx
+from tests.support.tools import compile_ahead, lines_of, needs_gxx
 
 pytestmark = [needs_gxx, needs_triton]
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one block
 HOT = ("_matmul", "_grouped_matmul", "_attention")
+GEFORCE = [86, 89, 120]
+# The most instructions that a weight may take, in a tile of 32 rows.
+MOST_INSTRUCTIONS = dict.fromkeys(["int4", "fp8", "q4", "q4_0", "q4_k", "q4_g128", "q8", "q8_0"], 4)
+MOST_INSTRUCTIONS |= dict.fromkeys(["q5", "q5_0", "q5_k", "q6", "fp4"], 6)
+MOST_MULTIPLIES = {256: 1.2, 512: 1.5}  # of attention over those that it needs, by head size
 
 
 @functools.cache
-def variants(dtype, models):
-    common = {"layers": 2, "kernels": "triton", "dtype": dtype}
-    formats = ("none", "int8", "fp8", "int4")
-    # DiffusionGemma's int4 has an int8 head, and its own kernels do not depend on the format.
-    pairs = [(m, how) for m in models for how in formats if m != "DiffusionGemma" or how == "int4"]
-    grouped = {"q_proj": "q4", "k_proj": "q5", "v_proj": "q6", "up_proj": "fp4", "blocks": "q8"}
-    in_experts = {"experts.gate_up": "fp4", "experts.down": "q6"}
-    files = {"stored": grouped}, {"model": "DiffusionGemma", "stored": in_experts}
-    runs = dry_runs(
-        *(common | each for each in [*({"model": m, "quantize": q} for m, q in pairs), *files])
-    )
-    assert not any(run["compiled_while_serving"] for run in runs)
-    return list({key: call for run in runs for key, call in run["variants"].items()}.values())
+def tiles_on(capability):
+    return lines_of("compile_tiles", str(capability), *MOST_INSTRUCTIONS)
 
 
-def check(capability, dtype, models):
-    kernels = compile_ahead(capability, variants(dtype, models))
-    assert {each["kernel"][0] for each in kernels} >= {*HOT, "_sample", "_rope", "_route"}
+def spills(kernel):
+    return sum(loop.get("LDL", 0) + loop.get("STL", 0) for loop in kernel["loops"])
+
+
+@pytest.mark.parametrize("capability", GEFORCE)
+def test_a_weight_takes_few_instructions_in_every_tile_of_a_step(capability):
+    matmuls = [each for each in tiles_on(capability) if each["name"] == "_matmul"]
+    assert {each["format"] for each in matmuls} == set(MOST_INSTRUCTIONS)
+    for kernel in matmuls:
+        (loop,) = kernel["loops"]  # the only one over the inputs, so it decodes the scales too
+        tile = kernel["constants"]
+        weights = tile["BN"] * tile["BK"]
+        assert tile["BM"] == 32 and kernel["warps"] * loop["HMMA"] * 2048 == weights * 32
+        each = 32 * kernel["warps"] * sum(loop.values()) / weights
+        assert each <= MOST_INSTRUCTIONS[kernel["format"]] and not spills(kernel), kernel
+
+
+@pytest.mark.parametrize("capability", GEFORCE)
+def test_attention_wastes_few_multiplies_on_large_heads(capability):
+    kernels = [each for each in tiles_on(capability) if each["name"] == "_attention"]
+    assert {each["constants"]["SIZE"] for each in kernels} == set(MOST_MULTIPLIES)
+    for kernel in kernels:
+        (loop,) = kernel["loops"]
+        tile = kernel["constants"]
+        done = kernel["warps"] * loop["HMMA"] * 2048 * tile["SIZE"] / tile["VALUES"]
+        needed = 2 * tile["BM"] * tile["BN"] * tile["SIZE"]
+        assert 1 <= done / needed <= MOST_MULTIPLIES[tile["SIZE"]] and not spills(kernel), kernel
+
+
+def check(capability, *settings):
+    kernels = compile_ahead(capability, *({"layers": 2} | each for each in settings))
+    assert {each["name"] for each in kernels} >= {*HOT, "_choose", "_rope", "_route"}
     assert [each for each in kernels if each["shared"] > 1024 * SHARED_KIB[capability]] == []
-    return [each for each in kernels if each["kernel"][0] in HOT]
+    return [each for each in kernels if each["name"] in HOT]
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "models"),
-    [
-        (89, "bfloat16", ("LLaDA-8B",)),
-        *(
-            pytest.param(capability, dtype, tuple(SHAPES), marks=pytest.mark.exhaustive)
-            for dtype in ("bfloat16", "float16")
-            for capability in (80, 86, 89, 90, 120)
-        ),
-    ],
-)
-def test_the_hot_kernels_spill_nothing_and_stream_into_tensor_cores(capability, dtype, models):
-    hot = check(capability, dtype, models)
-    assert [
-        k for k in hot if k["spilled"] or not (k["tensor_cores"] and k["asynchronous_copies"])
-    ] == []
+def test_diffusion_gemmas_usual_file_compiles_and_spills_nothing_in_a_main_loop():
+    hot = check(89, {"model": "DiffusionGemma", "stored": "Q4_K_M"})
+    assert any(kernel["rounds"] for kernel in hot)
+    assert [kernel for kernel in hot if spills(kernel) or not kernel["loops"]] == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("capability", [80, *GEFORCE, 90])
+def test_every_tile_that_is_raced_compiles_and_fits(capability, dtype):
+    runs = [{"model": model, "quantize": "int4"} for model in SHAPES]
+    runs += [{"model": "DiffusionGemma", "quantize": how} for how in ("none", "int8", "fp8")]
+    runs += [{"model": "DiffusionGemma", "stored": each} for each in ("Q4_K_M", {"layers": "fp4"})]
+    hot = check(capability, *(each | {"dtype": dtype, "every_tile": True} for each in runs))
+    assert [kernel for kernel in hot if not kernel["loops"]] == []
+    if capability in GEFORCE:
+        assert [kernel for kernel in hot if spills(kernel)] == []
 
 
 @pytest.mark.exhaustive
 def test_what_a_turing_card_would_launch_compiles_and_fits():
-    common = {"layers": 2, "quantize": "int4", "capability": [7, 5]}
-    runs = dry_runs(common, common | {"model": "DiffusionGemma"})
-    kernels = compile_ahead(75, list((runs[0]["variants"] | runs[1]["variants"]).values()))
-    assert max(each["shared"] for each in kernels) <= 1024 * SHARED_KIB[75]
-    assert [each["spilled"] for each in kernels if each["kernel"][0] == "_matmul"] == [0]
+    common = {"quantize": "fp8", "kernels": "triton"}
+    check(
+        75,
+        common,
+        common | {"model": "DiffusionGemma"},
+        common | {"stored": "Q4_K_M", "quantize": "none"},
+    )

@@ -1,71 +1,94 @@
-"""Compiles Triton's kernels for a GPU that is not here, just as a launch would.
+"""Compiles the kernels of dry runs for a GPU that is not here, just as a launch would.
 
-    python -m tests.support.compile_ahead 89 < variants.json
+    python -m tests.support.compile_ahead 89 '{"quantize": "int4", "layers": 2}' ...
 
-The variants are those of a dry run. It prints a line of JSON with each one's use of the card.
+Each further argument has the settings of a dry run. It prints a line of JSON for each kernel, with
+its use of the card and the instructions of its main loops.
 """
 
-import importlib
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 
-os.environ.pop("TRITON_INTERPRET", None)
+from tests.support.dry_run import dry_run  # first, since it turns the interpreter off
 
-import torch
-
+# isort: split
 import model.backends.triton  # noqa: F401 (it sets Triton's variables)
 
 # isort: split
 import triton
-from triton.backends.compiler import GPUTarget
+
+from model.backends.triton.compiler import AbsentCard, compile_all
+
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,6})\*/\s+(?:@!?U?P\w+ )?([A-Z0-9_]+)([^;]*);")
 
 
-class NoDriver:
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_current_device(self):
-        return self.capability
-
-    def get_current_stream(self, device):
-        return 0
-
-
-def stand_in(value):
-    if not isinstance(value, dict):
-        return value
-    return torch.empty(64, dtype=getattr(torch, value["dtype"]))[0 if value["aligned"] else 1 :]
-
-
-def resources(module, name, arguments, options):
-    function = getattr(importlib.import_module(module), name)
-    kernel = function.warmup(*map(stand_in, arguments), grid=(1,), **options)
+def disassemble(kernel, flag="-sass"):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        registers, stack = re.search(
-            r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)
-        ).groups()
-    ptx, constants = kernel.asm["ptx"], zip(function.params, arguments, strict=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+def main_loops(sass):
+    """Count by name the instructions of each loop that multiplies and holds no other such loop."""
+    lines = [(int(at, 16), name, rest) for at, name, rest in _INSTRUCTION.findall(sass)]
+    jumps = [
+        (int(target[1], 16), at)
+        for at, name, rest in lines
+        if name == "BRA" and (target := re.search(r"0x([0-9a-f]+)", rest))
+    ]
+    multiplies = [at for at, name, _ in lines if "MMA" in name]
+    loops = [(a, b) for a, b in jumps if any(a <= at <= b for at in multiplies)]
+    inner = [
+        (a, b) for a, b in loops if not any(a <= c and d <= b and d - c < b - a for c, d in loops)
+    ]
+    return [Counter(name for at, name, _ in lines if a <= at <= b) for a, b in inner]
+
+
+def describe(variant):
+    kernel, function = variant.compile(), getattr(sys.modules[variant.module], variant.name)
+    named = dict(zip(function.arg_names, variant.arguments, strict=True))
+    sass = disassemble(kernel)
     return {
-        "kernel": [name, *(value for parameter, value in constants if parameter.is_constexpr)],
+        "name": variant.name,
+        "constants": {p.name: named[p.name] for p in function.params if p.is_constexpr},
+        "rounds": named.get("x_scales") is not None,
+        "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
-        "registers": int(registers),
-        "spilled": int(stack),
-        "tensor_cores": bool(re.search(r"wgmma|tcgen05|mma\.sync", ptx)),
-        "asynchronous_copies": ptx.count("cp.async.c"),
+        "instructions": len(_INSTRUCTION.findall(sass)),
+        "loops": main_loops(sass),
     }
 
 
+def _plain(value):
+    return {k: v for k, v in vars(value).items() if not isinstance(v, frozenset)}
+
+
+def print_description(variant, **more):
+    print(json.dumps(describe(variant) | more, default=_plain), flush=True)
+
+
+def use_card(capability):
+    triton.runtime.driver.set_active(AbsentCard(capability))
+
+
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(NoDriver(int(sys.argv[1])))
-    for variant in json.load(sys.stdin):
-        print(json.dumps(resources(*variant)), flush=True)
+    capability, variants = int(sys.argv[1]), {}
+    for settings in map(json.loads, sys.argv[2:]):
+        outcome = dry_run(
+            capability=divmod(capability, 10), few_graphs=True, variants=variants, **settings
+        )
+        assert not outcome["compiled_while_serving"]
+    # As at start-up, other processes compile them, and this one must then find them in the cache.
+    compile_all(variants, divmod(capability, 10), 2, lambda *_: None)
+    were_cached = []
+    triton.knobs.compilation.listener = lambda *, cache_hit, **_: were_cached.append(cache_hit)
+    use_card(capability)
+    for variant in variants:
+        print_description(variant)
+    assert were_cached and all(were_cached)

@@ -22,19 +22,17 @@ import torch
 
 from engine.messages import Heartbeat
 from engine.params.options import EngineOptions
-from engine.worker.source import Source
 from engine.worker.speculation.controller import FixedController
 from engine.worker.startup import Startup
-from model.checkpoint.files import Checkpoint
-from model.checkpoint.folder import Folder
-from model.checkpoint.stored import Stored
 from model.errors import LoadError
 from model.quant import quantizer
 from model.quant.weights import QuantizedWeight
-from model.runtime import graphs
+from model.runtime import candidates, graphs, races
 from tests.support.fake_cuda import fake_cuda
-from tests.support.fixtures import real_shape
+from tests.support.made_up import made_up
 from tests.support.worker import Loop, job
+
+_NEEDED = ((32, 32), (256, 256), (640, 256))
 
 
 def dry_run(
@@ -44,47 +42,61 @@ def dry_run(
     capability=(8, 9),
     few_graphs=False,
     stored=None,
+    context=None,
+    on_step=None,
+    whole_requests=False,
+    variants=None,
+    every_tile=False,
+    tuning_folder=None,
     **options,
 ):
-    """With `few_graphs`, only a step's and the largest are captured, which saves minutes.
+    """With `few_graphs`, only those that the requests below need are captured, to save time.
 
-    `stored` maps a word in a tensor's name to its format. The first that fits counts.
+    `stored` is as for `format_in`. Tiles are raced only with a `tuning_folder` for the winners.
+    `on_step` is given the launches of a step after `context` tokens, and the plan. `variants` is a
+    dict whose keys become the kernels that were launched, or with `every_tile` all that are raced.
     """
     with ExitStack() as stack:
-        folder = real_shape(
-            Path(stack.enter_context(tempfile.TemporaryDirectory()), model), model, layers
-        )
-        shapes, download = Checkpoint(folder).architecture.tensors(), mock.Mock()
-        tensors = {name: _unread(name, shape, stored or {}) for name, shape in shapes.items()}
+        folder, download = stack.enter_context(made_up(model, _unread, stored, layers))
         audit = stack.enter_context(fake_cuda(int(gigabytes * 1e9), tuple(capability)))
         clock = SimpleNamespace(perf_counter=lambda: audit.seconds)
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        raced, timings, seconds_of = set(), [], races.Stopwatch.seconds_of
+
+        def timed(*arguments, **options):
+            timings.append(seconds_of(*arguments, **options))
+            return timings[-1]
+
+        if not tuning_folder:
+            stack.enter_context(mock.patch.object(races, "race", lambda *_: None))
         for patch in (
-            mock.patch.multiple(Folder, download=download, tensors=lambda *_: dict(tensors)),
-            # A quantized file's formats are known only once it is there.
-            mock.patch.object(Folder, "absent", [] if stored else ["model.safetensors"]),
-            mock.patch("model.checkpoint.stored._READ_AT_ONCE", 2**25),
             # Each further margin takes time, and no more memory.
             mock.patch.object(quantizer, "MARGINS", quantizer.MARGINS[:2]),
             mock.patch("model.backends.tuning.time", clock),
-            mock.patch("model.runtime.trials.time", clock),
-            mock.patch.object(Source, "usable_ids", lambda _, size: frozenset(range(size - 115))),
-            mock.patch.object(graphs, "graph_shapes", _thinned(graphs.graph_shapes, few_graphs)),
+            mock.patch("model.runtime.races.time", clock),
+            mock.patch.object(races.Stopwatch, "seconds_of", timed),
+            mock.patch("model.runtime.candidates.compile_all", lambda each, *_: raced.update(each)),
+            mock.patch("model.runtime.winners.cache_folder", lambda: Path(tuning_folder or cache)),
+            mock.patch.object(graphs, "buckets_up_to", _thinned(graphs.buckets_up_to, few_graphs)),
         ):
             stack.enter_context(patch)
+        if not every_tile:
+            stack.enter_context(mock.patch.object(candidates.Chooser, "_compile", lambda *_: None))
+            stack.enter_context(mock.patch.object(candidates, "TUNED_ROWS", (16, 32, 1024)))
         try:
             options = EngineOptions(model=folder, device="cuda", **options)
             startup = Startup(options, None, lambda _: None, Heartbeat())
-            loaded = startup.load({0: 1})
+            loaded = startup.load()
         except LoadError as error:
             return {"refusal": str(error), "downloaded": download.called}
-        return _serve(audit, loaded, startup.source.plan)
+        outcome = _serve(audit, loaded, startup.source.plan, context, on_step, whole_requests)
+        if variants is not None:
+            variants.update(dict.fromkeys(sorted(audit.variants | raced, key=repr)))
+        return outcome | {"timings": len(timings)}
 
 
-def _unread(name, shape, formats):
-    is_matrix = len(shape) > 1 and "router" not in name
-    format_ = next((each for word, each in formats.items() if word in name and is_matrix), "BF16")
+def _unread(name, shape, format_):
     row = shape[-1:] if len(shape) > 1 else ()
-
     fields = [] if format_ == "BF16" else _one_row(format_, *row).fields
 
     def read(first, stop):
@@ -93,7 +105,7 @@ def _unread(name, shape, formats):
         rows = (torch.empty(stop - first, *each.shape[1:], dtype=each.dtype) for each in fields)
         return QuantizedWeight.of(format_, rows)
 
-    return Stored(Path(name), shape, format_, read)
+    return read
 
 
 @cache
@@ -101,8 +113,8 @@ def _one_row(format_, inputs):
     return quantizer.quantize(torch.ones(1, inputs), format_, torch.device("cpu"))
 
 
-def _serve(audit, loaded, plan):
-    info, warm = loaded.info, len(audit.variants)
+def _serve(audit, loaded, plan, context, on_step, whole_requests):
+    info, warm = loaded.info, set(audit.variants)
 
     def start(*jobs):
         limits = info.cache_tokens, 64, loaded.token_budget
@@ -118,13 +130,28 @@ def _serve(audit, loaded, plan):
     def request(prompt, blocks, **more):
         return job(range(prompt), blocks * block, block, **own | more)
 
-    loop, audit.keys = start(request(384, 4)), 512
-    first_step, step = (_measure(audit, loop.scheduler.step) for _ in range(2))
+    prompt = context or 384
+    loop, audit.keys = start(request(prompt, 4)), prompt + max(block, 128)
+    first_step = _measure(audit, loop.scheduler.step)
+    while not loop.scheduler.running[0].predictions:  # until the prompt is cached
+        loop.scheduler.step()
+    step = _measure(audit, loop.scheduler.step)
+    if on_step:
+        on_step(audit.launches, plan)
+    whole = {}
+    if whole_requests:
+        kinds = {
+            "plain": {},
+            "penalties": {"frequency_penalty": 0.5, "min_p": 0.1, "temperature": 1.0},
+        }
+        for name, more in (kinds | {"logprobs": {"top_logprobs": 5}}).items():
+            both = request(500, 2, threshold=0.9, **more), request(20, 1, key=1, **more)
+            whole[name] = _measure(audit, start(*both).run)
     # The longest request that is admitted, sampled, and then several that share their passes.
     served = len(start(request(longest - block, 1, **sampled)).run().finished)
     crowd = (request(1 + 13 * key, 1, key=key, **sampled) for key in range(8))
     served += len(start(*crowd).run().finished)
-    held = info.weight_bytes + info.cache_bytes
+    held = info.weight_bytes + info.cache_bytes + plan.logit_bytes
     return {
         **{
             name: getattr(info, name)
@@ -135,25 +162,24 @@ def _serve(audit, loaded, plan):
         "most_bytes": audit.most_reserved,
         "unaccounted_bytes": audit.allocated - audit.in_graphs - held,
         "graph_bytes": [audit.graph_pool, plan.graph_bytes],
-        "graphs": len(loaded.runner.graphs.by_shape),
+        "graphs": len(loaded.runner.graphs.replays),
         "streams": audit.streams,
         "served": served,
         "longest": longest,
         "first_step": first_step,
         "step": step,
+        "whole": whole,
         "least_step_bytes": info.step_bytes + 512 * plan.token_bytes,
-        "compiled_while_serving": len(audit.variants) - warm,
-        "variants": audit.variants,
+        "compiled_while_serving": [repr(each) for each in audit.variants - warm],
     }
 
 
-def _thinned(graph_shapes, is_thinned):
-    def ends(*arguments):
-        shapes = graph_shapes(*arguments)
-        for_a_step = next(shape for shape in shapes if not 0 < shape.keys < 512)
-        return sorted({for_a_step, max(shapes, key=lambda s: (s.spans * s.keys, s.spans))})
+def _thinned(buckets_up_to, is_thinned):
+    def few(largest):
+        buckets = buckets_up_to(largest)
+        return [each for each in buckets if each in (*_NEEDED, buckets[-1])]
 
-    return ends if is_thinned else graph_shapes
+    return few if is_thinned else buckets_up_to
 
 
 def _measure(audit, work):

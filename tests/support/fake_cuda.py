@@ -31,6 +31,8 @@ static c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA> guard;
 static c10::impl::DeviceGuardImplRegistrar registrar(c10::DeviceType::CUDA, &guard);
 """
 WORKSPACE = 32 * 2**20  # that cuBLAS keeps for each stream on the cards where it is largest
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one block
+PROCESSORS = {(8, 6): 82, (8, 9): 128}  # of an RTX 3090 and a 4090
 NO_KERNEL = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh"}
 SCALARS = {"_local_scalar_dense", "item", "is_nonzero"}
 SYNCS = {*SCALARS, "nonzero", "unique_consecutive", "masked_select"}
@@ -40,7 +42,11 @@ COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 class Launch(NamedTuple):
     name: str
-    bytes: int
+    bytes: int  # that it reads and writes
+    written: int = 0  # of those, if it is one of Triton's
+    arguments: dict | None = None  # of one of Triton's, by name, with sizes in place of tensors
+    grid: tuple = ()
+    variant: object = None
 
 
 @functools.cache
@@ -97,7 +103,7 @@ class Audit(TorchDispatchMode):
         self.in_graphs = self.graph_pool = 0
         self.launches, self.syncs, self.uploads, self.replays = [], [], [], 0
         self.replayed = 0  # of the launches
-        self.variants = {}  # of Triton's kernels: a call that would compile each
+        self.variants = set()  # of Triton's kernels
         self.keys = 0  # that the next passes attend to, which no fake tensor can say
         self._storages = set()
 
@@ -149,36 +155,37 @@ class Audit(TorchDispatchMode):
         return result
 
     def launch_triton(self, kernel, *arguments, grid, warmup, **options):
-        assert (
-            len(arguments) == len(kernel.params) and min(grid) > 0 and max([*grid[1:], 1]) < 2**16
-        )
-        named, key, call = dict(zip(kernel.arg_names, arguments, strict=True)), [], []
-        for parameter, value in zip(kernel.params, arguments, strict=True):
-            kind = value
-            if isinstance(value, torch.Tensor):
-                assert value.is_cuda and value.is_contiguous(), parameter.name
-                is_aligned = value.storage_offset() * value.element_size() % 16 == 0
-                value = {"dtype": str(value.dtype).removeprefix("torch."), "aligned": is_aligned}
-                kind = value["dtype"], is_aligned or parameter.do_not_specialize_on_alignment
-            elif type(value) is int and not parameter.is_constexpr:
-                kind = value >= 2**31, parameter.do_not_specialize or (value == 1, value % 16 == 0)
-            elif type(value) is float:
-                kind = float
-            key.append(kind)
-            call.append(value)
-        name = kernel.fn.__module__, kernel.fn.__name__
-        self.variants.setdefault(repr((name, key, options)), [*name, call, options])
-        self.launches.append(Launch(name[1], self._triton_bytes(name[1], named)))
+        from model.backends.triton.compiler import Launch as Variant
 
-    def _triton_bytes(self, name, named):
-        """Each tensor counts once, and twice if it is both read and written."""
-        sizes = {key: t.nbytes for key, t in named.items() if isinstance(t, torch.Tensor)}
+        assert min(grid) > 0 and max([*grid[1:], 1]) < 2**16
+        named = dict(zip(kernel.arg_names, arguments, strict=True))
+        for name, value in named.items():
+            for tensor in tensors_in([value]):
+                assert tensor.is_cuda and (tensor.is_contiguous() or name == "y"), name
+        self.variants.add(variant := Variant.of(kernel, arguments, options))
+        sizes = {key: sum(t.nbytes for t in tensors_in([value])) for key, value in named.items()}
+        plain = {key: sizes[key] or value for key, value in named.items()}
+        name = kernel.fn.__name__
+        read, written = self._triton_bytes(name, named, sizes)
+        self.launches.append(Launch(name, read + written, written, plain, grid, variant))
+
+    def _triton_bytes(self, name, named, sizes):
+        """Return the bytes that it reads and that it writes. Each tensor counts once for each."""
+        sizes = sizes | {"tables": 0, "partial_sums": 0}  # which stay in L2, where they are used
         if "cache" in named:
             pages = self.keys if name == "_attention" else len(named["qkv"])
             sizes["cache"] = sizes["cache"] // named["pages"] * pages
-            sizes |= {"tables": 8 * pages, "cos_sin": 4 * pages * named["SIZE"]}
-        twice = ["parts", "residual", *["qkv"] * (name == "_rope"), *["y"] * named.get("adds", 0)]
-        return sum(sizes.values()) + sum(sizes.get(key, 0) for key in twice)
+            sizes |= {"tables": 8 * pages, "cos_sin": 4 * len(named["qkv"]) * named["SIZE"]}
+        if name == "_choose":  # which reads a block or two of each row
+            sizes["logits"] = sizes["logits"] * 2 * named["BLOCK"] // named["SIZE"]
+        outputs = {"y", "out", "rounded", "routes", "table"}
+        in_place = {"residual"}
+        if name == "_rope":
+            outputs, in_place = {"cache"}, {"qkv"}
+        if named.get("ending") == 1:  # which adds to y
+            outputs, in_place = outputs - {"y"}, {"y"}
+        read = sum(size for key, size in sizes.items() if key not in outputs)
+        return read, sum(sizes.get(key, 0) for key in outputs | in_place)
 
     def _allocate(self, storage):
         if (key := storage._cdata) in self._storages:
@@ -210,29 +217,32 @@ def _cuda_functions(audit, capability):
             pass
 
     class Graph:
+        def capture_begin(self, pool):
+            audit.is_capturing, self.first = True, len(audit.launches)
+
+        def capture_end(self):
+            audit.is_capturing, self.launches = False, audit.launches[self.first :]
+
         def replay(self):
             audit.launches += self.launches
             audit.replays += 1
             audit.replayed += len(self.launches)
 
-    @contextmanager
-    def capture(graph, pool, stream):
-        audit.is_capturing, first = True, len(audit.launches)
-        try:
-            yield
-        finally:
-            audit.is_capturing, graph.launches = False, audit.launches[first:]
-
     return {
         "Stream": Stream,
         "CUDAGraph": Graph,
-        "graph": capture,
+        "synchronize": lambda: None,
         "graph_pool_handle": object,
         "stream": lambda _: nullcontext(),
         "current_stream": lambda: Stream.__new__(Stream),
         "set_device": lambda _: None,
         "get_device_properties": lambda _: SimpleNamespace(
-            multi_processor_count=128, major=capability[0]
+            name="fake",
+            multi_processor_count=PROCESSORS.get(capability, 128),
+            major=capability[0],
+            minor=capability[1],
+            L2_cache_size=2**22,
+            shared_memory_per_block_optin=1024 * SHARED_KIB[10 * capability[0] + capability[1]],
         ),
         "is_bf16_supported": lambda **_: capability >= (8, 0),
         "mem_get_info": lambda _: (audit.capacity - audit.reserved, audit.capacity),

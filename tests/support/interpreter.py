@@ -27,6 +27,16 @@ def with_kernels(cases, on_triton, exhaustive=()):
     return [*((case, kernels) for case in cases for kernels in ("torch", "native")), *triton]
 
 
+def triton_backend(dtype, quantize="none", rounds=False, allows_ptx=True):
+    from model.backends.triton.backend import TritonBackend
+    from model.backends.triton.card import Card
+
+    card = Card(torch.device(DEVICE), dtype)
+    card.processors = 12  # so that small shapes are split too
+    card.rounds_activations = rounds
+    return TritonBackend(card, quantize, allows_ptx)
+
+
 def _mend_bfloat16():
     import model.backends.triton  # noqa: F401 (it sets Triton's variables)
 
@@ -70,19 +80,32 @@ def _guard_every_buffer():
     launch, margin = GridExecutor.__call__, 2**14
 
     def guarded(self, *arguments, **options):
-        tensors = {id(each): each for each in arguments if isinstance(each, torch.Tensor)}
-        buffers, copies = [], {}
-        for key, tensor in tensors.items():
-            assert tensor.is_contiguous()
-            buffers.append(torch.full([tensor.nbytes + 2 * margin], 255, dtype=torch.uint8))
-            copies[key] = (
-                buffers[-1][margin:-margin].view(tensor.dtype).view_as(tensor).copy_(tensor)
-            )
+        copies = {}
+
+        def guard(value):
+            if isinstance(value, tuple):
+                return type(value)(*map(guard, value))
+            if not isinstance(value, torch.Tensor):
+                return value
+            if id(value) not in copies:
+                reach = sum(
+                    (n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True)
+                )
+                size = (reach + 1) * value.itemsize if value.numel() else 0
+                buffer = torch.full([size + 2 * margin], 255, dtype=torch.uint8)
+                inside = buffer[margin:-margin].view(value.dtype)
+                copy = inside.as_strided(value.shape, value.stride()).copy_(value)
+                copies[id(value)] = value, copy, buffer
+            return copies[id(value)][1]
+
         with np.errstate(all="ignore"):  # a GPU does not warn either
-            launch(self, *(copies.get(id(each), each) for each in arguments), **options)
-        for buffer, (key, tensor) in zip(buffers, tensors.items(), strict=True):
-            assert (buffer[:margin] == 255).all() and (buffer[-margin:] == 255).all()
-            tensor.copy_(copies[key])
+            launch(self, *map(guard, arguments), **options)
+        for tensor, copy, buffer in copies.values():
+            tensor.copy_(copy)
+            copy.view(
+                torch.int8 if copy.itemsize == 1 else getattr(torch, f"int{8 * copy.itemsize}")
+            ).fill_(-1)
+            assert (buffer == 255).all()  # between the rows of a strided tensor too
 
     GridExecutor.__call__ = guarded
 

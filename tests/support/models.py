@@ -4,17 +4,17 @@ import torch
 
 from engine.text.tokenizer import Tokenizer
 from engine.worker.calibration import calibration_spans
-from model.backends.base import Row
-from model.backends.torch.sampler import TorchSampler
+from model.backends.torch.sampler import Row, TorchSampler
 from model.checkpoint.locate import Locator
 from model.kv_cache import KVCache
 from model.networks import NETWORKS
 from model.networks.dflash import DFlash
-from model.runtime.graphs import LIMITS
-from model.runtime.kernels import Guard, choose_kernels
+from model.runtime.choices import Guard
+from model.runtime.kernels import choose_kernels
 from model.runtime.loader import load_weights
 from model.runtime.plan import Plan, make_plan
 from model.runtime.runner import DecoderRunner
+from model.sampling import Head
 from model.spans import FIRST_PAGE, Grid, Prediction, Sampling, Span
 from tests.support.fixtures import MASK
 
@@ -27,7 +27,7 @@ def load_runner(
     device="cpu",
     banned=(MASK,),
     capture=None,
-    step_rows=32,
+    graph_rows=64,
     taps=(),
     target=None,
     cache_tokens=4096,
@@ -50,10 +50,10 @@ def load_runner(
         )
     parts = shape, load_weights(checkpoint, plan, backend, calibration_spans=spans), backend
     network = DFlash(*parts, target.network) if target else NETWORKS[shape.network](*parts)
-    runner = DecoderRunner(network, KVCache(shape, cache_tokens, plan.dtype, device, taps), banned)
+    cache = KVCache(shape, cache_tokens, plan.dtype, device, taps)
+    runner = DecoderRunner(network, cache, banned, logit_rows=plan.logit_rows)
     if capture:
-        shapes = step_rows if isinstance(step_rows, dict) else {step_rows: 32}
-        runner.capture_graphs(shapes, LIMITS, capture)
+        runner.capture_graphs(graph_rows, capture)
     runner.family = family
     for layer in runner.cache.layers:  # so that reading a page that was never written shows
         layer[:, FIRST_PAGE:] = torch.nan
@@ -91,21 +91,15 @@ def logits_of(model, kernels="torch", **options):
 
 def sample(logits, banned=(), step=0, **sampling):
     rows = [Row(Sampling(**sampling), position, step) for position in range(len(logits))]
-    sampled = TorchSampler(banned, torch.device("cpu"))(logits.clone(), rows)
-    return [Prediction.of(*row) for row in sampled.tolist()]
+    sampler = TorchSampler(Head(logits.shape[1], banned), torch.device("cpu"))
+    sampled = sampler.draw(logits.clone(), rows, 0.0).tolist()
+    return [Prediction(int(token), *measures, int(draw)) for token, *measures, draw in sampled]
 
 
-def static_output(forward):
+def static_output(work):
     """As a graph does: every replay overwrites the one output."""
-    output = forward()
-
-    def replay():
-        for kept, fresh in zip(output, forward(), strict=True):
-            if kept is not None:
-                kept.copy_(fresh)
-        return output
-
-    return replay
+    output = work()
+    return lambda: output.copy_(work())
 
 
 def error(ours, truth):

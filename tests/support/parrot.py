@@ -17,8 +17,8 @@ from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
 from model.backends.torch.sampler import TorchSampler
 from model.families.family import Family
-from model.runtime.graphs import Output
-from model.runtime.runner import Runner
+from model.runtime.runner import Hidden, Runner
+from model.sampling import Head
 from tests.support.fixtures import DEMO, END, MASK
 from tests.support.worker import Loop
 
@@ -44,7 +44,8 @@ class Parrot(Runner):
     def __init__(self, tokenizer):
         self.tokenizer, self.size = tokenizer, len(tokenizer.ids())
         self.prompter = Prompter(tokenizer, self.size)
-        super().__init__(CPU, self.size, TorchSampler([MASK], CPU), lambda: None, [MASK])
+        head = Head(self.size, [MASK])
+        super().__init__(CPU, head, TorchSampler(head, CPU), lambda: None)
 
     def forward(self, spans):
         shift = self.family.method == "causal"
@@ -53,10 +54,10 @@ class Parrot(Runner):
         for row, place in enumerate(places):
             token = self.script[place] if 0 <= place < len(self.script) else END
             logits[row, token] = 8 + place / 100
-        return Output(logits)
+        return Hidden(logits)
 
-    def head(self, hidden):
-        return hidden.clone()
+    def logits_of(self, states):
+        return states.clone()
 
     def say(self, script, method="diffusion", **fields):
         """Give the appends and the reply, as a client would get them. `script` may be ids."""

@@ -149,4 +149,4 @@ def start_up(model, draft, **more):
     from engine.worker.startup import Startup
 
     options = EngineOptions(model=model, draft=draft, device="cpu", cache_tokens=4096, **more)
-    return Startup(options, None, lambda _: None, Heartbeat()).load({7: 1})
+    return Startup(options, None, lambda _: None, Heartbeat()).load()

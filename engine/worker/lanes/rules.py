@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -60,7 +61,7 @@ def commit(block: Block, predictions: Mapping[int, Prediction], chosen: Iterable
 
 def within_bound(entropies: Sequence[float], bound: float) -> int:
     """Count the leading entropies, of ascending ones, whose sum less their largest is in bounds."""
-    return sum(total <= bound for total in accumulate(entropies[:-1], initial=0.0))
+    return bisect_right(list(accumulate(entropies[:-1], initial=0.0)), bound)
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,6 @@ _COST_SAMPLES = _RETHINK_EVERY = 8
 
 
 class Controller(Protocol):
-    def lengths(self, max_batch: int) -> dict[int, int]:
-        """Give each length that it may choose, with the largest batch for which it may."""
-
     def length(self, batch: int) -> int:
         """Say how much each of `batch` requests should draft in the next round."""
 
@@ -37,9 +34,6 @@ class Controller(Protocol):
 @dataclass(frozen=True)
 class FixedController:
     steps: int
-
-    def lengths(self, max_batch: int) -> dict[int, int]:
-        return {self.steps: max_batch}
 
     def length(self, batch: int) -> int:
         return self.steps
@@ -144,12 +138,6 @@ class AdaptiveController:
         self._may_try = False
         self._rounds = 0
         self._best = 0, 0.0  # the last choice's best length, and its rate
-
-    def lengths(self, max_batch: int) -> dict[int, int]:
-        batches = range(1, max_batch + 1)
-        return {
-            steps: batch for batch in batches for steps in (0, *self._slot(batch).candidate_steps)
-        }
 
     def length(self, batch: int) -> int:
         if self._best[0] == 0 and not self._may_try and self._rounds % _RETHINK_EVERY:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from ctypes import CDLL
 from functools import partial
 from typing import Any
@@ -26,6 +25,7 @@ from model.batch import Batch
 from model.quant.groups import GROUP_SIZE
 from model.quant.quantizer import MARGINS
 from model.quant.weights import Weight
+from model.sampling import Head
 
 
 class NativeBackend(TorchBackend):
@@ -117,7 +117,7 @@ class NativeBackend(TorchBackend):
         output = empty(rows, (all_heads - kv_heads) * size)
         self.library.attend(
             qkv.data_ptr(), cache.data_ptr(), output.data_ptr(), batch.block_start.data_ptr(),
-            batch.kv_end.data_ptr(), batch.spans.data_ptr(), batch.pages.data_ptr(),
+            batch.kv_end.data_ptr(), batch.extent_table.data_ptr(), batch.tables.data_ptr(),
             FLOAT_FORMATS[cache.dtype], len(batch.extents), all_heads - kv_heads, kv_heads // 2,
             size, pages, window, only_wanted, scale or 0.0,
         )  # fmt: skip
@@ -131,6 +131,7 @@ class NativeBackend(TorchBackend):
         down: Any,
         residual: Tensor,
         routed: Tensor | None = None,
+        live: Tensor | None = None,
     ) -> Tensor:
         if not isinstance(down, NativeLinear):  # calibration watches each expert by itself
             return super().experts(x, routing, gate_up, down, residual, routed)
@@ -152,5 +153,5 @@ class NativeBackend(TorchBackend):
         check_memory(status)
         return residual
 
-    def sampler(self, banned: Sequence[int], softcap: float = 0.0) -> Sampler:
-        return NativeSampler(self.library, banned, softcap)
+    def sampler(self, head: Head, most_rows: int) -> Sampler:
+        return NativeSampler(self.library, head)

@@ -39,7 +39,7 @@ SIGNATURES = {
     "rope": "ppppppiiiiiiiiid",
     "swiglu": "ppiii",
     "attend": "pppppppiiiiiiiid",
-    "sample": "ppppiiid",
+    "sample": "ppppiiiid",
 }
 
 

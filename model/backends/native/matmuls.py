@@ -11,6 +11,7 @@ from torch import Tensor
 
 from model.backends.torch.matmuls import OneDnnLinear
 from model.batch import STEP_ROWS
+from model.quant.groups import base_format
 from model.quant.weights import QuantizedWeight, Weight
 
 # These are as in formats.c and linear.c.
@@ -56,7 +57,7 @@ class NativeLinear:
     def __init__(self, library: CDLL, weight: Weight, dtype: torch.dtype, count: int = 1) -> None:
         """Under float32, weights that were stored in 16 bits stay so, since that loses nothing."""
         if isinstance(weight, QuantizedWeight):
-            self.format = _QUANTIZED_FORMATS[weight.format]
+            self.format = _QUANTIZED_FORMATS[base_format(weight.format)]
             fields = [*weight.fields, None][:3]
         else:
             weight = (weight if dtype == torch.float32 else weight.to(dtype)).contiguous()

@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model.backends.base import Row
 from model.backends.native.matmuls import check_memory, empty
-from model.backends.torch.sampler import TorchSampler
-from model.batch import UNCERTAINTIES
+from model.backends.torch.sampler import Row, TorchSampler
 from model.noise import noise_key
-from model.spans import SAMPLED_FIELDS, Guide, Sampling
+from model.sampling import SAMPLED_FIELDS, Head
+from model.settings import UNCERTAINTIES
+from model.spans import Sampling
 
 
-class NativeSampler:
-    def __init__(self, library: CDLL, banned: Sequence[int], softcap: float = 0.0) -> None:
-        self._library, self._banned = library, torch.tensor(banned, dtype=torch.long)
-        self._in_torch, self._softcap = TorchSampler(banned, torch.device("cpu"), softcap), softcap
+class NativeSampler(TorchSampler):
+    def __init__(self, library: CDLL, head: Head) -> None:
+        super().__init__(head, torch.device("cpu"))
+        self._library = library
 
-    def __call__(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
-        if guide or rows[0].sampling.min_p:  # and then all the rows are of one span
-            return self._in_torch(logits, rows, guide)
+    def draw(self, logits: Tensor, rows: Sequence[Row], softcap: float) -> Tensor:
+        if rows[0].sampling.min_p:  # and then all the rows are of one span
+            return super().draw(logits, rows, softcap)
         settings = torch.from_numpy(np.array([_settings(*row) for row in rows], np.float64))
         predictions = empty(len(rows), SAMPLED_FIELDS)
         status = self._library.sample(
-            logits.data_ptr(), settings.data_ptr(), self._banned.data_ptr(),
-            predictions.data_ptr(), *logits.shape, len(self._banned), self._softcap,
+            logits.data_ptr(), settings.data_ptr(), self.banned.data_ptr(), predictions.data_ptr(),
+            *logits.shape, len(self.banned), self.head.conditions_itself, softcap,
         )  # fmt: skip
         check_memory(status)
         return predictions

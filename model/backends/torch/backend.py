@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,27 +9,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.backends.base import Backend, BatchSampler, Linear, Matmul, Routing, Sampler, Table
+from model.backends.base import (
+    Backend,
+    Choices,
+    ExpertOutputs,
+    Linear,
+    Matmul,
+    Routing,
+    Sampler,
+    Table,
+)
 from model.backends.torch import matmuls
 from model.backends.torch.attention import attention
 from model.backends.torch.sampler import TorchSampler
 from model.batch import Batch
-from model.quant.groups import BITS
+from model.quant.groups import GROUPED, base_format
 from model.quant.quantizer import quantize, quantize_groups
 from model.quant.weights import Weight, format_of, quantize_rows
+from model.sampling import Head
 
 
 class TorchBackend(Backend):
     name = "torch"
-    is_batch_invariant = reads_pages_in_place = can_capture_experts = False
+    is_batch_invariant = False
+    is_capturable = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.matmuls = {
-            "none": Matmul("torch", partial(matmuls.DenseLinear, dtype=dtype)),
-            "int8": Matmul("torch int8", matmuls.Int8Linear),
-            **{f: Matmul(f"torch {f}", matmuls.WideningLinear) for f in ("fp8", "int4", *BITS)},
+            "none": Matmul("torch", partial(matmuls.DenseLinear, dtype=dtype), is_plain=True),
+            "int8": Matmul("torch int8", matmuls.Int8Linear, is_plain=True),
         }
+        for format_ in ("fp8", "int4", *map(base_format, GROUPED)):
+            self.matmuls[format_] = Matmul(
+                f"torch {format_}", matmuls.WideningLinear, is_plain=True
+            )
         self.plain_matmuls = dict(self.matmuls)
 
     def candidates(self, format_: str) -> list[Matmul]:
@@ -56,7 +69,10 @@ class TorchBackend(Backend):
         return quantize(weight, format_, self.device, importance, *rounders)
 
     def linear(self, weight: Weight) -> Linear:
-        return self.matmuls[format_of(weight)].pack(weight)
+        return self.matmuls[base_format(format_of(weight))].pack(weight)
+
+    def matmul_into(self, linear: Linear, x: Tensor, out: Tensor) -> Tensor:
+        return out.copy_(linear(x))
 
     def table(self, weight: Weight) -> Table:
         assert isinstance(weight, Tensor)
@@ -66,8 +82,41 @@ class TorchBackend(Backend):
         outputs = weight.shape[0] // count
         return [self.linear(weight[n * outputs : (n + 1) * outputs]) for n in range(count)]
 
+    def as_input(self, x: Tensor) -> Tensor:
+        return x
+
+    def attention_choices(self, qkv: Tensor, cache: Tensor) -> Choices:
+        return ()
+
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _norm(x, weight, eps)
+
+    def add_and_norm(
+        self, residual: Tensor, branch: Tensor, weights: Tensor, eps: float
+    ) -> list[Tensor]:
+        of_branch, *others = weights.unbind()
+        residual += self.norm(branch, of_branch, eps)
+        return [self.norm(residual, weight, eps) for weight in others]
+
+    def merge_branches(
+        self,
+        residual: Tensor,
+        dense: Tensor,
+        routed: ExpertOutputs,
+        weights: Tensor,
+        scalars: Tensor,
+        kinds: Tensor,
+        next_weight: Tensor,
+        eps: float,
+    ) -> Tensor:
+        of_dense, of_routed, of_both = weights.unbind()
+        summed = routed.outputs[:, 0]
+        if routed.weights is not None:
+            summed = (routed.outputs * routed.weights[..., None]).sum(1).to(dense.dtype)
+        both = self.norm(dense, of_dense, eps).add_(self.norm(summed, of_routed, eps))
+        residual += self.norm(both, of_both, eps)
+        residual *= scalars.index_select(0, kinds)[:, None]
+        return self.norm(residual, next_weight, eps)
 
     def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
         gate, up = gate_up(x).chunk(2, -1)
@@ -117,6 +166,7 @@ class TorchBackend(Backend):
         down: Any,
         residual: Tensor,
         routed: Tensor | None = None,
+        live: Tensor | None = None,
     ) -> Tensor:
         """Each expert runs once, on just the rows that chose it."""
         weights, chosen = route(x if routed is None else routed, routing)
@@ -132,13 +182,14 @@ class TorchBackend(Backend):
         by_row = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*chosen.shape, -1)
         return residual.add_((by_row * weights[..., None]).sum(1))
 
-    def sampler(self, banned: Sequence[int], softcap: float = 0.0) -> Sampler:
-        return TorchSampler(banned, self.device, softcap)
+    def expert_outputs(
+        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, routed: Tensor, live: Tensor
+    ) -> ExpertOutputs:
+        summed = self.experts(x, routing, gate_up, down, torch.zeros_like(x), routed)
+        return ExpertOutputs(summed[:, None], None)
 
-    def batch_sampler(
-        self, banned: Sequence[int], vocab_size: int, softcap: float = 0.0
-    ) -> BatchSampler | None:
-        return None
+    def sampler(self, head: Head, most_rows: int) -> Sampler:
+        return TorchSampler(head, self.device)
 
 
 def route(x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

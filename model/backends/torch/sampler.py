@@ -1,94 +1,149 @@
-"""The sampler turns logits into one prediction for each row, without leaving the device."""
+"""The reference sampler, in torch. It reads each span's settings on the host."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from model.backends.base import Row
+from model.backends.torch.adjustments import adjust, capped, guided, with_logprobs
+from model.batch import Batch
 from model.noise import noise_key
-from model.spans import GREEDY, Guide, Sampling
+from model.sampling import COLDEST, Chunk, Head, Part, Samples, fields_in_use
+from model.spans import GREEDY, Sampling
 
 _TINY = torch.finfo(torch.float32).tiny
-_COLDEST = 1e-6  # to divide by, so that nothing overflows
-_CAPPED_AT_ONCE = 2**22  # logits, since a guide needs a whole canvas of them in one call
+_AT_ONCE = 2**22  # logits of a model that conditions itself, whose float32 copies are large
+
+
+class Row(NamedTuple):
+    """All that a draw needs to know of one row of logits."""
+
+    sampling: Sampling
+    position: int
+    step: int
+    target: int | None = None
+
+
+def rows_of(part: Part) -> list[Row]:
+    span = part.span
+    positions = span.wanted[part.first : part.stop]
+    targets: Sequence[int | None] = span.targets[part.first : part.stop]
+    targets = targets or [None] * len(positions)
+    pairs = zip(positions, targets, strict=True)
+    return [Row(span.sampling, position, span.step, target) for position, target in pairs]
+
+
+class Adjusted(NamedTuple):
+    logits: Tensor
+    softcap: float  # that is still to be applied
+    logprobs: Tensor | None  # the model's own, before any change, if the span wants them
 
 
 class TorchSampler:
-    def __init__(self, banned: Sequence[int], device: torch.device, softcap: float = 0.0) -> None:
-        self._banned = torch.tensor(banned, dtype=torch.long, device=device)
-        self._generator, self._softcap = torch.Generator(device), softcap
+    is_on_device = False
 
-    def __call__(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
-        sample = self._sample_capped if self._softcap else self._sample
-        logits = logits if self._softcap else logits.float()
-        if guide:
-            return sample(logits, rows, guide)
+    def __init__(self, head: Head, device: torch.device) -> None:
+        self.head = head
+        self.banned = torch.tensor(head.banned, dtype=torch.long, device=device)
+        self._generator = torch.Generator(device)
+
+    def __call__(self, logits: Tensor, batch: Batch | None, chunk: Chunk) -> Samples:
+        if chunk.to_unconditional:
+            logits = guided(logits, chunk.parts[0].span.cfg_scale)
+        tables = []
+        for parts in _runs(chunk.parts):
+            first = parts[0]
+            own = (
+                logits
+                if len(parts) == len(chunk.parts)
+                else logits[first.row : parts[-1].rows.stop]
+            )
+            adjusted = self.adjusted(own, first)
+            rows = [row for part in parts for row in rows_of(part)]
+            table = self.draw(adjusted.logits, rows, adjusted.softcap)
+            if adjusted.logprobs is not None:
+                table = with_logprobs(table, adjusted.logprobs, first.span.top_logprobs or 0)
+            if self.head.conditions_itself and adjusted.logits is not own:
+                own.copy_(adjusted.logits)
+            tables.append(table)
+        if len(tables) > 1:
+            fields = fields_in_use(chunk.parts)
+            tables = [torch.cat([F.pad(each, (0, fields - each.shape[1])) for each in tables])]
+        return Samples(tables[0].T, logits if self.head.conditions_itself else None)
+
+    def adjusted(self, logits: Tensor, part: Part) -> Adjusted:
+        softcap = self.head.softcap
+        logprobs = None
+        if part.span.top_logprobs is not None:
+            logprobs = (
+                capped(logits, softcap).log_softmax(-1).index_fill_(1, self.banned, -math.inf)
+            )
+        if not (how := part.span.adjustment):
+            return Adjusted(logits, softcap, logprobs)
+        return Adjusted(adjust(capped(logits, softcap), how, part.first), 0.0, logprobs)
+
+    def draw(self, logits: Tensor, rows: Sequence[Row], softcap: float) -> Tensor:
+        """Consume logits, and return float32 [rows, sampled fields].
+
+        For a model that conditions itself, the probabilities are left in their place.
+        """
+        tables = []
         # Neighbours that differ only in their seed, as most do, are sampled together.
         groups = [list(group) for _, group in groupby(rows, _kind)]
-        parts = logits.split([len(group) for group in groups])
-        return torch.cat([sample(*each) for each in zip(parts, groups, strict=True)])
+        for own, group in zip(logits.split(list(map(len, groups))), groups, strict=True):
+            if self.head.conditions_itself:
+                for piece in pieces_of(own):
+                    tables.append(self.draw_and_soften(own[piece], group[piece], softcap))
+            else:
+                own = capped(own, softcap)
+                tables.append(self.choose(own, self.scores(own, group), group))
+        return torch.cat(tables)
 
-    def _sample_capped(
-        self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None
+    def draw_and_soften(
+        self, logits: Tensor, rows: Sequence[Row], softcap: float, barred: Tensor | None = None
     ) -> Tensor:
-        """A guide chooses its path by the logits alone, and each sample then keeps to that path."""
-        sampling, count = rows[0].sampling, max(1, _CAPPED_AT_ONCE // logits.shape[1])
-        pieces = [slice(first, first + count) for first in range(0, len(rows), count)]
-
-        def capped(piece: slice) -> Tensor:
-            if self._softcap == math.inf:  # they have been capped, and then adjusted
-                return logits[piece] / sampling.schedule_temperature
-            return (
-                (logits[piece].float() / self._softcap)
-                .tanh_()
-                .mul_(self._softcap / sampling.schedule_temperature)
-            )
-
-        def best_scores(classes: int) -> np.ndarray:
-            assert guide
-            return np.concatenate([_best_scores(capped(each), guide, classes) for each in pieces])
-
-        allowed, results = guide.allowed(best_scores) if guide else None, []
+        """Predict the likeliest token beside the sample, and leave the probabilities."""
+        sampling = rows[0].sampling
+        z = scheduled(logits, softcap, sampling)
+        logits.copy_(torch.threshold_(z.softmax(-1), 1e-20, 0))  # no slow subnormals
         greedy = GREEDY._replace(uncertainty=sampling.uncertainty)
-        for piece in pieces:
-            z, path = capped(piece), None
-            if guide and allowed is not None:
-                path = _Path(guide.classes, allowed[piece])
-            logits[piece] = torch.threshold_(z.softmax(-1), 1e-20, 0)  # no slow subnormals
-            likeliest = [row._replace(sampling=greedy) for row in rows[piece]]
-            results.append(self._sample(z.clone(), likeliest, path))
-            results[-1][:, -1] = self._sample(z, rows[piece], path)[:, 0]
-        return torch.cat(results)
+        likeliest = [row._replace(sampling=greedy) for row in rows]
+        table = self.choose(z.clone(), self.scores(z, likeliest), likeliest, barred)
+        table[:, -1] = self.choose(z, self.scores(z, rows), rows, barred)[:, 0]
+        return table
 
-    def _sample(self, logits: Tensor, rows: Sequence[Row], guide: Guide | None = None) -> Tensor:
+    def scores(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        """Return a new tensor whose argmax is the sample, if there is no filter."""
+        scores = self._perturbed(logits, rows) if rows[0].sampling.temperature else logits.clone()
+        return scores.index_fill_(1, self.banned, -math.inf)
+
+    def choose(
+        self, logits: Tensor, scores: Tensor, rows: Sequence[Row], barred: Tensor | None = None
+    ) -> Tensor:
+        """Consume both. `barred` is minus infinity for the tokens that a constraint rules out."""
         sampling = rows[0].sampling
         logprobs = _logprobs(logits, rows)
-        banned_logits = logits.index_select(1, self._banned)
-        logits.index_fill_(1, self._banned, -math.inf)
-        scores = self._perturbed(logits, rows) if sampling.temperature else logits
-        candidates = logits
-        if guide:
-            barred = _barred(scores, guide)
-            scores = scores + barred
-            candidates = barred.add_(logits) if sampling.temperature else scores
-        floor = _floor(candidates, sampling) if sampling.temperature or sampling.tempered else None
+        if barred is not None:
+            scores += barred
+        floor = None
+        if (sampling.temperature or sampling.tempered) and sampling.has_filter:
+            candidates = logits.index_fill(1, self.banned, -math.inf)
+            floor = _floor(candidates if barred is None else candidates.add_(barred), sampling)
         if sampling.temperature and floor is not None:
             scores.masked_fill_(logits < floor, -math.inf)
         tokens = _argmax(scores)
-        logits.index_copy_(1, self._banned, banned_logits)
 
         if sampling.tempered and floor is not None:
             logits.masked_fill_(logits < floor, -math.inf)
         logits.sub_(logits.gather(1, tokens))
         if sampling.tempered and sampling.temperature:
-            logits.div_(max(sampling.temperature, _COLDEST))
+            logits.div_(max(sampling.temperature, COLDEST))
         uncertainty = _uncertainty(logits, sampling.uncertainty)
         odds_against = logits.exp_().scatter_(1, tokens, 0.0).sum(-1, keepdim=True)
         return torch.cat([tokens, odds_against, uncertainty, logprobs, tokens], 1)
@@ -104,30 +159,30 @@ class TorchSampler:
         return torch.sub(logits, noise, alpha=rows[0].sampling.temperature, out=noise)
 
 
-class _Path(NamedTuple):
-    """This is a guide that has already chosen."""
-
-    classes: np.ndarray
-    rows: np.ndarray
-
-    def allowed(self, best_scores: Callable[[int], np.ndarray]) -> np.ndarray:
-        return self.rows
+def pieces_of(logits: Tensor) -> list[slice]:
+    count = max(1, _AT_ONCE // logits.shape[1])
+    return [slice(first, first + count) for first in range(0, len(logits), count)]
 
 
-def _classes(scores: Tensor, guide: Guide) -> Tensor:
-    return torch.from_numpy(guide.classes).to(scores.device).expand_as(scores)
+def scheduled(logits: Tensor, softcap: float, sampling: Sampling) -> Tensor:
+    """Return a new float32 tensor: the capped logits over the schedule's temperature."""
+    if not softcap:
+        return logits.float() / sampling.schedule_temperature
+    return (logits.float() / softcap).tanh_().mul_(softcap / sampling.schedule_temperature)
 
 
-def _best_scores(scores: Tensor, guide: Guide, classes: int) -> np.ndarray:
-    best = scores.new_full((len(scores), classes), -math.inf)
-    return best.scatter_reduce_(1, _classes(scores, guide), scores, "amax").cpu().numpy()
+def _runs(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    """Join the neighbours that need nothing of their own, so that one call samples them."""
 
+    def is_plain(part: Part) -> bool:
+        span = part.span
+        return not (span.adjustment or span.sampling.min_p) and span.top_logprobs is None
 
-def _barred(scores: Tensor, guide: Guide) -> Tensor:
-    """Give 0 for each token that the guide allows in that row, and minus infinity for the rest."""
-    allowed = guide.allowed(lambda classes: _best_scores(scores, guide, classes))
-    by_class = np.where(allowed, np.float32(0), np.float32(-math.inf))
-    return torch.from_numpy(by_class).to(scores.device).gather(1, _classes(scores, guide))
+    for are_plain, run in groupby(parts, is_plain):
+        if are_plain:
+            yield list(run)
+        else:
+            yield from ([part] for part in run)
 
 
 def _kind(row: Row) -> tuple[object, ...]:
@@ -167,7 +222,7 @@ def _least_of_the_top(logits: Tensor, sampling: Sampling) -> Tensor | None:
     best = _descending(logits, count)
     if sampling.top_p == 1:
         return best[:, -1:]
-    scaled = (best - best[:, :1]) / max(sampling.temperature or 1, _COLDEST)
+    scaled = (best - best[:, :1]) / max(sampling.temperature or 1, COLDEST)
     last = (scaled.softmax(-1).cumsum(-1) < sampling.top_p).sum(-1, keepdim=True)
     return best.gather(1, last.clamp_(max=count - 1))
 

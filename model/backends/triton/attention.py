@@ -1,6 +1,8 @@
-"""This is flash attention over the page table, read in place, for one row or for thousands.
+"""Flash attention over the page tables, read in place, for any mix of spans in one launch.
 
-The heads that share K/V are folded into the rows, so each key is read once for all of them.
+The heads that share K/V are folded into the rows, so each key is read once for all of them. The
+programs divide the work among themselves from the batch's extents, so one graph serves any spans.
+If there are too few tiles of queries to fill the card, they split the keys too.
 """
 
 import math
@@ -9,103 +11,209 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.backends.triton.card import Card, arrives_last
-from model.batch import STEP_ROWS, Batch, Extent
+from model.backends.triton.activations import room_for_groups, store_groups
+from model.backends.triton.card import Card, arrives_last, offsets_of, tuned_rows, wait_for_inputs
+from model.backends.triton.tiles import AttentionTile, attention_tiles
+from model.batch import MOST_GRAPH_SPANS, Batch, Extent
 
-_LEAST_SPLIT = tl.constexpr(256)  # keys
+_LEAST_KEYS = tl.constexpr(128)  # for each program that shares a tile
+_MOST_SPLITS = tl.constexpr(16)
+_SPANS = tl.constexpr(MOST_GRAPH_SPANS)  # in one launch
 _FIELDS = tl.constexpr(len(Extent._fields))
+_NO_SCORE = tl.constexpr(-1e30)  # with which arithmetic stays finite
+_EXTENT = offsets_of(Extent._fields)
+
+
+@triton.jit
+def _queries_of(
+    extent: tl.tensor, exists: tl.tensor, only_wanted: tl.tensor, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first query of a span that is needed, and the end of them."""
+    first = tl.load(extent + _EXTENT.first_wanted, exists, 0) * only_wanted
+    last_field = tl.where(only_wanted != 0, _EXTENT.end_wanted, _EXTENT.rows)
+    end = tl.load(extent + last_field, exists, 0)
+    return first.to(tl.int32) * GROUP, end.to(tl.int32) * GROUP
+
+
+@triton.jit
+def _scores(
+    queries: tl.tensor, keys: tl.tensor, SIZE: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tensor:
+    """A large head's queries do not fit the registers, and are read again for each block."""
+    scores = tl.zeros([queries.shape[0], keys.shape[0]], tl.float32)
+    for first in range(0, SIZE, CHANNELS):
+        channel = first + tl.arange(0, CHANNELS)
+        q = _load_heads(queries, channel, SIZE)
+        scores = tl.dot(q, tl.trans(_load_heads(keys, channel, SIZE)), scores, "ieee")
+    return scores
+
+
+@triton.jit
+def _load_heads(heads: tl.tensor, channel: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    at = heads[:, None] + channel[None, :]
+    if tl.constexpr(SIZE) % channel.shape[0] == 0:
+        values = tl.load(at)
+    else:
+        values = tl.load(at, channel[None, :] < SIZE, 0.0)
+    return values
+
+
+@triton.jit
+def _combine(
+    out: tl.tensor, rounded: tl.tuple, parts: tl.tensor, count: tl.tensor, at: tl.tensor,
+    is_query: tl.tensor, width: tl.tensor, VALUES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add up the parts of a tile, and store it. Each has its tops, its totals, then its sums."""
+    BM: tl.constexpr = at.shape[0]
+    PART: tl.constexpr = BM * (VALUES + 2)
+    AT_ONCE: tl.constexpr = min(VALUES, 128)
+    lane = tl.arange(0, BM)
+    number = tl.arange(0, _MOST_SPLITS)[None, :]
+    tops_at = parts + number * PART + lane[:, None]
+    tops = tl.load(tops_at, number < count, _NO_SCORE, cache_modifier=".cg")
+    top = tl.max(tops, 1)
+    totals = tl.load(tops_at + BM, number < count, 0.0, cache_modifier=".cg")
+    total = tl.sum(totals * tl.exp2(tops - top[:, None]), 1)
+    for first in range(0, VALUES, AT_ONCE):
+        within = 2 * BM + lane[:, None] * VALUES + first + tl.arange(0, AT_ONCE)[None, :]
+        sums = tl.zeros([BM, AT_ONCE], tl.float32)
+        for other in tl.range(count, loop_unroll_factor=2):
+            part = parts + other * PART
+            share = tl.exp2(tl.load(part + lane, cache_modifier=".cg") - top)
+            sums += tl.load(part + within, cache_modifier=".cg") * share[:, None]
+        _store(out, rounded, sums, total, at + first, is_query, width - first)
 
 
 @triton.jit(
-    do_not_specialize=["pages", "window", "only_wanted", "splits"],
-    do_not_specialize_on_alignment=["block_start", "kv_end", "spans", "tables"],
+    do_not_specialize=["span_count", "pages", "window", "only_wanted", "programs"],
+    do_not_specialize_on_alignment=["block_start", "kv_end", "extents", "tables"],
 )
 def _attention(
-    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, block_start: tl.tensor, kv_end: tl.tensor,
-    spans: tl.tensor, tables: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, pages: tl.tensor,
-    window: tl.tensor, only_wanted: tl.tensor, splits: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BD: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, MAY_SPLIT: tl.constexpr,
+    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, rounded: tl.tuple, block_start: tl.tensor,
+    kv_end: tl.tensor, extents: tl.tensor, tables: tl.tensor, partial_sums: tl.tensor,
+    arrivals: tl.tensor, span_count: tl.tensor, pages: tl.tensor, window: tl.tensor,
+    only_wanted: tl.tensor, programs: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    CHANNELS: tl.constexpr, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A unit of work is a tile of queries, for one K/V head and VALUES channels of its output."""
+    wait_for_inputs()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     ROW: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
-    kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
-    extent = spans + tl.program_id(2) * _FIELDS  # its fields are those of `Extent`, in order
-    first_row, start, stop = tl.load(extent), tl.load(extent + 2), tl.load(extent + 3)
-    table = tables + tl.load(extent + 4)
-    first = (tl.load(extent + 7) * only_wanted * GROUP).to(tl.int32) + tl.program_id(0) * BM
-    end = (tl.load(extent + tl.where(only_wanted != 0, 8, 1)) * GROUP).to(tl.int32)
-    if first >= end:
-        return
+    PIECES: tl.constexpr = (SIZE + VALUES - 1) // VALUES
+    spans = tl.arange(0, _SPANS)
+    firsts, ends = _queries_of(extents + spans * _FIELDS, spans < span_count, only_wanted, GROUP)
+    tile_counts = tl.cdiv(ends - firsts, BM)
+    tile_ends = tl.cumsum(tile_counts)
+    tiles = tl.sum(tile_counts)
+    units = tiles * (KV_HEADS * PIECES)
+    splits = tl.minimum(tl.maximum(programs // tl.maximum(units, 1), 1), _MOST_SPLITS)
 
-    query = tl.minimum(first + tl.arange(0, BM), end - 1)  # spare lanes repeat the last query
-    row, head = first_row + query // GROUP, kv_head * GROUP + query % GROUP
-    # A query sees the keys from `lowest` to below `limit`.
-    limit = tl.load(kv_end + row).to(tl.int32)
-    lowest = tl.where(window > 0, tl.maximum(tl.load(block_start + row) - window + 1, 0), 0).to(
-        tl.int32
-    )
-    low, high = tl.min(lowest), tl.max(limit)
-    each = tl.maximum(tl.cdiv(high, splits * BN) * BN, _LEAST_SPLIT)
-    used = tl.cdiv(high, each)
-    if split >= used:
-        return
+    # Addresses that were hoisted out of this loop would take registers from the inner one.
+    for item in tl.range(tl.program_id(0), units * splits, tl.num_programs(0), disable_licm=True):
+        unit = item % units
+        split = item // units
+        tile = unit % tiles
+        kv_head = unit // tiles // PIECES
+        first_value = unit // tiles % PIECES * VALUES
+        # One sum finds both the spans before this tile's, and the tiles that they have.
+        before = tl.sum(tl.where(tile_ends <= tile, tile_counts * _SPANS + 1, 0))
+        extent = extents + before % _SPANS * _FIELDS
+        first, end = _queries_of(extent, item >= 0, only_wanted, GROUP)
+        first += (tile - before // _SPANS) * BM
+        first_row = tl.load(extent + _EXTENT.row).to(tl.int32)
+        start = tl.load(extent + _EXTENT.start).to(tl.int32)
+        stop = tl.load(extent + _EXTENT.stop).to(tl.int32)
+        table = tables + tl.load(extent + _EXTENT.table)
 
-    channel = tl.arange(0, BD)[None, :]
-    q = tl.load(qkv + (row * ROW + head * SIZE)[:, None] + channel, channel < SIZE, 0.0)
-    fresh = qkv + (first_row - start) * ROW + (HEADS + kv_head) * SIZE  # by position
-    cached, to_values = cache + kv_head * pages.to(tl.int64) * SIZE, KV_HEADS * pages.to(tl.int64)
-    top, total = tl.full([BM], -1e30, tl.float32), tl.zeros([BM], tl.float32)
-    sums = tl.zeros([BM, BD], tl.float32)
-    for block in range(
-        tl.maximum(split * each, low // BN * BN), tl.minimum((split + 1) * each, high), BN
-    ):
-        key = block + tl.arange(0, BN)
-        live, is_own = (key >= low) & (key < high), (key >= start) & (key < stop)
-        page, own = tl.load(table + key, live, 0), fresh + key.to(tl.int64) * ROW
-        keys_at = tl.where(is_own, own, cached + page * SIZE)
-        values_at = tl.where(is_own, own + KV_HEADS * SIZE, cached + (page + to_values) * SIZE)
-        inside = live[:, None] & (channel < SIZE)
-        if SIZE % 8 == 0:  # the compiler cannot see this through `where`, and would load singly
-            keys_at, values_at = tl.multiple_of(keys_at, 16), tl.multiple_of(values_at, 16)
-        k = tl.load(keys_at[:, None] + channel, inside, 0.0)
-        v = tl.load(values_at[:, None] + channel, inside, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        visible = (key[None, :] >= lowest[:, None]) & (key[None, :] < limit[:, None])
-        scores = tl.where(visible, scores, float("-inf"))
-        best = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - best[:, None]), tl.exp2(top - best)
-        sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None], input_precision="ieee")
-        top, total = best, total * fade + tl.sum(weights, 1)
+        query = tl.minimum(first + tl.arange(0, BM), end - 1)  # spare lanes repeat the last
+        row = first_row + query // GROUP
+        # A query sees the keys from `lowest` to below `limit`. Neither falls from row to row.
+        lowest = _lowest(block_start + row, window)
+        limit = tl.load(kv_end + row).to(tl.int32)
+        low = _lowest(block_start + first_row + first // GROUP, window)
+        high = tl.load(kv_end + first_row + (tl.minimum(first + BM, end) - 1) // GROUP).to(tl.int32)
+        each = tl.maximum(tl.cdiv(high - low, splits * BN) * BN, _LEAST_KEYS)
+        used = tl.cdiv(high - low, each)
+        if split < used:
+            queries = qkv + row.to(tl.int64) * ROW + (kv_head * GROUP + query % GROUP) * SIZE
+            if CHANNELS >= SIZE:
+                q = _load_heads(queries, tl.arange(0, CHANNELS), SIZE)
+            # A key is in the cache, unless it is one of the span's own, which are by position.
+            fresh = qkv + (first_row - start).to(tl.int64) * ROW + (HEADS + kv_head) * SIZE
+            cached = cache + kv_head * pages.to(tl.int64) * SIZE
+            to_values = KV_HEADS * pages.to(tl.int64) * SIZE
+            top = tl.full([BM], _NO_SCORE, tl.float32)
+            total = tl.zeros([BM], tl.float32)
+            sums = tl.zeros([BM, VALUES], tl.float32)
+            for block in range(low + split * each, tl.minimum(low + (split + 1) * each, high), BN):
+                key = block + tl.arange(0, BN)
+                read = tl.minimum(key, high - 1)
+                is_own = (read >= start) & (read < stop)
+                own = fresh + read.to(tl.int64) * ROW
+                paged = cached + tl.load(table + read) * SIZE
+                keys = tl.where(is_own, own, paged)
+                values = tl.where(is_own, own + KV_HEADS * SIZE, paged + to_values)
+                if SIZE % 8 == 0:  # the compiler cannot see this through `where`
+                    keys = tl.multiple_of(keys, 16)
+                    values = tl.multiple_of(values, 16)
+                if CHANNELS >= SIZE:
+                    k = _load_heads(keys, tl.arange(0, CHANNELS), SIZE)
+                    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                else:
+                    scores = _scores(queries, keys, SIZE, CHANNELS)
+                v = _load_heads(values, first_value + tl.arange(0, VALUES), SIZE)
+                visible = (key[None, :] >= lowest[:, None]) & (key[None, :] < limit[:, None])
+                scores = tl.where(visible, scores * scale, float("-inf"))
+                best = tl.maximum(top, tl.max(scores, 1))
+                weights = tl.exp2(scores - best[:, None])
+                fade = tl.exp2(top - best)
+                sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None], "ieee")
+                total = total * fade + tl.sum(weights, 1)
+                top = best
 
-    is_whole = used == 1
-    if MAY_SPLIT:
-        if used > 1:
-            slot = (tl.program_id(2) * KV_HEADS + kv_head) * tl.num_programs(0) + tl.program_id(0)
-            PART: tl.constexpr = BM * (BD + 2)  # the tops, the totals, and then the sums
-            part = parts.to(tl.pointer_type(tl.float32)) + slot * splits * PART
-            lane = tl.arange(0, BM)
-            within = 2 * BM + lane[:, None] * BD + channel
-            tl.store(part + split * PART + lane, top)
-            tl.store(part + split * PART + BM + lane, total)
-            tl.store(part + split * PART + within, sums)
-            is_whole = arrives_last(arrivals + slot, used)
-            if is_whole:
-                top, total = tl.full([BM], -1e30, tl.float32), tl.zeros([BM], tl.float32)
-                sums = tl.zeros([BM, BD], tl.float32)
-                for other in range(used):
-                    its = part + other * PART
-                    its_top = tl.load(its + lane, cache_modifier=".cg")
-                    joint = tl.maximum(top, its_top)
-                    ours, theirs = tl.exp2(top - joint), tl.exp2(its_top - joint)
-                    total = total * ours + tl.load(its + BM + lane, cache_modifier=".cg") * theirs
-                    sums *= ours[:, None]
-                    sums += tl.load(its + within, cache_modifier=".cg") * theirs[:, None]
-                    top = joint
-    if is_whole:
-        at = out + ((row * HEADS + head) * SIZE)[:, None] + channel
-        is_real = (first + tl.arange(0, BM) < end)[:, None] & (channel < SIZE)
-        tl.store(at, (sums / total[:, None]).to(out.dtype.element_ty), is_real)
+            at = (row.to(tl.int64) * HEADS + kv_head * GROUP + query % GROUP) * SIZE + first_value
+            is_query = first + tl.arange(0, BM) < end
+            if used == 1:
+                _store(out, rounded, sums, total, at, is_query, SIZE - first_value)
+            else:
+                PART: tl.constexpr = BM * (VALUES + 2)
+                parts = partial_sums.to(tl.pointer_type(tl.float32)) + unit * splits * PART
+                lane = tl.arange(0, BM)
+                part = parts + split * PART
+                tl.store(part + lane, top)
+                tl.store(part + BM + lane, total)
+                tl.store(part + 2 * BM + lane[:, None] * VALUES + tl.arange(0, VALUES), sums)
+                if arrives_last(arrivals + unit, used):
+                    _combine(out, rounded, parts, used, at, is_query, SIZE - first_value, VALUES)
+
+
+@triton.jit
+def _lowest(block_start: tl.tensor, window: tl.tensor) -> tl.tensor:
+    return tl.where(window > 0, tl.maximum(tl.load(block_start).to(tl.int32) - window + 1, 0), 0)
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, rounded: tl.tuple, sums: tl.tensor, total: tl.tensor, at: tl.tensor,
+    is_query: tl.tensor, width: tl.tensor,
+) -> None:  # fmt: skip
+    channel = tl.arange(0, sums.shape[1])[None, :]
+    values = sums * (1 / total)[:, None]
+    inside = is_query[:, None] & (channel < width)
+    tl.store(out + at[:, None] + channel, values.to(out.dtype.element_ty), inside)
+    if rounded is not None:
+        store_groups(rounded, values, at, is_query, width)
+
+
+def attention_choice(qkv: Tensor, cache: Tensor, card: Card) -> tuple[str, list[AttentionTile]]:
+    """Return the key under which these shapes are tuned, and the tiles to choose from."""
+    rows, all_heads, size = qkv.shape
+    heads = all_heads - len(cache)
+    kv_heads = len(cache) // 2
+    rows = tuned_rows(rows)
+    key = f"attention, {heads}/{kv_heads} heads of {size}, {rows} rows"
+    return key, attention_tiles(size, rows * heads // kv_heads, card)
 
 
 def attention(
@@ -117,25 +225,23 @@ def attention(
     scale: float | None,
     card: Card,
 ) -> Tensor:
-    (rows, all_heads, size), (both_heads, pages, _) = qkv.shape, cache.shape
-    heads, kv_heads, spans = all_heads - both_heads, both_heads // 2, len(batch.extents)
-    longest = max(span.rows for span in batch.extents)
-    channels = max(16, triton.next_power_of_2(size))
-    is_step = longest <= STEP_ROWS  # which takes small tiles, and splits its keys among programs
-    is_tight = channels * qkv.element_size() > 256 or not card.has_tensor_cores
-    # These tiles fit every card's shared memory, and up to a head size of 128 its registers.
-    queries, keys, warps = (32, 16, 8) if is_tight else (32, 64, 4) if is_step else (128, 32, 8)
-    if channels > 256 and not card.has_tensor_cores:
-        queries = 16
-    tiles = triton.cdiv(longest * heads // kv_heads, queries)
-    splits = card.splits(tiles * kv_heads * spans) if is_step else 1
-    parts = card.parts(splits, tiles * kv_heads * spans * queries * (channels + 2))
-    scale = math.log2(math.e) * (scale or size**-0.5)
+    rows, all_heads, size = qkv.shape
+    both_heads, pages, _ = cache.shape
+    heads = all_heads - both_heads
+    kv_heads = both_heads // 2
+    tile = card.tile(*attention_choice(qkv, cache, card))
+    programs = tile.programs * card.processors
+    units = triton.cdiv(rows * heads, tile.queries) * triton.cdiv(size, tile.values)
+    partial_sums = card.partial_sums(programs * tile.queries * (tile.values + 2))
     out = qkv.new_empty(rows, heads * size)
-    _attention[tiles, splits * kv_heads, spans](
-        qkv, cache, out, batch.block_start, batch.kv_end, batch.spans, batch.pages, parts,
-        card.arrivals, pages, window, int(only_wanted), splits, scale,
-        heads, kv_heads, size, channels, queries, keys, is_step,
-        num_warps=warps, num_stages=2 if channels > 256 else 3, maxnreg=255,
-    )  # fmt: skip
+    rounded = room_for_groups(out, card, rows) if size % 32 == 0 else None
+    for extents in batch.extent_table.split(_SPANS.value * _FIELDS.value):
+        card.launch(
+            _attention, [max(programs, units)], qkv, cache, out, rounded, batch.block_start,
+            batch.kv_end, extents, batch.tables, partial_sums, card.arrivals,
+            len(extents) // _FIELDS.value, pages, window, int(only_wanted), programs,
+            math.log2(math.e) * (scale or size**-0.5), heads, kv_heads, size, tile.queries,
+            tile.keys, tile.channels, tile.values,
+            **card.options(tile.warps, tile.stages),
+        )  # fmt: skip
     return out

@@ -1,67 +1,102 @@
-"""The Triton back end overrides every operation, and can hand any one of them back to torch."""
+"""The Triton back end has a kernel for every operation."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from model.backends.base import Backend, BatchSampler, Linear, Matmul, Routing
+from model.backends.base import Choices, ExpertOutputs, Linear, Matmul, Routing, Sampler, Table
 from model.backends.torch.backend import TorchBackend
-from model.backends.triton import matmuls, rows
-from model.backends.triton.attention import attention
-from model.backends.triton.card import Card
-from model.backends.triton.experts import experts
+from model.backends.triton import matmuls, norms
+from model.backends.triton.activations import norm_and_round_rows, round_groups
+from model.backends.triton.attention import attention, attention_choice
+from model.backends.triton.card import INTERPRETED, Card
+from model.backends.triton.experts import TritonStack, add_weighted
+from model.backends.triton.matmuls import TritonLinear
+from model.backends.triton.packing import Packed, pack
+from model.backends.triton.rope import rope
+from model.backends.triton.routing import route
 from model.backends.triton.sampler import TritonSampler
+from model.backends.triton.tile import GELU_GATE, SILU_GATE, STORE
 from model.batch import Batch
-from model.quant.weights import Weight
-
-# The methods that make each operation, besides the matmuls.
-_METHODS = {"experts": ("stack", "experts"), "sampler": ("batch_sampler",)}
+from model.quant.groups import GROUP_SIZE
+from model.quant.weights import Weight, format_of
+from model.sampling import Head
 
 
 class TritonBackend(TorchBackend):
     name = "triton"
+    is_capturable = True
 
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, quantize: str = "none", processors: int = 1
-    ) -> None:
-        """`quantize` is the layers' format, and `processors` is as for `Card`."""
-        super().__init__(device, dtype)
-        self.card, self.norm_rounds = Card(device, processors), quantize == "int8"
-        self.can_capture_experts = self.reads_pages_in_place = True
+    def __init__(self, card: Card, quantize: str = "none", allows_ptx: bool = True) -> None:
+        """`quantize` is the layers' format. Without PTX, weights are widened by plain Triton."""
+        super().__init__(card.arrivals.device, card.dtype)
+        self.card = card
+        self.uses_ptx = allows_ptx and card.dtype.itemsize == 2 and not INTERPRETED
+        self._norm_rounds_rows = quantize == "int8" and card.has_tensor_cores
         self.matmuls = {format_: self.candidates(format_)[0] for format_ in self.matmuls}
 
     def candidates(self, format_: str) -> list[Matmul]:
-        if format_ == "none":
-            return [Matmul("cuBLAS", partial(matmuls.CublasLinear, dtype=self.dtype))]
-        pack = partial(matmuls.TritonLinear, dtype=self.dtype, card=self.card)
-        return [Matmul(f"triton {format_}", pack)]
+        return [Matmul("triton" if format_ == "none" else f"triton {format_}", self._linear)]
 
-    def hand_back(self, operation: str, reference: Backend) -> None:
-        """From now on, `reference` does that operation, or the matmuls of that format."""
-        if operation in self.matmuls:
-            self.matmuls[operation] = reference.matmuls[operation]
-            self.norm_rounds &= operation != "int8"
-            return
-        for method in _METHODS.get(operation, (operation,)):
-            setattr(self, method, getattr(reference, method))
-        self.can_capture_experts &= operation != "experts"
-        self.reads_pages_in_place &= operation != "attention"
+    def _pack(self, weight: Weight, count: int = 1) -> Packed:
+        if format_of(weight) == "int8" and not self.card.has_tensor_cores:
+            raise NotImplementedError("Triton cannot multiply int8 before sm_80")
+        return pack(weight, self.dtype, count)
 
-    def stack(self, weight: Weight, count: int) -> matmuls.Packed:
-        return matmuls.pack(weight, self.dtype, self.card)
+    def _linear(self, weight: Weight) -> TritonLinear:
+        return TritonLinear(self._pack(weight), self.card, self.uses_ptx)
+
+    def matmul_into(self, linear: Linear, x: Tensor, out: Tensor) -> Tensor:
+        if isinstance(linear, TritonLinear):
+            return linear.into(x, out)
+        return super().matmul_into(linear, x, out)
+
+    def table(self, weight: Weight) -> Table:
+        return self._linear(weight)
+
+    def stack(self, weight: Weight, count: int) -> TritonStack:
+        return TritonStack(self._pack(weight, count), self.card, self.uses_ptx)
+
+    def as_input(self, x: Tensor) -> Tensor:
+        if self.card.rounds(len(x)) and x.shape[1] % GROUP_SIZE == 0:
+            x.rounded = round_groups(x, self.card, len(x))  # type: ignore[attr-defined]
+        return x
+
+    def attention_choices(self, qkv: Tensor, cache: Tensor) -> Choices:
+        return [attention_choice(qkv, cache, self.card)]
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return (rows.norm_and_round if self.norm_rounds else rows.norm)(x, weight, eps)
+        if self._norm_rounds_rows:
+            return norm_and_round_rows(x, weight, eps, self.card)
+        return norms.norm(x, weight, eps, self.card)
+
+    def add_and_norm(
+        self, residual: Tensor, branch: Tensor, weights: Tensor, eps: float
+    ) -> list[Tensor]:
+        return norms.add_and_norm(residual, branch, weights, eps, self.card)
+
+    def merge_branches(
+        self,
+        residual: Tensor,
+        dense: Tensor,
+        routed: ExpertOutputs,
+        weights: Tensor,
+        scalars: Tensor,
+        kinds: Tensor,
+        next_weight: Tensor,
+        eps: float,
+    ) -> Tensor:
+        return norms.merge_branches(
+            residual, dense, routed, weights, scalars, kinds, next_weight, eps, self.card
+        )
 
     def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
-        if isinstance(gate_up, matmuls.TritonLinear):
+        if isinstance(gate_up, TritonLinear):
             return gate_up.swiglu(x, gelu)
-        return rows.swiglu(gate_up(x), gelu)
+        both = gate_up(x)
+        return matmuls.swiglu(both, both.new_empty(len(x), both.shape[1] // 2), gelu, self.card)
 
     def rope(
         self,
@@ -72,7 +107,7 @@ class TritonBackend(TorchBackend):
         batch: Batch,
         cache: Tensor,
     ) -> None:
-        rows.rope(qkv, cos_sin, norms, eps, batch, cache)
+        rope(qkv, cos_sin, norms, eps, batch, cache, self.card)
 
     def attention(
         self,
@@ -93,10 +128,26 @@ class TritonBackend(TorchBackend):
         down: Any,
         residual: Tensor,
         routed: Tensor | None = None,
+        live: Tensor | None = None,
     ) -> Tensor:
-        return experts(x, routing, gate_up, down, residual, x if routed is None else routed)
+        outputs = self.expert_outputs(
+            x, routing, gate_up, down, x if routed is None else routed, live
+        )
+        return add_weighted(outputs, residual, self.card)
 
-    def batch_sampler(
-        self, banned: Sequence[int], vocab_size: int, softcap: float = 0.0
-    ) -> BatchSampler | None:
-        return TritonSampler(banned, vocab_size, self.device, softcap)
+    def expert_outputs(
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        routed: Tensor,
+        live: Tensor | None,
+    ) -> ExpertOutputs:
+        routes = route(routed, routing, live, self.card)
+        gated = gate_up(x, routes, GELU_GATE if routing.gelu else SILU_GATE)
+        outputs = down(gated, routes, STORE).view(*routes.weights.shape, -1)
+        return ExpertOutputs(outputs, routes.weights)
+
+    def sampler(self, head: Head, most_rows: int) -> Sampler:
+        return TritonSampler(head, most_rows, self.card)

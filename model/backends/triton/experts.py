@@ -1,129 +1,96 @@
-"""Experts run as grouped matmuls. Rows are routed on the device, so a graph can hold them.
+"""Experts run as two grouped matmuls, over the lists of pairs that routing has made."""
 
-A pair is one row's choice of one expert, numbered row * active + rank. Routing appends each pair
-to its expert's list in any order, which changes no result, since a matmul treats rows apart.
-"""
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.backends.base import Routing
-from model.backends.triton.matmuls import (
-    GELU,
-    SILU,
-    STEP_TILES,
-    UNGATED,
-    Packed,
-    accumulate,
-    scaled,
-    tile_outputs,
-    write,
-)
-from model.backends.triton.rows import round_rows
-
-# Scores are kept finite, so that even a row of NaN chooses experts that exist, and none twice.
-_INVALID, _BARRED = tl.constexpr(-1e30), tl.constexpr(-1e35)
+from model.backends.base import Choices, ExpertOutputs
+from model.backends.triton.activations import room_for_groups
+from model.backends.triton.card import Card, tuned_rows, wait_for_inputs
+from model.backends.triton.matmuls import constants, operand, tuning_key
+from model.backends.triton.packing import Packed
+from model.backends.triton.routing import Routes
+from model.backends.triton.tile import STORE, accumulate, store
+from model.backends.triton.tiles import expert_tiles
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _router_logits(
-    x: tl.tensor, router: tl.tensor, logits: tl.tensor, counts: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr,
+@triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "ending"])
+def _grouped_matmul(
+    x: tl.tensor, x_scales: tl.tensor, weight: tl.tuple, y: tl.tensor, rounded: tl.tuple,
+    lists: tl.tensor, counts: tl.tensor, rows: tl.tensor, pairs_in_a_row: tl.tensor,
+    inputs: tl.tensor, half: tl.tensor, rest: tl.tensor, stride: tl.tensor, ending: tl.tensor,
+    LAYOUT: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
+    RAGGED: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, expert = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1) * 16 + tl.arange(0, 16)
-    is_row, is_expert = (row < rows)[:, None], (expert < COUNT)[None, :]
-    sums = tl.zeros([32, 16], tl.float32)
-    for first in range(0, WIDTH, 64):
-        k = first + tl.arange(0, 64)
-        xs = tl.load(x + row[:, None] * WIDTH + k[None, :], is_row & (k < WIDTH)[None, :], 0.0)
-        w = tl.load(
-            router + expert[None, :] * WIDTH + k[:, None], is_expert & (k < WIDTH)[:, None], 0.0
-        )
-        sums = tl.dot(xs.to(tl.float32), w, sums, input_precision="tf32x3")
-    tl.store(logits + row[:, None] * COUNT + expert[None, :], sums, is_row & is_expert)
-    if tl.program_id(0) == 0:
-        tl.store(counts + expert, 0, expert < COUNT)
+    """The grid is [tiles of outputs, experts]. A program goes through all its expert's pairs.
+
+    It takes them BM at a time, and the last few in the smallest tile that holds them.
+    """
+    wait_for_inputs()
+    tile = tl.program_id(0)
+    expert = tl.program_id(1)
+    count = tl.load(counts + expert)
+    done = 0
+    for halvings in tl.static_range(3):
+        if BM >> halvings >= 16:
+            too_few = BM >> halvings + 1 if BM >> halvings > 16 and halvings < 2 else 0
+            while count - done > too_few:
+                place = done + tl.arange(0, BM >> halvings)
+                pair = tl.load(lists + expert * rows + tl.minimum(place, count - 1))
+                sums = accumulate(
+                    x, x_scales, pair // pairs_in_a_row, weight, expert, tile, half + rest, inputs,
+                    0, inputs, LAYOUT, BN, BK, RAGGED, STAGES, PTX,
+                )  # fmt: skip
+                store(sums, y, rounded, pair, place < count, stride, tile, half, rest, ending)
+                done += BM >> halvings
+
+
+class TritonStack:
+    """One matrix of each of a layer's experts."""
+
+    def __init__(self, weight: Packed, card: Card, uses_ptx: bool) -> None:
+        self.weight = weight
+        self.card = card
+        self.uses_ptx = uses_ptx
+
+    def __call__(self, x: Tensor, routes: Routes, ending: int) -> Tensor:
+        """x has a row for each of the pass's rows, or for each pair. The result has the latter."""
+        weight = self.weight
+        card = self.card
+        rows, active = routes.weights.shape
+        tile = card.tile(*self.choices(rows, active / len(routes.counts))[0])
+        half = triton.cdiv(weight.outputs, 2)
+        y = x.new_empty(rows * active, weight.outputs if ending == STORE else half)
+        card.launch(
+            _grouped_matmul, [triton.cdiv(weight.outputs, tile.outputs), len(routes.counts)],
+            *operand(x, weight, tile, card, rows), weight.planes, y,
+            None if ending == STORE else room_for_groups(y, card, rows), routes.lists,
+            routes.counts, rows, len(y) // len(x), weight.inputs, half, weight.outputs - half,
+            y.stride(0), ending, *constants(weight, tile, self.uses_ptx),
+            **card.options(tile.warps, tile.stages),
+        )  # fmt: skip
+        return y
+
+    def choices(self, rows: int, share: float) -> Choices:
+        """`share` is the part of a pass's rows that an expert gets on average."""
+        rows = tuned_rows(rows)
+        key = tuning_key(self.weight, f"experts at {share:.3f}", rows, self.uses_ptx)
+        return [(key, expert_tiles(self.weight, rows, share, self.card))]
 
 
 @triton.jit
-def _first_best(scores: tl.tensor, lane: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    best = tl.max(scores, 1)[:, None]
-    return best, tl.min(tl.where(scores == best, lane, 2**30), 1)[:, None]
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _route(
-    logits: tl.tensor, bias: tl.tensor, gains: tl.tensor, weights: tl.tensor, lists: tl.tensor,
-    counts: tl.tensor, rows: tl.tensor, scale: tl.tensor, COUNT: tl.constexpr, ACTIVE: tl.constexpr,
-    GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, NORMALIZED: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    expert = tl.arange(0, BLOCK)[None, :]
-    exists = expert < COUNT
-    z = tl.load(logits + row * COUNT + expert, (row < rows) & exists, 0.0)
-    if bias is None:
-        scores = tl.where(
-            exists, tl.exp(z - tl.max(tl.where(exists, z, _INVALID), 1)[:, None]), 0.0
+def weighted_sum(
+    outputs: tl.tensor, weights: tl.tensor, row: tl.tensor, channel: tl.tensor, is_row: tl.tensor,
+    WIDTH: tl.constexpr, ACTIVE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    sums = tl.zeros([row.shape[0], channel.shape[1]], tl.float32)
+    for rank in tl.static_range(ACTIVE):
+        pair = row * ACTIVE + rank
+        output = tl.load(outputs + pair * WIDTH + channel, is_row & (channel < WIDTH), 0.0)
+        sums += output.to(tl.float32) * (
+            1.0 if weights is None else tl.load(weights + pair, is_row, 0.0)
         )
-        scores /= tl.sum(scores, 1)[:, None]
-        ranks = scores
-    else:
-        scores = tl.sigmoid(tl.maximum(z, -80.0, propagate_nan=tl.PropagateNan.ALL))
-        ranks = scores + tl.load(bias + expert, exists, 0.0)
-    ranks = tl.where(exists, tl.where(ranks == ranks, ranks, _INVALID), float("-inf"))
-
-    if ACTIVE_GROUPS < GROUPS:  # a group's score is that of its best two experts
-        group = expert // (COUNT // GROUPS)
-        group_scores = tl.full([ROWS, BLOCK], _BARRED, tl.float32)
-        for number in range(GROUPS):
-            own = tl.where(group == number, ranks, _BARRED)
-            best, leader = _first_best(own, expert)
-            both = best + tl.max(tl.where(expert == leader, _INVALID, own), 1)[:, None]
-            group_scores = tl.where(group == number, both, group_scores)
-        admitted = tl.where(exists, _BARRED, ranks)
-        for _ in range(ACTIVE_GROUPS):
-            is_winner = group == _first_best(group_scores, group)[1]
-            admitted = tl.where(is_winner, ranks, admitted)
-            group_scores = tl.where(is_winner, _BARRED, group_scores)
-        ranks = admitted
-
-    rank = tl.full([ROWS, BLOCK], -1, tl.int32)
-    for number in range(ACTIVE):
-        is_next = expert == _first_best(ranks, expert)[1]
-        rank, ranks = tl.where(is_next, number, rank), tl.where(is_next, float("-inf"), ranks)
-    if NORMALIZED:
-        scores /= tl.sum(tl.where(rank >= 0, scores, 0.0), 1)[:, None] + 1e-20
-    if gains is not None:
-        scores *= tl.load(gains + expert, exists, 0.0)
-    scores *= scale
-    is_chosen, pair = (rank >= 0) & (row < rows), row * ACTIVE + rank
-    tl.store(weights + pair, scores, is_chosen)
-    place = tl.atomic_add(counts + expert + 0 * row, 1, is_chosen, sem="relaxed")
-    tl.store(lists + expert * rows + place, pair, is_chosen)
-
-
-@triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "gate_kind"])
-def _grouped_matmul(
-    x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, y: tl.tensor,
-    lists: tl.tensor, counts: tl.tensor, rows: tl.tensor, pairs_in_a_row: tl.tensor,
-    inputs: tl.tensor, outputs: tl.tensor, half: tl.tensor, gate_kind: tl.tensor,
-    FORMAT: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
-) -> None:  # fmt: skip
-    tile, expert, height = tl.program_id(0), tl.program_id(1), tl.num_programs(1) * outputs
-    n, n_live = tile_outputs(tile, half, outputs, BN)
-    n, count = n + expert * outputs, tl.load(counts + expert)
-    for first in range(0, count, BM):
-        live = first + tl.arange(0, BM) < count
-        pair = tl.load(lists + expert * rows + first + tl.arange(0, BM), live, 0)
-        m = pair // pairs_in_a_row
-        sums = accumulate(
-            x, m, live, codes, scales, n, n_live, height, inputs, 0, inputs, FORMAT, BN, BM, BK
-        )
-        result = scaled(sums, x_scales, m, live, scales, n, n_live, FORMAT)
-        write(result, y, pair, live, tile, half, outputs, gate_kind, False, BN, BM)
+    return sums
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -131,46 +98,18 @@ def _add_weighted(
     outputs: tl.tensor, weights: tl.tensor, residual: tl.tensor, rows: tl.tensor,
     WIDTH: tl.constexpr, ACTIVE: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs()
     row = (tl.program_id(0) * 8 + tl.arange(0, 8)).to(tl.int64)[:, None]
     channel = (tl.program_id(1) * 128 + tl.arange(0, 128))[None, :]
-    inside, sums = (row < rows) & (channel < WIDTH), tl.zeros([8, 128], tl.float32)
-    for rank in tl.static_range(ACTIVE):
-        output = tl.load(outputs + (row * ACTIVE + rank) * WIDTH + channel, inside, 0.0)
-        sums += output.to(tl.float32) * tl.load(weights + row * ACTIVE + rank, row < rows, 0.0)
+    sums = weighted_sum(outputs, weights, row, channel, row < rows, WIDTH, ACTIVE)
     at = residual + row * WIDTH + channel
+    inside = (row < rows) & (channel < WIDTH)
     sums += tl.load(at, inside, 0.0).to(tl.float32)
     tl.store(at, sums.to(residual.dtype.element_ty), inside)
 
 
-def experts(
-    x: Tensor, routing: Routing, gate_up: Packed, down: Packed, residual: Tensor, routed: Tensor
-) -> Tensor:
-    (rows, width), (shape, router, bias, gains, gelu) = x.shape, routing
-    count, active = shape.count, shape.active
-    logits, weights = router.new_empty(rows, count), router.new_empty(rows, active)
-    counts, lists = (x.new_empty(count * size, dtype=torch.int32) for size in (1, rows))
-    grid = triton.cdiv(rows, 32), triton.cdiv(count, 16)
-    _router_logits[grid](routed, router, logits, counts, rows, width, count)
-    block = triton.next_power_of_2(count)
-    each = max(1, 512 // block)
-    _route[triton.cdiv(rows, each),](
-        logits, bias, gains, weights, lists, counts, rows, shape.scale, count, active, shape.groups,
-        shape.active_groups, shape.normalized, block, each,
-    )  # fmt: skip
-
-    def matmul(x: Tensor, weight: Packed, gate_kind: int) -> Tensor:
-        outputs, tile = weight.outputs // count, STEP_TILES[weight.format]
-        half = triton.cdiv(outputs, 2)
-        y = x.new_empty(rows * active, half if gate_kind else outputs)
-        x, x_scales = round_rows(x) if weight.format == "int8" else (x, None)
-        _grouped_matmul[triton.cdiv(half, tile.outputs // 2), count](
-            x, x_scales, weight.codes, weight.scales, y, lists, counts, rows,
-            active if gate_kind else 1, weight.inputs, outputs, half, gate_kind, weight.format,
-            *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
-        return y
-
-    outputs = matmul(matmul(x, gate_up, GELU if gelu else SILU), down, UNGATED)
+def add_weighted(routed: ExpertOutputs, residual: Tensor, card: Card) -> Tensor:
+    rows, active, width = routed.outputs.shape
     grid = triton.cdiv(rows, 8), triton.cdiv(width, 128)
-    _add_weighted[grid](outputs, weights, residual, rows, width, active)
+    card.launch(_add_weighted, grid, routed.outputs, routed.weights, residual, rows, width, active)
     return residual

@@ -1,297 +1,168 @@
-"""This is the matrix kernel for every format, with SwiGLU or the residual fused into it.
-
-A tile holds outputs by rows, so that the weights, which are widened in registers, are the left
-operand. Half of its outputs come from each half of the matrix, so a gate meets its up there.
-"""
+"""The dense matmul, in every format, with the gate or the residual fused into it."""
 
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.backends.triton.card import Card, arrives_last
-from model.backends.triton.rows import gated, round_rows
-from model.quant.groups import BITS
-from model.quant.weights import QuantizedWeight, Weight, format_of
-
-MOST_STEP_ROWS = 256  # beyond these a matmul is bound by arithmetic, and takes larger tiles
-UNGATED, SILU, GELU = range(3)  # the kinds of gate
-_GELU = tl.constexpr(GELU)
-
-
-class Tile(NamedTuple):
-    outputs: int
-    rows: int
-    inputs: int
-    warps: int
-    stages: int
+from model.backends.base import Choices
+from model.backends.triton.activations import room_for_groups, round_groups, round_rows
+from model.backends.triton.card import (
+    TUNED_ROWS,
+    Card,
+    arrives_last,
+    tuned_rows,
+    wait_for_inputs,
+)
+from model.backends.triton.packing import Packed
+from model.backends.triton.tile import ADD, GELU_GATE, SILU_GATE, STORE, accumulate, gated, store
+from model.backends.triton.tiles import CUBLAS, MatmulTile, dense_tiles
 
 
-STEP_TILES = {
-    "none": Tile(64, 32, 64, 4, 4),
-    "int8": Tile(64, 32, 128, 4, 4),
-    "fp8": Tile(64, 32, 128, 4, 4),
-    "int4": Tile(64, 32, 128, 4, 4),
-    **dict.fromkeys(BITS, Tile(64, 32, 64, 4, 4)),
-}
-LARGE_TILES = {
-    "int8": Tile(128, 128, 128, 8, 3),
-    "fp8": Tile(128, 128, 64, 8, 3),
-    "int4": Tile(128, 128, 64, 8, 3),
-    **dict.fromkeys(BITS, Tile(128, 128, 64, 8, 3)),
-}
-
-
-class Packed(NamedTuple):
-    """A weight is packed as the kernel reads it. Formats without groups stay as they are.
-
-    int4's `codes` are [inputs / 64, outputs, 32], with input j of those 64 in byte j's low half and
-    input j + 32 in its high half. Its `scales` are int32 [inputs / 32, outputs], each a bfloat16
-    scale and offset. So a tile is contiguous, and each half of its bytes is one group.
-
-    A grouped format's `codes` are [groups, outputs, 16], or 32 in q8. All its other words are in
-    `scales`, int32 [words, outputs]: the factors, and then each group's pair and high bits.
-    """
-
-    format: str
-    outputs: int
-    inputs: int
-    codes: Tensor
-    scales: Tensor | None
-
-
-def pack(weight: Weight, dtype: torch.dtype, card: Card) -> Packed:
-    if format_of(weight) == "int8" and not card.has_tensor_cores:
-        raise NotImplementedError("Triton cannot multiply int8 before sm_80")
-    outputs, inputs = weight.shape
-    if not isinstance(weight, QuantizedWeight):
-        return Packed("none", outputs, inputs, weight.to(dtype), None)
-    codes, scales = weight.codes, weight.scales
-    if weight.offsets is not None:
-        spare = -inputs % 64
-        low, high = F.pad(codes, (0, spare // 2)).view(outputs, -1, 2, 16).transpose(0, 1).unbind(2)
-        even, odd = low & 15 | high << 4, low >> 4 | high & 240
-        codes = torch.stack([even, odd], 3).flatten(2).contiguous()
-        pairs = torch.stack([scales, weight.offsets], 2).view(torch.int32)[..., 0]
-        scales = F.pad(pairs, (0, spare // 32)).T.contiguous()
-    elif weight.factors is not None:
-        groups, size = codes.view(outputs, inputs // 32, -1), 32 if weight.format == "q8" else 16
-        words = torch.cat([scales.view(torch.uint8), groups[..., size:]], 2).view(torch.int32)
-        scales = torch.cat([weight.factors.view(torch.int32).flatten(1), words.flatten(1)], 1)
-        codes, scales = groups[..., :size].transpose(0, 1).contiguous(), scales.T.contiguous()
-    return Packed(format_of(weight), outputs, inputs, codes, scales)
-
-
-@triton.jit
-def tile_outputs(
-    tile: tl.tensor, half: tl.tensor, outputs: tl.tensor, BN: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Give a tile's outputs, and which of them exist."""
-    lane = tl.arange(0, BN)
-    within = tile * (BN // 2) + lane % (BN // 2)
-    n = within + lane // (BN // 2) * half
-    return n, (within < half) & (n < outputs)
-
-
-@triton.jit
-def add_group(
-    sums: tl.tensor, x_rows: tl.tensor, m_live: tl.tensor, codes: tl.tensor, words: tl.tensor,
-    n: tl.tensor, n_live: tl.tensor, height: tl.tensor, inputs: tl.tensor, group: tl.tensor,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Add the matmuls of one group in a grouped format, half of it at a time."""
-    HIGH_WORDS: tl.constexpr = 2 if FORMAT == "q6" else 1 if FORMAT == "q5" else 0
-    j, live = tl.arange(0, 16)[None, :], n_live & (0 * n + 32 * group < inputs)
-    factors = words + group // 8 * 2 * height + n
-    own = words + (2 * tl.cdiv(inputs, 256) + group * (1 + HIGH_WORDS)) * height + n
-    pair = tl.load(own, live, 0)
-    first = pair.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    second = (pair >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    first = (first * tl.load(factors, live, 0).to(tl.float32, bitcast=True))[:, None]
-    second = (second * tl.load(factors + height, live, 0).to(tl.float32, bitcast=True))[:, None]
-    at = codes + (group * height + n[:, None]) * (32 if FORMAT == "q8" else 16) + j
-    both = tl.load(at, live[:, None], 0).to(tl.int32)
-    for half in tl.static_range(2):
-        if FORMAT == "q8":
-            code = tl.load(at + 16, live[:, None], 0).to(tl.int32) if half else both
-        else:
-            code = both >> 4 * half & 15
-        if FORMAT == "q5":
-            high = tl.load(own + height, live, 0)[:, None]
-            code |= (high >> (j % 4 * 8 + j // 4 + 4 * half) & 1) << 4
-        if FORMAT == "q6":
-            high = tl.load(own + (1 + half) * height, live, 0)[:, None]
-            code |= (high >> (j % 4 * 8 + j // 4 * 2) & 3) << 4
-        # These bits are the float 2 ** 23 + code, which needs no slow conversion.
-        level = (code | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-        if FORMAT == "fp4":  # as the float16 of 2 ** -14 of it
-            bits = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16)
-            w = bits.to(tl.float16, bitcast=True).to(tl.float32) * (
-                16384 * (second if half else first)
-            )
-        elif FORMAT == "q6":
-            w = (level - 32) * (second if half else first)
-        else:
-            w = level * first + second
-        k = (32 * group + 16 * half + tl.arange(0, 16))[:, None]
-        xs = tl.load(x_rows + k, m_live[None, :] & (k < inputs), 0.0)
-        sums = tl.dot(w.to(xs.dtype), xs, sums, input_precision="ieee")
-    return sums
-
-
-@triton.jit
-def accumulate(
-    x: tl.tensor, m: tl.tensor, m_live: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    n: tl.tensor, n_live: tl.tensor, height: tl.tensor, inputs: tl.tensor, first: tl.tensor,
-    stop: tl.tensor, FORMAT: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Give [BN, BM]: rows `n` of a weight with `height` rows, times rows `m` of x, unscaled."""
-    sums = tl.zeros([BN, BM], tl.int32 if FORMAT == "int8" else tl.float32)
-    x_rows = x + m.to(tl.int64)[None, :] * inputs
-    for start in range(first, stop, BK):
-        if FORMAT == "int4":
-            for part in tl.static_range(BK // 64):
-                plane = (start // 64 + part) * height.to(tl.int64)
-                at = codes + (plane + n[:, None]) * 32 + tl.arange(0, 32)[None, :]
-                live = n_live & (0 * n + start + 64 * part < inputs)
-                both = tl.load(at, live[:, None], 0).to(tl.int32)
-                for half in tl.static_range(2):
-                    pair = tl.load(scales + 2 * plane + half * height + n, live, 0)
-                    scale = (pair << 16).to(tl.float32, bitcast=True)
-                    offset = (pair & -65536).to(tl.float32, bitcast=True)
-                    # These bits are the float 16 + code, which needs no slow conversion.
-                    bits = (both << (19 - 4 * half)) & 0x780000 | 0x41800000
-                    w = bits.to(tl.float32, bitcast=True) * scale[:, None]
-                    w += (offset - 24 * scale)[:, None]
-                    k = (start + 64 * part + 32 * half + tl.arange(0, 32))[:, None]
-                    xs = tl.load(x_rows + k, m_live[None, :] & (k < inputs), 0.0)
-                    sums = tl.dot(w.to(xs.dtype), xs, sums, input_precision="ieee")
-        elif FORMAT != "none" and FORMAT != "int8" and FORMAT != "fp8":
-            for part in tl.static_range(BK // 32):
-                sums = add_group(
-                    sums, x_rows, m_live, codes, scales, n, n_live, height.to(tl.int64), inputs,
-                    start // 32 + part, FORMAT,
-                )  # fmt: skip
-        else:
-            k = start + tl.arange(0, BK)
-            at = codes + n.to(tl.int64)[:, None] * inputs + k[None, :]
-            w = tl.load(at, n_live[:, None] & (k < inputs)[None, :], 0)
-            xs = tl.load(x_rows + k[:, None], m_live[None, :] & (k < inputs)[:, None], 0)
-            if FORMAT == "fp8":  # as the float16 of a 256th of it, since few cards have e4m3
-                wide = w.to(tl.uint16)
-                bits = ((wide & 127) << 7 | (wide & 128) << 8).to(tl.uint16)
-                w = bits.to(tl.float16, bitcast=True).to(tl.float32).to(xs.dtype)
-            sums = tl.dot(w, xs, sums, input_precision="ieee", out_dtype=sums.dtype)
-    return sums
-
-
-@triton.jit
-def scaled(
-    sums: tl.tensor, x_scales: tl.tensor, m: tl.tensor, m_live: tl.tensor, scales: tl.tensor,
-    n: tl.tensor, n_live: tl.tensor, FORMAT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    result = sums.to(tl.float32)
-    if FORMAT == "int8":
-        result *= tl.load(scales + n, n_live, 0.0)[:, None]
-        result *= tl.load(x_scales + m, m_live, 0.0)[None, :]
-    if FORMAT == "fp8":
-        result *= 256 * tl.load(scales + n, n_live, 0.0)[:, None]
-    return result
-
-
-@triton.jit
-def write(
-    result: tl.tensor, y: tl.tensor, m: tl.tensor, m_live: tl.tensor, tile: tl.tensor,
-    half: tl.tensor, outputs: tl.tensor, gate_kind: tl.tensor, adds: tl.tensor, BN: tl.constexpr,
-    BM: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = m.to(tl.int64)[None, :]
-    if gate_kind != 0:
-        gate, up = tl.split(tl.permute(tl.reshape(result, [2, BN // 2, BM]), [1, 2, 0]))
-        column = (tile * (BN // 2) + tl.arange(0, BN // 2))[:, None]
-        values = gated(gate, up, gate_kind == _GELU).to(y.dtype.element_ty)
-        tl.store(y + rows * half + column, values, m_live[None, :] & (column < half))
-    else:
-        n, n_live = tile_outputs(tile, half, outputs, BN)
-        at, inside = y + rows * outputs + n[:, None], m_live[None, :] & n_live[:, None]
-        if adds:
-            result += tl.load(at, inside, 0.0).to(tl.float32)
-        tl.store(at, result.to(y.dtype.element_ty), inside)
-
-
-@triton.jit(do_not_specialize=["rows", "gate_kind", "adds"])
+@triton.jit(do_not_specialize=["rows", "ending"])
 def _matmul(
-    x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, y: tl.tensor,
-    parts: tl.tensor, arrivals: tl.tensor, rows: tl.tensor, inputs: tl.tensor, outputs: tl.tensor,
-    half: tl.tensor, gate_kind: tl.tensor, adds: tl.tensor, FORMAT: tl.constexpr, BN: tl.constexpr,
-    BM: tl.constexpr, BK: tl.constexpr, MAY_SPLIT: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, weight: tl.tuple, y: tl.tensor, rounded: tl.tuple,
+    partial_sums: tl.tensor, arrivals: tl.tensor, rows: tl.tensor, inputs: tl.tensor,
+    half: tl.tensor, rest: tl.tensor, stride: tl.tensor, ending: tl.tensor, LAYOUT: tl.constexpr,
+    BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, RAGGED: tl.constexpr,
+    STAGES: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    m = tl.program_id(0) * BM + tl.arange(0, BM)
-    n, n_live = tile_outputs(tile, half, outputs, BN)
-    each = tl.cdiv(inputs, BK * splits) * BK
-    first, stop = split * each, tl.minimum(inputs, (split + 1) * each)
+    """The grid is [tiles of rows, tiles of outputs, splits of the inputs]."""
+    wait_for_inputs()
+    row = tl.program_id(0) * BM + tl.arange(0, BM)
+    tile = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    steps = tl.cdiv(inputs, BK)
+    first = split * steps // splits * BK
+    stop = tl.minimum((split + 1) * steps // splits * BK, inputs)
     sums = accumulate(
-        x, m, m < rows, codes, scales, n, n_live, outputs, inputs, first, stop, FORMAT, BN, BM, BK
-    )
+        x, x_scales, tl.minimum(row, rows - 1), weight, tl.zeros([], tl.int32), tile, half + rest,
+        inputs, first, stop, LAYOUT, BN, BK, RAGGED, STAGES, PTX,
+    )  # fmt: skip
     is_whole = splits == 1
-    if MAY_SPLIT:
-        if splits > 1:
-            slot = tile * tl.num_programs(0) + tl.program_id(0)
-            within = tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)[None, :]
-            part = parts + slot * splits * BN * BM + within
-            tl.store(part + split * BN * BM, sums.to(tl.int32, bitcast=True))
-            is_whole = arrives_last(arrivals + slot, splits)
-            if is_whole:
-                sums = tl.zeros([BN, BM], sums.dtype)
-                for other in range(splits):
-                    words = tl.load(part + other * BN * BM, cache_modifier=".cg")
-                    sums += words.to(sums.dtype, bitcast=True)
+    if splits > 1:
+        slot = tile * tl.num_programs(0) + tl.program_id(0)
+        within = tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)[None, :]
+        parts = partial_sums.to(tl.pointer_type(tl.float32)) + slot * splits * BN * BM + within
+        tl.store(parts + split * BN * BM, sums)
+        is_whole = arrives_last(arrivals + slot, splits)
+        if is_whole:
+            sums = tl.zeros([BN, BM], tl.float32)
+            for other in range(splits):
+                sums += tl.load(parts + other * BN * BM, cache_modifier=".cg")
     if is_whole:
-        result = scaled(sums, x_scales, m, m < rows, scales, n, n_live, FORMAT)
-        write(result, y, m, m < rows, tile, half, outputs, gate_kind, adds, BN, BM)
+        store(sums, y, rounded, row, row < rows, stride, tile, half, rest, ending)
+
+
+@triton.jit(do_not_specialize=["rows", "is_gelu"])
+def _swiglu(
+    gate_up: tl.tensor, y: tl.tensor, rows: tl.tensor, width: tl.tensor, is_gelu: tl.tensor
+) -> None:
+    wait_for_inputs()
+    row = (tl.program_id(0) * 8 + tl.arange(0, 8)).to(tl.int64)[:, None]
+    channel = (tl.program_id(1) * 256 + tl.arange(0, 256))[None, :]
+    at = gate_up + row * 2 * width + channel
+    inside = (row < rows) & (channel < width)
+    gate = tl.load(at, inside, 0.0).to(tl.float32)
+    up = tl.load(at + width, inside, 0.0).to(tl.float32)
+    result = gated(gate, up, is_gelu != 0)
+    tl.store(y + row * width + channel, result.to(y.dtype.element_ty), inside)
+
+
+def swiglu(gate_up: Tensor, y: Tensor, gelu: bool, card: Card) -> Tensor:
+    """This is the gate alone, for a matmul that cannot fuse it."""
+    rows, width = y.shape
+    grid = triton.cdiv(rows, 8), triton.cdiv(width, 256)
+    card.launch(_swiglu, grid, gate_up, y, rows, width, int(gelu))
+    return y
+
+
+class Operand(NamedTuple):
+    values: Tensor
+    scales: Tensor | None  # if the values are int8
+
+
+def operand(x: Tensor, weight: Packed, tile: MatmulTile, card: Card, pass_rows: int) -> Operand:
+    """Return the activations in the type that this tile multiplies."""
+    if weight.format == "int8":
+        return Operand(*round_rows(x, card))
+    if tile.rounds:
+        return Operand(*round_groups(x, card, pass_rows))
+    return Operand(x, None)
+
+
+def constants(weight: Packed, tile: MatmulTile, uses_ptx: bool) -> tuple[object, ...]:
+    """Return the last arguments of the dense and the grouped kernel."""
+    is_ragged = weight.inputs % tile.inputs > 0
+    return weight.layout, tile.outputs, tile.rows, tile.inputs, is_ragged, tile.stages, uses_ptx
+
+
+def tuning_key(weight: Packed, kind: str, rows: int, uses_ptx: bool) -> str:
+    key = f"{weight.format} {kind}, {weight.outputs}x{weight.inputs}, {rows} rows"
+    return key if uses_ptx else f"{key}, without PTX"
 
 
 class TritonLinear:
-    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> None:
-        self.packed, self.card = pack(weight, dtype, card), card
+    def __init__(self, weight: Packed, card: Card, uses_ptx: bool) -> None:
+        self.weight = weight
+        self.card = card
+        self.uses_ptx = uses_ptx
+        self._choices: dict[int, Choices] = {}
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = x.new_empty(len(x), self.packed.outputs) if residual is None else residual
-        return self._run(x, y, UNGATED, adds=residual is not None)
+        if residual is not None:
+            return self._run(x, residual, ADD)
+        return self._run(x, x.new_empty(len(x), self.weight.outputs), STORE)
+
+    def into(self, x: Tensor, out: Tensor) -> Tensor:
+        """`out` may be some columns of a wider tensor."""
+        return self._run(x, out, STORE)
 
     def swiglu(self, x: Tensor, gelu: bool) -> Tensor:
-        y = x.new_empty(len(x), self.packed.outputs // 2)
-        return self._run(x, y, GELU if gelu else SILU, adds=False)
+        y = x.new_empty(len(x), self.weight.outputs // 2)
+        return self._run(x, y, GELU_GATE if gelu else SILU_GATE)
 
-    def _run(self, x: Tensor, y: Tensor, gate_kind: int, adds: bool) -> Tensor:
-        format_, outputs, inputs, codes, scales = self.packed
-        rows, half, is_step = len(x), triton.cdiv(outputs, 2), len(x) <= MOST_STEP_ROWS
-        is_small = is_step or not self.card.has_tensor_cores  # without which large tiles spill
-        tile = (STEP_TILES if is_small else LARGE_TILES)[format_]
-        grid = triton.cdiv(rows, tile.rows), triton.cdiv(half, tile.outputs // 2)
-        # The splits ignore the rows, so that a step's sums have one order whatever its batch.
-        splits = (
-            min(self.card.splits(grid[1]), triton.cdiv(inputs, 4 * tile.inputs)) if is_step else 1
-        )
-        parts = self.card.parts(splits, grid[0] * grid[1] * tile.outputs * tile.rows)
-        x, x_scales = round_rows(x) if format_ == "int8" else (x, None)
-        _matmul[*grid, splits](
-            x, x_scales, codes, scales, y, parts, self.card.arrivals, rows, inputs, outputs,
-            half, gate_kind, int(adds), format_, *tile[:3], is_small,
-            num_warps=tile.warps, num_stages=tile.stages,
+    def rows(self, ids: Tensor) -> Tensor:
+        """Only unquantized weights can be read back."""
+        return self.weight.planes.codes.index_select(0, ids)
+
+    def choices(self, rows: int) -> Choices:
+        rows = tuned_rows(rows)
+        if rows not in self._choices:
+            key = tuning_key(self.weight, "matmul", rows, self.uses_ptx)
+            self._choices[rows] = [(key, dense_tiles(self.weight, rows, self.card))]
+        return self._choices[rows]
+
+    def _run(self, x: Tensor, y: Tensor, ending: int) -> Tensor:
+        weight = self.weight
+        card = self.card
+        rows = len(x)
+        tile = card.tile(*self.choices(rows)[0])
+        if tile == CUBLAS:
+            return self._in_cublas(x, y, ending)
+        row_tiles = triton.cdiv(rows, tile.rows)
+        output_tiles = triton.cdiv(weight.outputs, tile.outputs)
+        tiles = row_tiles * output_tiles
+        splits = tile.splits if rows <= TUNED_ROWS[-1] else 1  # more rows fill the card anyway
+        words = tiles * splits * tile.outputs * tile.rows if splits > 1 else 0
+        half = triton.cdiv(weight.outputs, 2)
+        card.launch(
+            _matmul, [row_tiles, output_tiles, splits],
+            *operand(x, weight, tile, card, rows), weight.planes, y,
+            room_for_groups(y, card, rows) if ending >= SILU_GATE else None,
+            card.partial_sums(words), card.arrivals, rows, weight.inputs, half,
+            weight.outputs - half, y.stride(0), ending, *constants(weight, tile, self.uses_ptx),
+            **card.options(tile.warps, tile.stages),
         )  # fmt: skip
         return y
 
-
-class CublasLinear:
-    """Unquantized matmuls are left to cuBLAS, which can add the residual too."""
-
-    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
-        self.columns = weight.to(dtype).T
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return x @ self.columns if residual is None else residual.addmm_(x, self.columns)
+    def _in_cublas(self, x: Tensor, y: Tensor, ending: int) -> Tensor:
+        transposed = self.weight.planes.codes.T
+        if ending == ADD:
+            return y.addmm_(x, transposed)
+        if ending == STORE:
+            return torch.mm(x, transposed, out=y)
+        return swiglu(x @ transposed, y, ending == GELU_GATE, self.card)

@@ -1,240 +1,318 @@
-"""This sampler takes one pass over each row of logits, with its settings read from the batch.
+"""The sampler for a GPU. It reads its settings from the batch, so a graph can hold it.
 
-Its noise is Philox, keyed by the seed and counted by token, position and step. Only `top_k` and
-`top_p` take further passes, which search for their cut-off instead of sorting. For a
-model that conditions itself, logits are capped as they are read, and a last pass leaves their
-probabilities in their place.
+`_scan` spreads over the whole card, and summarizes each block of each row. `_choose` then has one
+program for a row, which works from the summaries and reads only the few blocks that matter. It
+makes one Philox draw, keyed by the seed, the position and the step, which picks a block by its mass
+and a token within it. For a model that conditions itself, `_probabilities` follows.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.batch import SETTINGS, UNCERTAINTIES, Batch
-from model.spans import SAMPLED_FIELDS
+from model.backends.triton.activations import room_for_groups, store_groups
+from model.backends.triton.card import Card, offsets_of, wait_for_inputs
+from model.backends.triton.filters import filter_floor, next_block
+from model.backends.triton.logits import (
+    BEST,
+    DRAW_MASS,
+    MASS,
+    MOMENT,
+    NOTHING,
+    OWN_BEST,
+    OWN_MASS,
+    OWN_TOP,
+    SETTING,
+    SUMMARY_FIELDS,
+    TOP,
+    adjust,
+    draw_sharpness,
+    is_candidate,
+    is_sampled,
+    measure_sharpness,
+    open_row,
+    own_logits,
+    read_block,
+    setting,
+    summarize,
+    weights_of,
+)
+from model.batch import Batch
+from model.sampling import LEAST_LOGPROB, MOST_TOP_LOGPROBS, SAMPLED_FIELDS, Chunk, Head, Samples
+from model.settings import UNCERTAINTIES
+from model.spans import Prediction
 
-_NOTHING = tl.constexpr(-1e30)  # a logit with no weight, with which arithmetic stays finite
-_COLDEST = tl.constexpr(1e-6)
-_WAYS = tl.constexpr(8)  # that each pass of a search divides its range into
-_SETTINGS = tl.constexpr(SETTINGS.size // 8)
+_BLOCK = 2048  # logits
+_ENTROPY = tl.constexpr(UNCERTAINTIES.index("entropy"))
+_MARGIN = tl.constexpr(UNCERTAINTIES.index("margin"))
+_PREDICTION = offsets_of(Prediction._fields)
 _FIELDS = tl.constexpr(SAMPLED_FIELDS)
-_ENTROPY, _MARGIN = (tl.constexpr(UNCERTAINTIES.index(name)) for name in ("entropy", "margin"))
+_LEAST_LOGPROB = tl.constexpr(LEAST_LOGPROB)
 _UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}  # of its float32
 
-
-@triton.jit
-def _order(logits: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """Give integers in the logits' order, which are consecutive for neighbouring values."""
-    bits = logits.to(tl.int32, bitcast=True)
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> SHIFT
-
-
-@triton.jit
-def _read(
-    row: tl.tensor,
-    ids: tl.tensor,
-    size: tl.tensor,
-    schedule_temperature: tl.tensor,
-    CAP: tl.constexpr,
-) -> tl.tensor:
-    logits = tl.load(row + ids, ids < size, 0.0).to(tl.float32)
-    if CAP > 0:
-        fade = tl.exp(tl.abs(logits) * (-2 / CAP))
-        logits = (1 - fade) / (1 + fade) * tl.where(logits < 0, -CAP, CAP) / schedule_temperature
-    return tl.where(ids < size, logits, float("-inf"))
-
-
-@triton.jit
-def _candidates(
-    row: tl.tensor, banned: tl.tensor, ids: tl.tensor, size: tl.tensor, schedule_temperature: tl.tensor,
-    CAP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    logits = _read(row, ids, size, schedule_temperature, CAP)
-    is_candidate = (tl.load(banned + ids, ids < size, 1) == 0) & (logits > _NOTHING)
-    return tl.where(is_candidate, logits, _NOTHING)
-
-
-@triton.jit
-def _search(
-    row: tl.tensor, banned: tl.tensor, size: tl.tensor, floor: tl.tensor, peak: tl.tensor,
-    sharpness: tl.tensor, goal: tl.tensor, schedule_temperature: tl.tensor, CAP: tl.constexpr,
-    BLOCK: tl.constexpr, SHIFT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Raise `floor` as far as the candidates from it on still weigh `goal`."""
-    low, high = floor.to(tl.int64), _order(peak, SHIFT).to(tl.int64)
-    while low < high:
-        marks = tl.minimum(low + tl.cdiv(high - low, _WAYS) * (tl.arange(0, _WAYS) + 1), high)
-        sums = tl.zeros([_WAYS, BLOCK], tl.float32)
-        for first in range(0, size, BLOCK):
-            logits = _candidates(
-                row, banned, first + tl.arange(0, BLOCK)[None, :], size, schedule_temperature, CAP
-            )
-            is_above = _order(logits, SHIFT) >= marks.to(tl.int32)[:, None]
-            sums += tl.where(is_above, tl.exp((logits - peak) * sharpness), 0.0)
-        is_enough = tl.sum(sums, 1) >= goal
-        low = tl.max(tl.where(is_enough, marks, low))
-        high = tl.min(tl.where(is_enough, high, marks - 1))
-    return low.to(tl.int32)
-
-
-@triton.jit
-def _filter(
-    row: tl.tensor, banned: tl.tensor, size: tl.tensor, floor: tl.tensor, top_k: tl.tensor,
-    top_p: tl.tensor, sharpness: tl.tensor, schedule_temperature: tl.tensor, CAP: tl.constexpr,
-    BLOCK: tl.constexpr, SHIFT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Give the order of the least logit that passes both filters."""
-    lanes, peaks = tl.arange(0, BLOCK), tl.full([BLOCK], _NOTHING, tl.float32)
-    for first in range(0, size, BLOCK):
-        peaks = tl.maximum(
-            peaks, _candidates(row, banned, first + lanes, size, schedule_temperature, CAP)
-        )
-    peak = tl.max(peaks)
-    if top_k > 0:  # with no sharpness, each candidate weighs one
-        floor = _search(
-            row, banned, size, floor, peak, 0.0, top_k, schedule_temperature, CAP, BLOCK, SHIFT
-        )
-    if top_p < 1:
-        mass, count = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-        tied = tl.zeros([BLOCK], tl.float32)
-        for first in range(0, size, BLOCK):
-            logits = _candidates(row, banned, first + lanes, size, schedule_temperature, CAP)
-            order, weight = _order(logits, SHIFT), tl.exp((logits - peak) * sharpness)
-            mass += tl.where(order > floor, weight, 0.0)
-            count += tl.where(order > floor, 1.0, 0.0)
-            tied = tl.where(order == floor, weight, tied)
-        # Of the logits that tie for the last of `top_k` places, only those that have one count.
-        total = tl.sum(mass) + tl.maximum(top_k - tl.sum(count), 0.0) * tl.max(tied)
-        goal = tl.maximum(top_p * total, 0.5)  # the peak alone weighs one
-        floor = _search(
-            row, banned, size, floor, peak, sharpness, goal, schedule_temperature, CAP, BLOCK, SHIFT
-        )
-    return floor
-
-
-@triton.jit
-def _winner(scores: tl.tensor, tokens: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.min(tl.where(scores == tl.max(scores), tokens, size)), size - 1)
-
-
-@triton.jit(
-    do_not_specialize=["first_row"],
-    do_not_specialize_on_alignment=["settings", "picks", "out"],
+sampler_kernel = triton.jit(
+    do_not_specialize=["first", "logit_rows"],
+    do_not_specialize_on_alignment=[
+        *["settings", "tables", "sampled_spans", "targets", "wanted", "positions"]
+    ],
 )
-def _sample(
-    logits: tl.tensor, banned: tl.tensor, settings: tl.tensor, picks: tl.tensor, out: tl.tensor,
-    first_row: tl.tensor, size: tl.tensor, CAP: tl.constexpr, BLOCK: tl.constexpr,
-    SHIFT: tl.constexpr,
+
+
+@sampler_kernel
+def _scan(
+    logits: tl.tensor, banned: tl.tensor, settings: tl.tensor, tables: tl.tensor,
+    sampled_spans: tl.tensor, summaries: tl.tensor, first: tl.tensor, logit_rows: tl.tensor,
+    SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    targets: tl.tensor,
 ) -> None:  # fmt: skip
-    pick = picks + 3 * (first_row + tl.program_id(0))
-    span, position, target = tl.load(pick), tl.load(pick + 1), tl.load(pick + 2)
-    if span < 0:  # padding
+    """The grid is [rows, blocks]."""
+    wait_for_inputs()
+    span = tl.load(sampled_spans + first + tl.program_id(0))
+    if span < 0:
         return
-    own, row = settings + span * _SETTINGS, logits + tl.program_id(0).to(tl.int64) * size
-    temperature = tl.load(own).to(tl.float64, bitcast=True).to(tl.float32)
-    top_p = tl.load(own + 1).to(tl.float64, bitcast=True).to(tl.float32)
-    top_k, seed, step = tl.load(own + 2).to(tl.float32), tl.load(own + 3), tl.load(own + 4)
-    is_tempered, uncertainty = tl.load(own + 5) != 0, tl.load(own + 6)
-    schedule_temperature = tl.load(own + 7).to(tl.float64, bitcast=True).to(tl.float32)
-    is_sampled = tl.load(own) != 0  # even at a temperature that float32 cannot hold
-    sharpness = 1 / tl.where(is_sampled, tl.maximum(temperature, _COLDEST), 1.0)
-    floor = _order(tl.full([], _NOTHING, tl.float32), SHIFT)
-    if (is_sampled | is_tempered) & ((top_k > 0) | (top_p < 1)):
-        floor = _filter(
-            row,
-            banned,
-            size,
-            floor,
-            top_k,
-            top_p,
-            sharpness,
-            schedule_temperature,
-            CAP,
-            BLOCK,
-            SHIFT,
+    row = open_row(logits, banned, settings, tables, span, first, logit_rows, SIZE)
+    own = row[0]
+    summary = summaries + tl.program_id(0) * SUMMARY_FIELDS * BLOCKS + tl.program_id(1)
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    may_be_drawn = is_candidate(row, ids, SIZE)
+    z = own_logits(row, ids, SIZE, CAP)
+    if (setting(own, SETTING.top_logprobs) >= 0) | (
+        tl.load(targets + first + tl.program_id(0)) >= 0
+    ):
+        top = tl.max(z)
+        tl.store(summary + OWN_TOP * BLOCKS, top)
+        tl.store(summary + OWN_MASS * BLOCKS, tl.sum(weights_of(z, top, 1.0, NOTHING)))
+        tl.store(summary + OWN_BEST * BLOCKS, tl.max(tl.where(may_be_drawn, z, NOTHING)))
+    z = adjust(row, z, ids)
+    summarize(summary, own, z, tl.where(may_be_drawn, z, NOTHING), NOTHING, BLOCKS)
+
+
+@triton.jit
+def _summaries(
+    summary: tl.tensor, FIELD: tl.constexpr, OTHER: tl.constexpr, COUNT: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    block = tl.arange(0, BLOCKS)
+    return tl.load(summary + FIELD * BLOCKS + block, block < COUNT, OTHER, cache_modifier=".cg")
+
+
+@triton.jit
+def _first_largest(values: tl.tensor) -> tl.tensor:
+    """Among NaNs this still gives a place that exists."""
+    place = tl.arange(0, values.shape[0])
+    return tl.min(tl.where(values == tl.max(values), place, values.shape[0])) % values.shape[0]
+
+
+@triton.jit
+def _pick(weights: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Return a place, with a probability in proportion to its weight, for 32 random bits."""
+    place = tl.arange(0, weights.shape[0])
+    mark = (bits >> 8).to(tl.float32) / 16777216.0 * tl.sum(weights)
+    is_past = (tl.cumsum(weights) > mark) & (weights > 0)
+    last = tl.max(tl.where(weights > 0, place, 0))  # in case rounding leaves none past the mark
+    return tl.minimum(tl.min(tl.where(is_past, place, weights.shape[0])), last)
+
+
+@triton.jit
+def _store_top_logprobs(
+    out: tl.tensor, row: tl.tuple, bests: tl.tensor, count: tl.tensor, log_total: tl.tensor,
+    SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Go down the model's own logits. `bests` has each block's largest that is not yet taken."""
+    rows = tl.num_programs(0)
+    last_id = -1
+    last_logit = float("inf")
+    for rank in range(count):
+        block = _first_largest(bests)
+        ids = block * BLOCK + tl.arange(0, BLOCK)
+        z = own_logits(row, ids, SIZE, CAP)
+        is_left = (z < last_logit) | ((z == last_logit) & (ids > last_id))
+        z = tl.where(is_left & is_candidate(row, ids, SIZE), z, NOTHING)
+        last_id = block * BLOCK + _first_largest(z)
+        last_logit = tl.max(z)
+        following = tl.max(tl.where(ids == last_id, NOTHING, z))
+        bests = tl.where(tl.arange(0, bests.shape[0]) == block, following, bests)
+        at = out + (_FIELDS + 2 * rank) * rows
+        tl.store(at, tl.where(last_logit > NOTHING, last_id, -1).to(tl.float32))
+        tl.store(at + rows, tl.maximum(last_logit - log_total, _LEAST_LOGPROB))
+
+
+@sampler_kernel
+def _choose(
+    logits: tl.tensor, banned: tl.tensor, settings: tl.tensor, tables: tl.tensor,
+    sampled_spans: tl.tensor, summaries: tl.tensor, first: tl.tensor, logit_rows: tl.tensor,
+    SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    targets: tl.tensor, wanted: tl.tensor, positions: tl.tensor, table: tl.tensor,
+    log_totals: tl.tensor, UNUSED_BITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`log_totals` is None unless the model conditions itself."""
+    wait_for_inputs()
+    COUNT: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
+    number = first + tl.program_id(0)
+    span = tl.load(sampled_spans + number)
+    if span < 0:
+        return
+    row = open_row(logits, banned, settings, tables, span, first, logit_rows, SIZE)
+    own = row[0]
+    summary = summaries + tl.program_id(0) * SUMMARY_FIELDS * BLOCKS
+    blocks = tl.arange(0, BLOCKS)
+    places = tl.arange(0, BLOCK)
+    tops = _summaries(summary, TOP, NOTHING, COUNT, BLOCKS)
+    bests = _summaries(summary, BEST, NOTHING, COUNT, BLOCKS)
+    masses = _summaries(summary, MASS, 0.0, COUNT, BLOCKS)
+    is_broken = tl.sum(masses) != tl.sum(masses)  # by a logit that is NaN or infinite
+    is_tempered = setting(own, SETTING.tempered) != 0
+
+    floor = tl.full([], NOTHING, tl.float32)
+    has_filter = (setting(own, SETTING.top_k) > 0) | (setting(own, SETTING.top_p) < 1)
+    has_filter |= setting(own, SETTING.min_p) > 0
+    if (is_sampled(own) | is_tempered) & has_filter & ~is_broken:
+        draw_masses = _summaries(summary, DRAW_MASS, 0.0, COUNT, BLOCKS)
+        floor = filter_floor(row, bests, draw_masses, SIZE, CAP, BLOCK, UNUSED_BITS)
+        kept = next_block(tops, floor, -1)
+        while kept < BLOCKS:
+            kept_logits, kept_candidates = read_block(row, kept, SIZE, CAP, BLOCK)
+            summarize(summary + kept, own, kept_logits, kept_candidates, floor, BLOCKS)
+            kept = next_block(tops, floor, kept)
+        tl.debug_barrier()
+        masses = _summaries(summary, MASS, 0.0, COUNT, BLOCKS)
+
+    block = _first_largest(bests)
+    z, candidates = read_block(row, block, SIZE, CAP, BLOCK)
+    place = _first_largest(candidates)
+    draw = block * BLOCK + place
+    if is_sampled(own):
+        position = tl.load(positions + tl.load(wanted + number)).to(tl.uint32)
+        step = setting(own, SETTING.step).to(tl.uint32)
+        for_block, for_place, _, _ = tl.philox(
+            setting(own, SETTING.seed), position, step, 0 * step, 0 * step
         )
-    sharpness = tl.where(is_tempered, sharpness, 1.0)
+        sharpness = draw_sharpness(own)
+        shares = weights_of(bests, tl.max(bests), sharpness, floor)
+        drawn_block = _pick(shares * _summaries(summary, DRAW_MASS, 0.0, COUNT, BLOCKS), for_block)
+        drawn_z, drawn = read_block(row, drawn_block, SIZE, CAP, BLOCK)
+        drawn_place = _pick(weights_of(drawn, tl.max(drawn), sharpness, floor), for_place)
+        draw = drawn_block * BLOCK + drawn_place
+        if log_totals is None:
+            block, place, z = drawn_block, drawn_place, drawn_z
+    token = block * BLOCK + place
 
-    # Each lane keeps its best candidate, and of all its logits the top two, the weight of all but
-    # the top relative to the top's, and the sum of each weight times its logarithm.
-    lanes, zeros = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
-    best, token = tl.full([BLOCK], float("-inf"), tl.float32), lanes
-    highest, likeliest = best, lanes  # these two are as those, but with no noise
-    top, second, rest, moment = zeros + _NOTHING, zeros + _NOTHING, zeros, zeros
-    for first in range(0, size, BLOCK):
-        ids = first + lanes
-        raw = _read(row, ids, size, schedule_temperature, CAP)
-        z = tl.where(raw > _NOTHING, raw, _NOTHING)
-        passes = _order(z, SHIFT) >= floor
-        score = z
-        if is_sampled:
-            counter = ids.to(tl.uint32)
-            zero = counter * 0
-            bits = tl.philox(
-                seed, counter, zero + position.to(tl.uint32), zero + step.to(tl.uint32), zero
-            )[0]
-            uniform = ((bits >> 9).to(tl.float32) + 0.5) / 8388608.0
-            score = z - temperature * tl.log(-tl.log(uniform))
-        is_candidate = tl.load(banned + ids, ids < size, 1) == 0
-        if CAP > 0:
-            likeliest = tl.where(is_candidate & (z > highest), ids, likeliest)
-            highest = tl.where(is_candidate, tl.maximum(z, highest), highest)
-        is_better = passes & (score > best) & is_candidate
-        best, token = tl.where(is_better, score, best), tl.where(is_better, ids, token)
+    # The others' weight is summed by itself, since 1 - p would lose its precision.
+    sharpness = measure_sharpness(own)
+    least = tl.where(is_tempered, floor, NOTHING)
+    top = tl.max(tops)
+    shares = weights_of(tops, top, sharpness, least)
+    total = tl.sum(masses * shares)
+    others = tl.sum(tl.where(blocks == block, 0.0, masses * shares))
+    others += tl.sum(tl.where(places == place, 0.0, weights_of(z, top, sharpness, least)))
+    below = (top - tl.sum(tl.where(places == place, z, 0.0))) * sharpness
+    odds_against = tl.where(is_broken, float("nan"), others * tl.exp(tl.minimum(below, 80.0)))
+    uncertainty = 0.0
+    if setting(own, SETTING.uncertainty) == _ENTROPY:
+        moments = _summaries(summary, MOMENT, 0.0, COUNT, BLOCKS)
+        moments += masses * (tops - top) * sharpness
+        uncertainty = tl.log(total) - tl.sum(tl.where(shares > 0, moments * shares, 0.0)) / total
+    if setting(own, SETTING.uncertainty) == _MARGIN:
+        top_block = _first_largest(tops)
+        top_z = read_block(row, top_block, SIZE, CAP, BLOCK)[0]
+        second = tl.max(tl.where(places == _first_largest(top_z), NOTHING, top_z))
+        second = tl.maximum(second, tl.max(tl.where(blocks == top_block, NOTHING, tops)))
+        uncertainty = (weights_of(second, top, sharpness, least) - 1) / total
+    if log_totals is not None:
+        tl.store(log_totals + 2 * tl.program_id(0), top)
+        tl.store(log_totals + 2 * tl.program_id(0) + 1, tl.log(total))
 
-        z = tl.where(is_tempered & ~passes, _NOTHING, z)
-        high, low = tl.maximum(top, z), tl.minimum(top, z)
-        gap = (low - high) * sharpness
-        weight = tl.exp(gap)
-        moment = tl.where(z > top, (moment + gap * (1 + rest)) * weight, moment + gap * weight)
-        rest = tl.where(z > top, (1 + rest) * weight, rest + weight)
-        rest = tl.where(raw < float("inf"), rest, float("nan"))
-        top, second = high, tl.maximum(second, low)
+    out = table + tl.program_id(0)
+    rows = tl.num_programs(0)
+    logprob = 0.0
+    target = tl.load(targets + number).to(tl.int32)
+    top_logprobs = setting(own, SETTING.top_logprobs).to(tl.int32)
+    if (target >= 0) | (top_logprobs >= 0):
+        own_tops = _summaries(summary, OWN_TOP, NOTHING, COUNT, BLOCKS)
+        own_masses = _summaries(summary, OWN_MASS, 0.0, COUNT, BLOCKS)
+        own_top = tl.max(own_tops)
+        log_total = own_top + tl.log(tl.sum(own_masses * tl.exp(own_tops - own_top)))
+        scored = tl.where(target >= 0, target, token) + tl.arange(0, 1)
+        logprob = tl.sum(own_logits(row, scored, SIZE, CAP)) - log_total
+        logprob = tl.where(target >= 0, logprob, tl.maximum(logprob, _LEAST_LOGPROB))
+        own_bests = _summaries(summary, OWN_BEST, NOTHING, COUNT, BLOCKS)
+        _store_top_logprobs(out, row, own_bests, top_logprobs, log_total, SIZE, CAP, BLOCK)
+    tl.store(out + _PREDICTION.token * rows, token.to(tl.float32))
+    tl.store(out + _PREDICTION.odds_against * rows, odds_against)
+    tl.store(out + _PREDICTION.uncertainty * rows, uncertainty)
+    tl.store(out + _PREDICTION.logprob * rows, logprob)
+    tl.store(out + _PREDICTION.draw * rows, draw.to(tl.float32))
 
-    draw = _winner(best, token, size)
-    chosen = _winner(highest, likeliest, size) if CAP > 0 else draw
-    peak = tl.max(top)
-    is_peak = lanes == tl.min(tl.where(top == peak, lanes, BLOCK))
-    gaps = (top - peak) * sharpness
-    others = tl.sum(tl.where(is_peak, rest, (1 + rest) * tl.exp(gaps)))
-    total = 1 + others
-    below = (
-        peak - (tl.max(highest) if CAP > 0 else tl.load(row + chosen).to(tl.float32))
-    ) * sharpness
-    odds = tl.where(below == 0, others, total * tl.exp(tl.minimum(below, 80.0)) - 1)
-    entropy = tl.log(total) - tl.sum((moment + gaps * (1 + rest)) * tl.exp(gaps)) / total
-    margin = (tl.exp((tl.max(tl.where(is_peak, second, top)) - peak) * sharpness) - 1) / total
-    logprob = tl.load(row + target, target >= 0, 0.0).to(tl.float32) - peak - tl.log(total)
-    fields = out + _FIELDS * (first_row + tl.program_id(0))
-    tl.store(fields, chosen.to(tl.float32))
-    tl.store(fields + 1, odds)
-    tl.store(
-        fields + 2,
-        tl.where(uncertainty == _ENTROPY, entropy, tl.where(uncertainty == _MARGIN, margin, 0.0)),
-    )
-    tl.store(fields + 3, tl.where(target >= 0, logprob, 0.0))
-    tl.store(fields + 4, draw.to(tl.float32))
-    if CAP > 0:
-        for first in range(0, size, BLOCK):
-            ids = first + lanes
-            share = tl.exp(_read(row, ids, size, schedule_temperature, CAP) - peak) / total
-            tl.store(row + ids, share.to(logits.dtype.element_ty), ids < size)
+
+@sampler_kernel
+def _probabilities(
+    logits: tl.tensor, banned: tl.tensor, settings: tl.tensor, tables: tl.tensor,
+    sampled_spans: tl.tensor, log_totals: tl.tensor, first: tl.tensor, logit_rows: tl.tensor,
+    SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    out: tl.tensor, rounded: tl.tuple,
+) -> None:  # fmt: skip
+    """The grid is [rows, blocks]."""
+    wait_for_inputs()
+    span = tl.load(sampled_spans + first + tl.program_id(0))
+    if span < 0:
+        return
+    row = open_row(logits, banned, settings, tables, span, first, logit_rows, SIZE)
+    start = tl.program_id(1) * BLOCK
+    ids = start + tl.arange(0, BLOCK)
+    top = tl.load(log_totals + 2 * tl.program_id(0))
+    log_total = tl.load(log_totals + 2 * tl.program_id(0) + 1)
+    shares = tl.exp(adjust(row, own_logits(row, ids, SIZE, CAP), ids) - top - log_total)
+    at = tl.program_id(0).to(tl.int64) * SIZE
+    tl.store(out + at + ids, shares.to(out.dtype.element_ty), ids < SIZE)
+    if rounded is not None:
+        one = tl.arange(0, 1)
+        store_groups(rounded, shares[None, :], at + start + one, one == 0, SIZE - start)
 
 
 class TritonSampler:
-    def __init__(
-        self, banned: Sequence[int], vocab_size: int, device: torch.device, softcap: float = 0.0
-    ) -> None:
-        self._softcap = softcap
-        flags = torch.zeros(vocab_size, dtype=torch.int8)
-        self._banned = flags.index_fill_(0, torch.tensor(banned, dtype=torch.long), 1).to(device)
+    is_on_device = True
 
-    def __call__(self, logits: Tensor, batch: Batch, first: int, out: Tensor) -> None:
-        (rows, size), shift = logits.shape, 0 if self._softcap else _UNUSED_BITS[logits.dtype]
-        _sample[rows,](
-            logits, self._banned, batch.settings, batch.picks, out, first, size, self._softcap,
-            min(2048, triton.next_power_of_2(size)), shift, num_warps=16,
+    def __init__(self, head: Head, most_rows: int, card: Card) -> None:
+        self.head = head
+        self.card = card
+        device = card.arrivals.device
+        banned = torch.tensor(head.banned, dtype=torch.long)
+        flags = torch.zeros(head.vocab_size, dtype=torch.int8).index_fill_(0, banned, 1)
+        self._banned = flags.to(device)
+        # All graphs share this, since each would keep an output of its own.
+        self._table = torch.empty(SAMPLED_FIELDS + 2 * MOST_TOP_LOGPROBS, most_rows, device=device)
+
+    def __call__(self, logits: Tensor, batch: Batch | None, chunk: Chunk) -> Samples:
+        assert batch
+        size = self.head.vocab_size
+        rows = chunk.stop - chunk.first
+        block = min(_BLOCK, max(32, triton.next_power_of_2(size)))
+        blocks = triton.cdiv(size, block)
+        padded_blocks = triton.next_power_of_2(blocks)
+        fields = len(self._table)
+        table = self._table.view(-1)[: fields * rows].view(fields, rows)
+        summaries = table.new_empty(rows, SUMMARY_FIELDS.value, padded_blocks)
+        log_totals = table.new_empty(rows, 2) if self.head.conditions_itself else None
+
+        def launch(kernel: Any, grid: list[int], scratch: Tensor, *more: Any, warps: int) -> None:
+            self.card.launch(
+                kernel, grid, logits, self._banned, batch.settings, batch.tables,
+                batch.sampled_spans, scratch, chunk.first, len(logits), size, self.head.softcap,
+                block, padded_blocks, *more, num_warps=warps,
+                enable_fp_fusion=False,  # so that each kernel reads a logit as the very same float
+            )  # fmt: skip
+
+        launch(_scan, [rows, blocks], summaries, batch.targets, warps=4)
+        launch(
+            _choose, [rows], summaries, batch.targets, batch.wanted, batch.positions, table,
+            log_totals, _UNUSED_BITS[logits.dtype], warps=8,
         )  # fmt: skip
+        if log_totals is None:
+            return Samples(table)
+        probabilities = logits.new_empty(rows, size)
+        rounded = room_for_groups(probabilities, self.card, rows)
+        launch(_probabilities, [rows, blocks], log_totals, probabilities, rounded, warps=4)
+        return Samples(table, probabilities)

@@ -65,13 +65,13 @@ def _q6_k(blocks: Tensor) -> Fields:
 
 
 _TYPES: dict[str, tuple[str, Callable[[Tensor], Fields]]] = {
-    "Q4_0": ("q4", partial(_legacy, bits=4, has_offset=False)),
+    "Q4_0": ("q4_0", partial(_legacy, bits=4, has_offset=False)),
     "Q4_1": ("q4", partial(_legacy, bits=4, has_offset=True)),
-    "Q5_0": ("q5", partial(_legacy, bits=5, has_offset=False)),
+    "Q5_0": ("q5_0", partial(_legacy, bits=5, has_offset=False)),
     "Q5_1": ("q5", partial(_legacy, bits=5, has_offset=True)),
-    "Q8_0": ("q8", partial(_legacy, bits=8, has_offset=False)),
-    "Q4_K": ("q4", partial(_k_with_minimums, bits=4)),
-    "Q5_K": ("q5", partial(_k_with_minimums, bits=5)),
+    "Q8_0": ("q8_0", partial(_legacy, bits=8, has_offset=False)),
+    "Q4_K": ("q4_k", partial(_k_with_minimums, bits=4)),
+    "Q5_K": ("q5_k", partial(_k_with_minimums, bits=5)),
     "Q6_K": ("q6", _q6_k),
 }
 

@@ -3,10 +3,11 @@
 #define COLDEST 1e-6f /* to divide by, so that nothing overflows */
 #define FIELDS 5      /* of `Prediction` */
 
-enum { NO_UNCERTAINTY, ENTROPY, MARGIN }; /* as in batch.py */
+enum { NO_UNCERTAINTY, ENTROPY, MARGIN }; /* as in settings.py */
 
 typedef struct { /* as in sampler.py */
-    double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target, schedule_temperature;
+    double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target;
+    double schedule_temperature;
 } Row;
 
 #define EACH_VECTOR(values, count, body)                            \
@@ -171,9 +172,12 @@ static void soften(float *logits, i64 count, float top, i64 token, float *predic
 
 /* A row stays in the core's cache while it is swept. */
 static void sample_row(float *logits, float *scratch, i64 count, const i64 *banned,
-                       i64 banned_count, float softcap, const Row *row, float *prediction) {
+                       i64 banned_count, int conditions_itself, float softcap, const Row *row,
+                       float *prediction) {
     float *saved = scratch + count + LANES, top_of_all = -INFINITY, floor = -INFINITY;
     if (softcap) cap(logits, count, softcap, row->schedule_temperature);
+    else if (conditions_itself)
+        for (i64 i = 0; i < count; i++) logits[i] /= (float)row->schedule_temperature;
     for (i64 i = 0; i < banned_count; i++) {
         saved[i] = logits[banned[i]], logits[banned[i]] = -INFINITY;
         top_of_all = MAX(saved[i], top_of_all);
@@ -181,16 +185,16 @@ static void sample_row(float *logits, float *scratch, i64 count, const i64 *bann
     float top = largest(logits, count);
     if (row->temperature || row->is_tempered)
         floor = filter_floor(logits, scratch, count, top, row);
-    i64 best = softcap || !row->temperature ? place_of(top, logits, count) : 0;
+    i64 best = conditions_itself || !row->temperature ? place_of(top, logits, count) : 0;
     i64 draw = row->temperature ? noisy_argmax(logits, count, floor, row) : best;
-    i64 token = softcap ? best : draw;
+    i64 token = conditions_itself ? best : draw;
     for (i64 i = 0; i < banned_count; i++) logits[banned[i]] = saved[i];
 
     top = MAX(top, top_of_all), floor = row->is_tempered ? floor : -INFINITY;
     float temperature = row->is_tempered && row->temperature ? MAX(row->temperature, COLDEST) : 1;
     float chosen = logits[token];
     prediction[0] = token, prediction[2] = prediction[3] = 0, prediction[4] = draw;
-    if (softcap) return soften(logits, count, top, token, prediction);
+    if (conditions_itself) return soften(logits, count, top, token, prediction);
     if (row->uncertainty)
         prediction[2] = uncertainty(logits, count, top, temperature, floor, row->uncertainty);
     if (row->target >= 0)
@@ -203,14 +207,14 @@ static void sample_row(float *logits, float *scratch, i64 count, const i64 *bann
 
 /* This consumes logits [rows][count], and gives [rows][fields of Prediction]. */
 int sample(float *logits, const Row *settings, const i64 *banned, float *predictions, i64 rows,
-           i64 count, i64 banned_count, double softcap) {
+           i64 count, i64 banned_count, i64 conditions_itself, double softcap) {
     i64 room = count + LANES + banned_count;
     float *scratch = malloc(omp_get_max_threads() * room * sizeof *scratch);
     if (!scratch) return 0;
 #pragma omp parallel for schedule(dynamic) if (rows > 1 && rows * count > 4 * THREADED)
     for (i64 row = 0; row < rows; row++)
         sample_row(logits + row * count, scratch + omp_get_thread_num() * room, count, banned,
-                   banned_count, softcap, settings + row, predictions + FIELDS * row);
+                   banned_count, conditions_itself, softcap, settings + row, predictions + FIELDS * row);
     free(scratch);
     return 1;
 }

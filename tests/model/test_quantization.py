@@ -23,7 +23,8 @@ def int8_linear(name, weight):
     if not (library := native_library()):
         pytest.skip("needs a C compiler")
     backend = NativeBackend(library)
-    pack = dict([*backend.candidates("int8"), backend.plain_matmuls["int8"]])[name]
+    matmuls = [*backend.candidates("int8"), backend.plain_matmuls["int8"]]
+    pack = {each.name: each.pack for each in matmuls}[name]
     return pack(quantize(weight, "int8", CPU))
 
 

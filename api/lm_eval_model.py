@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,11 +19,11 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
-from engine.params.fields import DECODING_FIELDS
-
 Json = dict[str, Any]
 
 _DEFAULT_MAX_TOKENS = 256  # the harness's own
+_LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # by rank
+_THE_HARNESSES = (*_LENGTHS, "until", "do_sample")
 _CHAT = "\0chat\0"  # begins a prompt that holds messages
 
 
@@ -54,7 +55,21 @@ class UnmaskLM(LM):
         return self._each(lambda text: self._score("", text)[0], requests, "loglikelihood_rolling")
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        return self._each(self._generate, requests, "generate_until")
+        """The harness lists an instance once for each of its repeats. Each gets its own seed."""
+        seen: Counter[int] = Counter()
+        repeats = []
+        for instance in requests:
+            repeats.append(seen[id(instance)])
+            seen[id(instance)] += 1
+        return self._each(self._generate, requests, "generate_until", repeats)
+
+    def get_model_info(self) -> Json:
+        """The harness puts this in its results."""
+        health = requests.get(f"{self._url}/health").json()
+        names = ("model", "fingerprint", "dtype", "device", "kernels", "version")
+        decoding = health["defaults"] | {"seed": self._seed} | self._decoding
+        served = {name: health[name] for name in names}
+        return {"served": served, "decoding": decoding, "score_samples": self._samples}
 
     @property
     def tokenizer_name(self) -> str:
@@ -64,34 +79,40 @@ class UnmaskLM(LM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """Pack the chat into the prompt's place, since only the server has the chat template."""
-        if not add_generation_prompt:
-            raise ValueError("a task with gen_prefix cannot use --apply_chat_template here")
-        return _CHAT + json.dumps(chat_history)
+        chat: Json = {"messages": chat_history}
+        if not add_generation_prompt:  # the last message is the task's gen_prefix
+            chat["continue_final_message"] = True
+        return _CHAT + json.dumps(chat)
 
     def _score(self, context: str, continuation: str) -> tuple[float, bool]:
         if not continuation:
             return 0.0, True
         body = {"continuations": [continuation], "samples": self._samples}
         body |= {"cfg_scale": self._decoding.get("cfg_scale")}
-        score = self._post("/score", _prompt(context) | body)["scores"][0]
+        prompt = _prompt(context)
+        if "continue_final_message" in prompt:  # which /score does not take
+            prompt = {"prompt": self._post("/tokenize", prompt)["tokens"]}
+        score = self._post("/score", prompt | body | {"seed": self._seed})["scores"][0]
         return score["log_likelihood"], score["is_greedy"]
 
-    def _generate(self, context: str, task: Json) -> str:
-        body = {name: value for name, value in task.items() if name in DECODING_FIELDS}
-        body |= {
-            "max_tokens": task.get("max_gen_toks", _DEFAULT_MAX_TOKENS),
-            "stop": task.get("until"),
-        }
+    def _generate(self, context: str, task: Json, repeat: int) -> str:
+        """The server refuses by name any of the task's settings that it does not know."""
+        body: Json = {"seed": self._seed, "open_ended": True, "stop": task.get("until")}
+        body |= {name: value for name, value in task.items() if name not in _THE_HARNESSES}
+        lengths = (task[name] for name in _LENGTHS if task.get(name) is not None)
+        body["max_tokens"] = int(next(lengths, _DEFAULT_MAX_TOKENS))
         if task.get("do_sample") is False:
             body["temperature"] = 0
-        return self._post(
-            "/generate", _prompt(context) | body | {"open_ended": True} | self._decoding
-        )["text"]
+        elif task.get("do_sample"):
+            body.setdefault("temperature", 1.0)  # as in transformers
+        if task.get("num_beams", 1) == 1:
+            body.pop("num_beams", None)
+        body |= self._decoding
+        body["seed"] += repeat
+        return self._post("/generate", _prompt(context) | body)["text"]
 
     def _post(self, path: str, body: Json) -> Json:
-        response = requests.post(
-            self._url + path, json={"seed": self._seed} | body, headers=self._headers
-        )
+        response = requests.post(self._url + path, json=body, headers=self._headers)
         if not response.ok:
             raise RuntimeError(
                 f"{self._url}{path} answered {response.status_code}: {response.text[:500]}"
@@ -99,20 +120,22 @@ class UnmaskLM(LM):
         return response.json()
 
     def _each(
-        self, call: Callable[..., Any], instances: Sequence[Instance], kind: str
+        self, call: Callable[..., Any], instances: Sequence[Instance], kind: str, *more: list[int]
     ) -> list[Any]:
-        def run(instance: Instance) -> Any:
-            result = call(*instance.args)
+        """Each list in `more` has a further argument for each instance."""
+
+        def run(instance: Instance, *own: int) -> Any:
+            result = call(*instance.args, *own)
             self.cache_hook.add_partial(kind, instance.args, result)
             return result
 
         with ThreadPoolExecutor(self._threads) as pool:
-            return list(tqdm(pool.map(run, instances), desc=kind, total=len(instances)))
+            return list(tqdm(pool.map(run, instances, *more), desc=kind, total=len(instances)))
 
 
 def _prompt(context: str) -> Json:
     if context.startswith(_CHAT):
-        return {"messages": json.loads(context.removeprefix(_CHAT))}
+        return json.loads(context.removeprefix(_CHAT))
     return {"prompt": context or None, "raw": True}
 
 

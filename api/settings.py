@@ -56,6 +56,11 @@ class ServerOptions(Options):
     ray_address: str | None = column(
         text(1, 255), "the Ray cluster for them (default: a new one on this machine)"
     )
+    response_ttl: float = column(
+        number(0, 2**31),
+        "seconds that /v1/responses keeps a response in memory; 0 keeps none",
+        3600.0,
+    )
     drain_timeout: float = column(
         number(0, 86400), "seconds that running requests get after SIGTERM", 30.0
     )
@@ -95,13 +100,22 @@ def read_options(table: type[Table], flags: argparse.Namespace | None = None) ->
         elif given and field.metadata.get("verbatim"):  # a list whose items may hold commas
             values[field.name] = kind.check(_flag(field.name), given)
         elif given:
-            value = ",".join(given) if field.default == () else given[-1]
-            values[field.name] = kind.check(_flag(field.name), kind.parse(value))
+            values[field.name] = kind.check(_flag(field.name), _joined(field, given))
         elif field.name == "port" and os.environ.get(variable, "").startswith("tcp://"):
             _note_service_link()
         elif value := os.environ.get(variable, "").strip():
             values[field.name] = kind.check(variable, kind.parse(value))
     return table(**values)
+
+
+def _joined(field: dataclasses.Field[Any], given: list[str]) -> Any:
+    """A flag that is repeated adds to a list or an object. Of any other, the last counts."""
+    *earlier, last = map(field.metadata["kind"].parse, given)
+    if all(isinstance(each, list) for each in (*earlier, last)):
+        return [item for each in (*earlier, last) for item in each]
+    if all(isinstance(each, dict) for each in (*earlier, last)) and field.name != "json_schema":
+        return {key: value for each in (*earlier, last) for key, value in each.items()}
+    return last
 
 
 @functools.cache

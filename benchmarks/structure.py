@@ -1,4 +1,4 @@
-"""Constraints and scores: whether every reply is valid, what that costs, and how scores rank.
+"""Constraints and scores: whether every reply is valid, and how scores rank.
 
 Given files of collected schemas, it measures those instead.
 """
@@ -11,33 +11,19 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-from jsonschema import Draft202012Validator, FormatChecker
-
 from benchmarks.checkpoints import smol, smol_llada
 from benchmarks.harness import FLOAT32, Server, machine, post
-from benchmarks.step import block_step
-from benchmarks.timing import Json, interleaved
-from engine.canvas import OPEN
-from engine.constraints.drafts import draft_of
-from engine.text.tokenizer import Tokenizer
+from benchmarks.timing import Json
 from model.demo import tasks
-from tests.support.models import load_runner
-from tests.support.schemas import SCHEMAS, automaton_of
+from tests.support.instances import validator_of
+from tests.support.schemas import SCHEMAS
 
 
 def validity(name: str, server: Server, rules: list[Json]) -> None:
-    compiling = []
-    for schema in SCHEMAS.values():
-        began = time.perf_counter()
-        timings = post(
-            server, {"prompt": [9], "json_schema": schema, "max_tokens": 64, "steps": 2}
-        )["timings"]
-        compiling.append(time.perf_counter() - began - timings["generate_s"])
     rng = random.Random(0)
     requests = [
         {"prompt": tasks.to_json(rng)[0], "json_schema": schema, "max_tokens": 64, "seed": seed}
@@ -47,57 +33,42 @@ def validity(name: str, server: Server, rules: list[Json]) -> None:
     with ThreadPoolExecutor(8) as pool:
         texts = [reply["text"] for reply in pool.map(partial(post, server), requests)]
     valid = sum(
-        Draft202012Validator(body["json_schema"]).is_valid(json.loads(text))
+        validator_of(body["json_schema"]).is_valid(json.loads(text))
         for body, text in zip(requests, texts, strict=True)
     )
     print(
-        f"{name}: {valid} of {len(texts)} replies on {len(SCHEMAS)} schemas are valid; compiling "
-        f"took {statistics.median(compiling):.2f} s (median), {max(compiling):.2f} s at most",
-        flush=True,
+        f"{name}: {valid} of {len(texts)} replies on {len(SCHEMAS)} schemas are valid", flush=True
     )
 
 
 def collected(server: Server, path: Path) -> None:
-    """`path` is a JSON object of schemas by name. Each is compiled once, and answered once."""
-    schemas, compiling, valid = json.loads(path.read_text()), [], 0
+    """`path` is a JSON object of schemas by name. Each is answered once."""
+    schemas = json.loads(path.read_text())
+    admitting = []
+    valid = 0
     for name, schema in schemas.items():
-        began, body = time.perf_counter(), {"prompt": "Give an example.", "json_schema": schema}
+        body = {"prompt": "Give an example.", "json_schema": schema, "open_ended": True}
         for room in (96, 1024):
-            response = server.post(body | {"max_tokens": room, "open_ended": True})
+            began = time.perf_counter()
+            response = server.post(body | {"max_tokens": room})
             if response.ok or response.json()["error"]["param"] != "max_tokens":
                 break
         if not response.ok:
             print(f"{name}: {response.json()['error']['message']}")
             continue
         reply = response.json()
-        compiling.append(time.perf_counter() - began - reply["timings"]["generate_s"])
-        checker = draft_of(schema)(schema, format_checker=FormatChecker())
-        faults = [error.message[:100] for error in checker.iter_errors(json.loads(reply["text"]))]
-        valid += not faults
-        if faults:
+        admitting.append(time.perf_counter() - began - reply["timings"]["generate_s"])
+        errors = validator_of(schema).iter_errors(json.loads(reply["text"]))
+        if faults := [error.message[:100] for error in errors]:
             print(f"{name}: {faults}")
+        else:
+            valid += 1
     print(
-        f"{path.name}: {len(compiling)} of {len(schemas)} accepted, {valid} replies valid; "
-        f"compiled in {statistics.median(compiling):.2f} s (median), "
-        f"{max(compiling):.2f} s at most",
+        f"{path.name}: {len(admitting)} of {len(schemas)} accepted, {valid} replies valid; "
+        f"admitted in {statistics.median(admitting):.3f} s (median), "
+        f"{max(admitting):.2f} s at most",
         flush=True,
     )
-
-
-def step_cost() -> None:
-    """A cached step of the workload with all 32 positions open, where a guide costs the most."""
-    runner, folder = load_runner(smol_llada()), smol_llada()
-    spellings = Tokenizer(folder).spellings(runner.network.architecture.vocab_size)
-    middle = block_step(runner)
-    for name in ("person", "pydantic", "any object"):
-        automaton = automaton_of(SCHEMAS[name], spellings, [2])
-        plain = replace(middle, wanted=range(128, 160))
-        guided = replace(plain, guide=automaton.for_block(automaton.start, [OPEN] * 32, 128))
-        seconds = interleaved(
-            {"plain": partial(runner.run, [plain]), "guided": partial(runner.run, [guided])}, 31
-        )
-        cost = seconds["guided"] / seconds["plain"] - 1
-        print(f"schema {name}: {cost:+.1%} on a step of {1000 * seconds['plain']:.0f} ms")
 
 
 def ranking(server: Server) -> None:
@@ -130,4 +101,3 @@ if __name__ == "__main__":
         validity("demo", server, [{}, {"threshold": 0.9}, {"steps": 8}])
     with Server("--model", smol_llada(), *FLOAT32, "--self-speculation", "off") as server:
         validity("smol-llada", server, [{"steps": 2}, {"steps": 4}, {"steps": 8}])
-    step_cost()

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.params.fields import Decoding
 
-if TYPE_CHECKING:  # the mock runs without NumPy
-    from engine.constraints.automaton import Automaton
+if TYPE_CHECKING:
+    from engine.constraints.grammar import Constraint
 
 
 # ---- Parent to worker
@@ -35,7 +35,7 @@ class Job:
     template: tuple[int, ...] = ()  # for infill, the canvas after the prompt, OPEN in its gaps
     unsized: tuple[range, ...] = ()  # those of its gaps that may shrink to a size of their own
     top_logprobs: int | None = None
-    automaton: Automaton | None = None  # that the reply must follow
+    constraint: Constraint | None = None  # that the reply must follow
     script: tuple[int, ...] = ()  # what the mock model is to say
 
 
@@ -99,6 +99,7 @@ class ModelInfo:
     draft: str | None = None  # what drafts for it
     draft_folder: str | None = None
     adapters: tuple[str, ...] = ()  # their folders
+    fingerprint: str | None = None  # of the weights, the config and the adapters
     tokenizer: Path | Mapping[str, Any] | None = field(default=None, repr=False)  # its source
     chat_template: str | None = field(default=None, repr=False)  # in the place of the model's
     weight_bytes: int = 0
@@ -110,6 +111,8 @@ class ModelInfo:
     method: str = "diffusion"
     attention: str = "full"
     stop_strings: tuple[str, ...] = ()
+    needs_bos: bool = False
+    is_tempered: bool = False
     template_options: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     parallel_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -163,7 +166,7 @@ class Round(NamedTuple):
 class Progress:
     key: int
     offset: int  # of `tokens`, counted from the end of the prompt
-    tokens: tuple[int, ...]  # the current block, or the newest tokens
+    tokens: tuple[int, ...]  # the current block, or the newest. Under a constraint, all the rest
     settled: int  # leading positions of the reply that will never change again
     nfe: int
     finished: bool
@@ -172,7 +175,9 @@ class Progress:
     rounds: tuple[Round, ...] = ()  # since its last report
     gap_sizes: tuple[int, ...] = ()  # that the unsized gaps have found
     is_whole: bool = False  # whether a constraint leaves nothing more to write
-    is_cut: bool = False  # whether a constraint has closed the reply for lack of room
+    is_cut: bool = (
+        False  # whether the reply has ended before the model could complete its constraint
+    )
 
 
 class Estimate(NamedTuple):

@@ -16,7 +16,6 @@ SAMPLED_FIELDS = 5
 MOST_TOP_LOGPROBS = 256
 LEAST_LOGPROB = -9999.0  # as OpenAI has it, since JSON has no infinity
 BARRED_LOGIT = -1e4  # finite, so that a schema which allows nothing else still has a token to take
-COLDEST = 1e-6  # the least temperature to divide by, so that nothing overflows
 
 
 class Head(NamedTuple):
@@ -72,21 +71,18 @@ def whole_chunk(spans: Sequence[Span]) -> Chunk:
 
 
 def chunks_of(spans: Sequence[Span], most_rows: int) -> Iterator[Chunk]:
-    """Cut the wanted rows into chunks, which bounds the memory of their logits.
-
-    A span under a constraint is a chunk by itself, since the constraint reads all its rows at once.
-    """
+    """Cut the wanted rows into chunks, which bounds the memory of their logits."""
     parts: list[Part] = []
     first = 0
     for span, number, _, count, row in whole_chunk(spans).parts:
-        if span.guide or span.cfg_scale:
+        if span.cfg_scale:
             if parts:
                 yield Chunk(first, row, parts)
-            size = count if span.guide else max(1, most_rows // 2)
-            for begin in range(0, count, size or 1):
+            size = max(1, most_rows // 2)
+            for begin in range(0, count, size):
                 end = min(begin + size, count)
                 own = [Part(span, number, begin, end, 0)]
-                yield Chunk(row + begin, row + end, own, count if span.cfg_scale else 0)
+                yield Chunk(row + begin, row + end, own, count)
             parts = []
             continue
         begin = 0
@@ -112,10 +108,8 @@ def read_predictions(table: list[list[float]], part: Part) -> list[Prediction]:
     fields = [field[part.rows] for field in table[: fields_in_use([part])]]
     tokens, odds_against, uncertainties, logprobs, draws, *top = fields
     top_logprobs = map(_pairs, zip(*top, strict=True)) if top else repeat(())
-    ids = map(int, tokens)
-    rows = zip(
-        ids, odds_against, uncertainties, logprobs, map(int, draws), top_logprobs, strict=False
-    )
+    sampled = map(int, tokens), odds_against, uncertainties, logprobs, map(int, draws)
+    rows = zip(*sampled, top_logprobs, repeat(None), strict=False)
     # The usual constructor is Python code, and would take a third of a GPU step's time on the host.
     return list(map(tuple.__new__, repeat(Prediction), rows))
 

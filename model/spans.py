@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # blank one, which holds zeros, and K/V that are not kept may be written to the sink.
 BLANK_PAGE, SINK_PAGE, FIRST_PAGE = range(3)
 PREFILL = 1024  # rows of a long prompt in one pass, so that other streams keep moving
+COLDEST = 1e-6  # the least temperature to divide by, so that nothing overflows
 WINDOW_SHARE = 4  # pages for each one of the layers with a window, beyond what one request needs
 
 
@@ -71,17 +72,6 @@ class Grid(NamedTuple):
         return position + -(position + self.offset) % self.size
 
 
-class Guide(Protocol):
-    """A guide says which tokens a span's wanted rows may have, by classes of tokens."""
-
-    @property
-    def classes(self) -> np.ndarray:
-        """This array gives the class of each token."""
-
-    def allowed(self, best_scores: Callable[[int], np.ndarray]) -> np.ndarray:
-        """Give [rows, classes]. `best_scores(classes)` has each row's best score in each class."""
-
-
 @dataclass(slots=True)  # not frozen, which would make each one several times slower to build
 class Span:
     """A span is consecutive tokens of one sequence, to be run through the model.
@@ -100,7 +90,7 @@ class Span:
     sampling: Sampling = GREEDY
     step: int = 0  # with the seed and the position, it decides the noise
     targets: Sequence[int] = ()  # for scoring: a token for each wanted position
-    guide: Guide | None = None
+    logits_row: int | None = None  # the index in `wanted` of a prediction that has its logits
     # The table for layers with a window. It may end early, and is blank where nothing is seen.
     window_pages: Sequence[int] = ()
     conditioned: bool = False  # on the probabilities that the last step left in its pages
@@ -127,6 +117,7 @@ class Prediction(NamedTuple):
     # In a model that conditions itself, `token` is the likeliest, and this is the sample.
     draw: int = 0
     top_logprobs: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its logprob
+    logits: np.ndarray | None = None  # after penalties and biases, for a constraint to choose from
 
     @property
     def confidence(self) -> float:

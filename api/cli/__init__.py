@@ -88,3 +88,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The reader has what it wants. Python would flush again as it exits, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except OSError as error:  # such as a full disk behind standard output
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        parser.exit(1, f"unmask: {error}\n")

@@ -166,7 +166,7 @@ class QuantizeOptions(Options):
     )
     quantize: str = column(choice("int4", "int8", "fp8"), "the format", "int4")
     revision: str | None = _as_in(EngineOptions, "revision")
-    lora: str | None = _as_in(EngineOptions, "lora")
+    lora: tuple[str, ...] = _as_in(EngineOptions, "lora")
     chat_template: str | None = _as_in(EngineOptions, "chat_template")
     attention: str = _as_in(EngineOptions, "attention")
     device: str = _as_in(EngineOptions, "device")

@@ -15,6 +15,7 @@ from api.http import bodies, errors, guards
 from api.http.disconnects import DisconnectWatcher
 from api.http.groups import Groups
 from api.http.metrics import Metrics
+from api.http.response_store import ResponseStore
 from api.http.routes import native, playground, protocols
 from api.http.state import State
 from api.settings import ServerOptions, read_options, start_logging
@@ -28,7 +29,12 @@ def build_app(engine: Engine, options: ServerOptions) -> Flask:
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
     app.extensions["unmask"] = State(
-        engine, options, Metrics(engine), DisconnectWatcher(), Groups(engine)
+        engine=engine,
+        options=options,
+        metrics=Metrics(engine),
+        disconnects=DisconnectWatcher(),
+        groups=Groups(engine),
+        responses=ResponseStore(options.response_ttl),
     )
     app.before_request(guards.check_request)
     app.after_request(guards.add_headers)

@@ -31,7 +31,7 @@ _HEADERS = {
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """Give an error's HTTP status, and the value of `error` in the response's body."""
     if isinstance(error, EngineError):
-        status = _STATUSES.get(type(error), 500)
+        status = next((own for kind, own in _STATUSES.items() if isinstance(error, kind)), 500)
         message = str(error)
         param = error.param
         code = error.code

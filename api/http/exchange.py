@@ -28,14 +28,12 @@ class Exchange:
         self._connection = http_request.environ.get("gunicorn.socket")
         group = self._group = self._state.groups.open(request_id)
         self.requests = group.requests
-        if self._connection:  # from now, since a schema may take seconds to compile
+        if self._connection:  # from now, since a long prompt takes a while to tokenize
             self._state.disconnects.watch(self._connection, group.cancel)
         try:
             for index, params in enumerate(choices):
                 name = f"{self.requests[0].id[:120]}.{index}" if index else request_id
-                self.requests.append(
-                    self._state.engine.submit_request(name, params, lambda: not group.is_cancelled)
-                )
+                self.requests.append(self._state.engine.submit_request(name, params))
         except Exception:
             self._release()
             raise
@@ -56,6 +54,8 @@ class Exchange:
         format_event: Callable[[int, Event], Iterable[Json]],
         format_error: Callable[[Exception], Iterable[Json]],
         is_named: bool = False,
+        opening: Iterable[Json] = (),
+        heartbeat: Callable[[], Iterable[Json]] = tuple,
     ) -> Response:
         """Answer with server-sent events. `format_event` also gets each event's choice index.
 
@@ -66,10 +66,14 @@ class Exchange:
             return "".join(_event(each, each["type"] if is_named else None) for each in payloads)
 
         def lines() -> Iterator[str]:
-            yield ""  # sends the headers, whose id lets the client abort while it waits
+            # This also sends the headers, whose id lets the client abort while it waits.
+            yield written(opening)
             try:
                 for item in merged_events(self.requests, KEEP_ALIVE_SECONDS):
-                    yield written(format_event(*item)) if item else ": keep-alive\n\n"
+                    if item:
+                        yield written(format_event(*item))
+                    else:
+                        yield written(heartbeat()) or ": keep-alive\n\n"
             except EngineError as error:
                 yield written(format_error(error))
             if not is_named:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter
 from api.http.protocols.adapter import GenerationRequest
 from api.http.protocols.anthropic import CountRequest, MessagesRequest
 from api.http.protocols.openai_requests import ChatRequest, CompletionRequest
-from api.http.protocols.responses import ResponsesRequest
+from api.http.protocols.responses_requests import ResponsesRequest
 from api.http.protocols.spellings import ALIASES
 from api.http.protocols.tokens import DetokenizeRequest, TokenizeRequest
 from engine import Reply, Score, Scores
@@ -81,7 +81,8 @@ _HEALTH = object_of(
     model_loaded={"type": "boolean"},
     version=_STRING,
     **dict.fromkeys(
-        ("model", "family", "device", "dtype", "kernels", "draft", "attention"), _nullable(_STRING)
+        ("model", "family", "fingerprint", "device", "dtype", "kernels", "draft", "attention"),
+        _nullable(_STRING),
     ),
     **dict.fromkeys(
         ("threads", "context_length", "cache_tokens", "worker_pid"), _nullable(_INTEGER)
@@ -113,11 +114,10 @@ _MESSAGE["properties"] |= dict.fromkeys(("reasoning_content", "reasoning"), _STR
 _RESPONSE = object_of(
     id=_STRING,
     status={"enum": ["completed", "incomplete"]},
-    output=array_of(
-        object_of(id=_STRING, type={"enum": ["reasoning", "message", "function_call"]})
-    ),
+    output=array_of(object_of(id=_STRING, type=_STRING)),
     usage=object_of(input_tokens=_INTEGER, output_tokens=_INTEGER, total_tokens=_INTEGER),
 )
+_DELETED = object_of(id=_STRING, object=_STRING, deleted=_BOOLEAN)
 _ANTHROPIC_MESSAGE = object_of(
     id=_STRING,
     content=array_of(object_of(type={"enum": ["thinking", "text", "tool_use"]})),
@@ -197,6 +197,11 @@ def document() -> Schema:
         "/v1/responses": _generation(
             "OpenAI's Responses API", _body(ResponsesRequest, components, input=question), _RESPONSE
         ),
+        "/v1/responses/{response_id}": {
+            "parameters": _path_parameter("response_id", _STRING),
+            "get": _operation("A stored response", _json(_RESPONSE), 404),
+            "delete": _operation("Forget a stored response", _json(_DELETED), 404),
+        },
         "/v1/messages": _generation(
             "Anthropic's Messages API",
             _body(MessagesRequest, components, messages=chat, max_tokens=64),

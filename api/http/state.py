@@ -9,6 +9,7 @@ from flask import Flask, current_app
 from api.http.disconnects import DisconnectWatcher
 from api.http.groups import Groups
 from api.http.metrics import Metrics
+from api.http.response_store import ResponseStore
 from api.settings import ServerOptions
 from engine.frontend.base import Engine
 
@@ -20,6 +21,7 @@ class State:
     metrics: Metrics
     disconnects: DisconnectWatcher
     groups: Groups
+    responses: ResponseStore
 
 
 def state_of(app: Flask = current_app) -> State:

@@ -1,182 +1,261 @@
-"""A grammar is a whole reply: perhaps a thought, and then a value, calls, or text with calls."""
+"""The frames of a whole reply: perhaps a thought, and then a value, calls, or text with calls."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from engine.constraints.drafts import Document, Impossible
-from engine.constraints.graph import Fragment, Graph
-from engine.constraints.notation import Notation
-from engine.constraints.place import Place
-from engine.constraints.regex import compile_regex
-from engine.constraints.schema import REACHES, Reach, SchemaBuilder
-from engine.constraints.task import Task
-from engine.constraints.text import ByteAutomaton, TooLarge
-from engine.errors import InvalidRequest
+from engine.constraints.checker import Checker
+from engine.constraints.context import Context
+from engine.constraints.dialects import Schema
+from engine.constraints.frames import (
+    END,
+    Frames,
+    Group,
+    Literal,
+    Race,
+    Rest,
+    Scanner,
+    Then,
+    Unsuggested,
+    committed,
+    expect,
+    spaced,
+    step_all,
+    win,
+)
+from engine.constraints.regex import Matcher, program_of
+from engine.constraints.scalars import Quoting, String
+from engine.constraints.strings import OneOf, Patterns
+from engine.constraints.values import Notation, ValueParser
+from engine.text.formats import TAGGED, CallFormat, ThoughtFormat, as_bytes, is_mark
 
-# The graph's states for recursion alone, and for any schema. Both have more than their automata.
-_FOR_RECURSION, _FOR_A_SCHEMA, _FOR_TOOLS = 8000, 30_000, 60_000
-
-
-def compile_grammar(task: Task) -> tuple[ByteAutomaton, dict[str, str]]:
-    """Give its automaton, and why each value that we left out of it is not there."""
-    if task.regex is not None and task == Task(regex=task.regex):
-        return compile_regex(task.regex), {}
-    schemas = {f"tools[{n}] ({name[:100]}): ": own for n, (name, own) in enumerate(task.tools)}
-    schemas |= {} if task.schema is None else {"": task.schema}
-    documents = {}
-    for label, schema in schemas.items():
-        try:
-            documents[label] = Document(schema)
-        except InvalidRequest as error:
-            raise InvalidRequest(
-                f"{label}{error}", "tools" if label else None, error.code
-            ) from None
-    for reach in REACHES:
-        most = _FOR_TOOLS if task.tools else _FOR_A_SCHEMA
-        builder = _Builder(
-            task,
-            documents,
-            reach,
-            most if reach.repeats < 2 else _FOR_RECURSION * (1 + len(task.tools)),
-        )
-        try:
-            whole = builder.reply()
-        except TooLarge:
-            continue
-        automaton = builder.graph.determinized(whole)
-        start = automaton.walk(automaton.start, task.given.encode(errors="surrogateescape"))
-        return replace(automaton, start=start), builder.left_out
-    raise TooLarge
+_ANY_OBJECT = Schema({"type": "object"}, 2020)
 
 
-class _Builder:
-    def __init__(
-        self, task: Task, documents: Mapping[str, Document], reach: Reach, most: int
-    ) -> None:
-        self.task, self.documents, self.reach = task, documents, reach
-        self.graph = Graph(min(most, _FOR_TOOLS))
-        self.start, self.end = self.graph.state(), self.graph.state()
-        self.left_out: dict[str, str] = {}
+@dataclass(frozen=True)
+class Constraint:
+    """This says what a reply must be. It is plain data, which a job carries to the worker."""
 
-    def reply(self) -> Fragment:
-        graph, task = self.graph, self.task
-        answer = graph.state()
-        if task.is_free:
-            self._text_with_calls(answer)
-        else:
-            if task.tools:
-                self._calls(answer)
-            if task.regex is not None:
-                graph.skip(graph.embed(answer, compile_regex(task.regex)), self.end)
-            elif task.schema is not None:
-                graph.skip(graph.then(answer, self._value("")), self.end)
-        if not task.is_thinking:
-            graph.skip(self.start, answer)
-        if task.thought and (task.is_thinking or not task.is_free):
-            inside = self._thought(answer)
-            graph.skip(
-                self.start if task.is_thinking else graph.text(self.start, task.thought.opener),
-                inside,
-            )
-        return Fragment(self.start, self.end)
+    schema: Schema | None = None
+    regex: str | None = None
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # their parameters, by name
+    calls: CallFormat = TAGGED
+    is_forced: bool = False  # whether the reply must be calls
+    is_parallel: bool = True  # whether there may be several
+    thought: ThoughtFormat | None = None  # if one may come first
+    is_thinking: bool = False  # whether the prompt has opened it
+    # If the thought must be empty, this many of its tokens do not count against max_tokens.
+    empty_thought_tokens: int = 0
+    given: str = ""  # the start of the reply, which is in the prompt
+    marks: Mapping[int, str] = field(default_factory=dict)  # of the markers, by token
+    marker_texts: Mapping[str, str] = field(default_factory=dict)  # by mark
+    shortest: tuple[int, ...] = ()  # the tokens of one valid reply, unless it may be any text
 
-    def _value(self, label: str, quote: str = "") -> Fragment:
-        builder = SchemaBuilder(Notation(self.graph, quote), self.reach)
-        root = self.documents[label].root
-        parts = (root, root.child({"type": "object"})) if label else (root,)
-        try:
-            fragment = builder.value(Place(parts))
-        except Impossible as error:
-            code = "unsupported_value" if error.is_ours else None
-            raise InvalidRequest(
-                f"{label}{error.path[:300]}: {error.why}", "tools" if label else None, code
-            ) from None
-        self.left_out |= {label + path: why for path, why in builder.left_out.items()}
-        return fragment
+    @property
+    def is_free(self) -> bool:
+        """Whether the reply may be any text, and is held only once a call has opened."""
+        return not self.is_closable and not self.is_forced
 
-    def _thought(self, answer: int) -> int:
-        assert self.task.thought
-        closed = self.graph.state()
-        self.graph.skip(
-            closed if self.task.is_free else self.graph.optional(closed, "\n ", 2), answer
-        )
-        return self._scanner(
-            self.graph.state(), {self.task.thought.closer: closed}, self.task.is_free
-        )
+    @property
+    def is_closable(self) -> bool:
+        """Whether a reply that runs out of room is completed for the model. A call never is."""
+        return self.schema is not None or self.regex is not None
 
-    def _arguments(self) -> dict[str, Fragment]:
-        """Give each tool's, by the text that comes before them."""
-        graph, calls, found = self.graph, self.task.calls, {}
-        for (name, _), label in zip(self.task.tools, self.documents, strict=False):
-            start, value = graph.state(), self._value(label, calls.quote)
-            found[calls.head(name)] = Fragment(start, graph.then(graph.optional(start, " "), value))
-        return found
+    def checker(self) -> Checker:
+        """Return the state at the start of the reply."""
+        grammar = Grammar(self)
+        checker = Checker(grammar.reply(), grammar.context)
+        return checker.feed(as_bytes(self.given)) or checker._replace(frames=())
 
-    def _call(self, may_end_early: bool) -> Fragment:
-        """Give a call, from after its opener to after its closer."""
-        graph, calls, start = self.graph, self.task.calls, self.graph.state()
-        opened, ends = graph.optional(start, "\n " * bool(calls.padding)), []
-        for head, arguments in self._arguments().items():
-            ends.append(graph.then(graph.text(opened, head), arguments))
-        written = graph.state(*ends)
-        if may_end_early:
-            graph.skip(written, self.end)
-            if not self.task.is_parallel:
-                return Fragment(start, graph.state())
-        tail = graph.text(graph.state(written), calls.tail)
-        return Fragment(
-            start, graph.text(graph.optional(tail, "\n " * bool(calls.padding)), calls.closer)
-        )
 
-    def _calls(self, answer: int) -> None:
-        """A call that is forced is complete with its arguments, which spares a small budget."""
-        graph, opener = self.graph, self.task.calls.opener
-        call = self._call(may_end_early=self.task.is_forced)
-        end = graph.then(graph.text(answer, opener), call)
-        graph.skip(end, self.end)
-        if self.task.is_parallel:
-            graph.skip(graph.text(graph.optional(graph.state(end), "\n ", 2), opener), call.start)
+class ParsedCall(NamedTuple):
+    name: str
+    arguments: str  # in JSON, with our own spacing
+    span: slice  # of the arguments, in the checker's bytes
 
-    def _text_with_calls(self, text: int) -> None:
-        graph, task = self.graph, self.task
-        triggers = {task.thought.opener: self._thought(text)} if task.thought else {}
-        if task.calls.opener:
-            call = self._call(may_end_early=False)
-            graph.skip(call.end, text if task.is_parallel else self.end)
-            self._scanner(text, triggers | {task.calls.opener: call.start}, True)
-            return
+
+@dataclass(slots=True)
+class CallTail(Group):
+    """A call is whole with its arguments, so a reply may end before what closes it."""
+
+    call: ParsedCall
+
+    def step(self, byte: int) -> Frames:
+        return committed(step_all(self.frames, byte), partial(CallTail, call=self.call))
+
+    @property
+    def is_complete(self) -> bool:
+        return True
+
+
+OnCall = Callable[[ParsedCall], Frames]
+Commit = Callable[[Frames], Frames]
+
+
+class Grammar:
+    def __init__(self, constraint: Constraint) -> None:
+        self.constraint = constraint
+        texts = constraint.marker_texts
+        self.context = Context({as_bytes(mark)[0]: text for mark, text in texts.items()})
+        self._parsers: dict[str, ValueParser] = {}  # of the tools that have been named
+
+    def reply(self) -> Frames:
+        constraint = self.constraint
+        thought = constraint.thought
+        if constraint.is_thinking:
+            return self._thought()
+        if constraint.is_free or not thought:
+            return self._answer()
+        opener = Literal(as_bytes(thought.opener), self._thought)
+        return (*self._answer(), opener)
+
+    def _thought(self) -> Frames:
+        constraint = self.constraint
+        assert constraint.thought
+        closer = as_bytes(constraint.thought.closer)
+
+        def answer() -> Frames:
+            return self._answer() if constraint.is_free else spaced(*self._answer())
+
+        if constraint.empty_thought_tokens:
+            return expect(as_bytes(constraint.thought.label), closer, then=answer)
+        triggers = {closer: answer}
+        if constraint.tools and is_mark(constraint.calls.opener):  # which ends the thought too
+            triggers[as_bytes(constraint.calls.opener)] = self._held_call
+        return (Scanner(triggers, may_end=constraint.is_free),)
+
+    def _answer(self) -> Frames:
+        constraint = self.constraint
+        opener = as_bytes(constraint.calls.opener)
+        if not constraint.is_free:
+            frames = self._held_text()
+            if constraint.tools:
+                frames += expect(opener, then=self._held_call)
+            return frames
+        if opener:
+            return self._free_text(self._held_call)
         # A call with no marker must begin the reply, and is not known as one before its arguments.
-        for head, arguments in self._arguments().items():
-            triggers[head] = arguments.start
-            graph.skip(graph.text(graph.state(arguments.end), task.calls.tail), self.end)
-        self._scanner(text, triggers, True, self._scanner(graph.state(), {}, True))
+        return (Race((*self.call(self._after_call, commit=win), *self._free_text(None))),)
 
-    def _scanner(
-        self, root: int, triggers: Mapping[str, int], may_end: bool, elsewhere: int | None = None
-    ) -> int:
-        """Take any bytes until a trigger, which leads to its own state.
+    def _held_text(self) -> Frames:
+        constraint = self.constraint
+        context = self.context
+        if constraint.schema:
+            parser = ValueParser(constraint.schema, Notation(), context)
+            return parser.root(lambda *_: spaced(*END))
+        if constraint.regex is None:
+            return ()
+        rule = Patterns(context, [Matcher(program_of(constraint.regex, False), context)])
+        return String.open(Quoting(context, (), lambda _: END), [rule])
 
-        A byte that is no part of one leads back to the root, or for good to `elsewhere`.
+    def _free_text(self, on_call: Then | None) -> Frames:
+        constraint = self.constraint
+        triggers = {as_bytes(constraint.calls.opener): on_call} if on_call else {}
+        if constraint.thought and on_call:
+            triggers[as_bytes(constraint.thought.opener)] = self._thought
+        return (Scanner(triggers, may_end=True),)
+
+    def _held_call(self) -> Frames:
+        if not self.constraint.is_closable:
+            return self.call(self._after_call)
+        # A reply that runs out of room is closed as a value, and never by ending a call.
+        frames = self.call(self._after_call, commit_whole=win)
+        return (Unsuggested(frames, applies=lambda: self.context.is_closing),)
+
+    def _after_call(self, call: ParsedCall) -> Frames:
+        constraint = self.constraint
+        opener = as_bytes(constraint.calls.opener)
+        if not constraint.is_free or not opener:
+            another = [Literal(opener, self._held_call)] if constraint.is_parallel else []
+            return spaced(*END, *another)
+        return self._free_text(self._held_call if constraint.is_parallel else self.rest)
+
+    def rest(self) -> Frames:
+        return (Rest(self.context.position + 1),)
+
+    def call(self, on_call: OnCall, commit: Commit = tuple, commit_whole: Commit = tuple) -> Frames:
+        """Return the frames from after a call's opener to after its closer.
+
+        `commit` is applied where the text can no longer be anything but a call, and
+        `commit_whole` where its name and arguments are whole.
         """
-        graph, nodes = self.graph, {b"": root}
-        targets = {text.encode(errors="surrogateescape"): to for text, to in triggers.items()}
-        for prefix in {trigger[:n] for trigger in targets for n in range(1, len(trigger))}:
-            nodes[prefix] = graph.state()
-        known: dict[bytes, Any] = nodes | targets
-        for prefix, state in nodes.items():
-            graph.free.add(state)
-            if may_end:
-                graph.skip(state, self.end)
-            usual = root if elsewhere is None else elsewhere
-            row = [
-                known.get(prefix + byte, known.get(byte, usual) if elsewhere is None else usual)
-                for byte in (bytes([n]) for n in range(256))
-            ]
-            cuts = [0, *(n for n in range(1, 256) if row[n] != row[n - 1]), 256]
-            for low, stop in pairwise(cuts):
-                graph.move(state, low, stop - 1, row[low])
-        return root
+        calls = self.constraint.calls
+
+        def tail(call: ParsedCall) -> Frames:
+            closers = [b"}" if calls.arguments_key else b"", as_bytes(calls.closer)]
+            frames = expect(*closers, then=lambda: win(on_call(call)))
+            return commit_whole((CallTail(frames, call),))
+
+        def arguments(name: str) -> Frames:
+            return self._arguments(name, tail)
+
+        def after_brace(name: str) -> Frames:  # which ends the name, and also opens the arguments
+            return step_all(arguments(name), ord("{"))
+
+        def name() -> Frames:
+            if calls.after_name:
+                return self._name([as_bytes(calls.after_name)], arguments)
+            return self._name([b"{", b" {"], after_brace)
+
+        if calls.arguments_key:
+            return self._call_in_json(tail, commit)
+        return expect(as_bytes(calls.before_name), then=name)
+
+    def _call_in_json(self, tail: OnCall, commit: Commit) -> Frames:
+        key = json.dumps(self.constraint.calls.arguments_key).encode()
+
+        def name_member(then: Callable[[str], Frames]) -> Frames:
+            return expect(b'"name"', b":", b'"', then=lambda: self._name([b'"'], then))
+
+        def after_name(name: str) -> Frames:
+            return expect(b",", key, b":", then=lambda: commit(self._arguments(name, tail)))
+
+        def arguments_first() -> Frames:
+            """These are read as any object, and checked once their tool has been named."""
+            start = self.context.position + 1
+
+            def on_value(value: Any, text: str) -> Frames:
+                span = slice(start, self.context.position + 1)
+
+                def if_valid(name: str) -> Frames:
+                    finder = self._parser(name).finder
+                    if not finder.accepts([finder.document.root], value):
+                        return ()
+                    return win(commit(tail(ParsedCall(name, text, span))))
+
+                return expect(b",", then=lambda: name_member(if_valid))
+
+            return ValueParser(_ANY_OBJECT, Notation(), self.context).root(on_value)
+
+        def members() -> Frames:
+            return (*name_member(after_name), Unsuggested(expect(key, b":", then=arguments_first)))
+
+        return expect(b"{", then=members)
+
+    def _name(self, closers: Sequence[bytes], then: Callable[[str], Frames]) -> Frames:
+        quoting = Quoting(self.context, closers, then, has_escapes=closers == [b'"'])
+        return String.open(quoting, [self._names])
+
+    @cached_property
+    def _names(self) -> OneOf:
+        return OneOf(list(self.constraint.tools))
+
+    def _arguments(self, name: str, on_call: OnCall) -> Frames:
+        start = self.context.position + 1
+
+        def on_value(value: Any, text: str) -> Frames:
+            return on_call(ParsedCall(name, text, slice(start, self.context.position + 1)))
+
+        return self._parser(name).root(on_value, must_be_an_object=True)
+
+    def _parser(self, name: str) -> ValueParser:
+        """A tool's schema is first read here, when its name has been written."""
+        if name not in self._parsers:
+            calls = self.constraint.calls
+            notation = Notation(as_bytes(calls.quote), calls.has_parameters)
+            self._parsers[name] = ValueParser(self.constraint.tools[name], notation, self.context)
+        return self._parsers[name]

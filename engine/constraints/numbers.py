@@ -1,102 +1,90 @@
-"""This module makes the automata of JSON numbers, within bounds and with a divisor."""
+"""Find ways to end a number so that it lies within its bounds and is a multiple of its divisor."""
 
 from __future__ import annotations
 
-import functools
+import itertools
+import json
 import math
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
-from engine.constraints.regex import compile_regex
-from engine.constraints.text import ByteAutomaton, TooLarge, explore
+from engine.constraints.schema import exact
+from engine.constraints.shapes import Shape
 
-_PLACES = 15  # on each side of the point, so that every parser reads a whole number exactly
-_LARGEST, _LEAST = 10**_PLACES - 1, Decimal(10) ** -_PLACES
-_WHOLE = rf"-?(0|[1-9][0-9]{{0,{_PLACES - 1}}})"
-_DECIMAL = rf"{_WHOLE}(\.[0-9]{{1,{_PLACES}}})?"
+_MOST_VARIANTS = 300
+_MOST_NEW_DIGITS = 24  # beyond those that a bound has
 
 
-class Bound(NamedTuple):
-    value: float
-    is_exclusive: bool = False
+def endings(text: str, shape: Shape) -> Iterator[str]:
+    """Yield texts that can follow the start of a number, the shortest first."""
+    numbers: Iterable[str]
+    if shape.listed is not None:
+        spellings = [json.dumps(each) for each in shape.listed if type(each) in (int, float)]
+        numbers = sorted((each for each in spellings if each.startswith(text)), key=len)
+    elif "e" in text.lower():
+        numbers = [text + "0"]
+    else:
+        starts = [text] if text else ["", "-"]
+        numbers = itertools.chain.from_iterable(map(_Range(shape).starting_with, starts))
+    return (number[len(text) :] for number in numbers)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def numbers(
-    is_whole: bool, low: Bound | None, high: Bound | None, divisors: tuple[float, ...] = ()
-) -> ByteAutomaton:
-    exponent = r"([eE][+-]?[0-9]{1,2})?" * (not is_whole and not (low or high or divisors))
-    automaton = compile_regex(_WHOLE if is_whole else _DECIMAL + exponent)
-    if low:
-        least = _inclusive(low, 1)
-        above = _at_least(least) if least >= 0 else f"[0-9.]+|-({_at_most(-least)})"
-        automaton = automaton.meet(compile_regex(above))
-    if high:
-        most = _inclusive(high, -1)
-        below = f"-({_at_least(-most)})" if most < 0 else f"-[0-9.]+|{_at_most(most)}"
-        automaton = automaton.meet(compile_regex(below))
-    for divisor in divisors:
-        automaton = automaton.meet(_multiples(Decimal(repr(divisor))))
-    return automaton
+class _Range:
+    def __init__(self, shape: Shape) -> None:
+        self._context = shape.finder.context
+        self._is_whole = "number" not in shape.kinds
+        self._lows = [(exact(each), False) for each in shape.each("minimum")]
+        self._lows += [(exact(each), True) for each in shape.each("exclusiveMinimum")]
+        self._highs = [(exact(each), False) for each in shape.each("maximum")]
+        self._highs += [(exact(each), True) for each in shape.each("exclusiveMaximum")]
+        self._divisors = [exact(each) for each in shape.each("multipleOf")]
+
+    def starting_with(self, text: str) -> Iterator[str]:
+        return itertools.islice(self._starting_with(text), _MOST_VARIANTS)
+
+    def _starting_with(self, text: str) -> Iterator[str]:
+        """Try each number of places after the point, and then each number of digits before it."""
+        sign = "-" if text.startswith("-") else ""
+        whole, point, fraction = text.removeprefix(sign).partition(".")
+        if point and self._is_whole:  # 3.0 is an integer, but not to every client
+            return
+        given = [bound for bound, _ in self._lows + self._highs] + self._divisors
+        digits = max((len(str(each.numerator * each.denominator)) for each in given), default=0)
+        most_digits = digits + _MOST_NEW_DIGITS
+        least_places = max(len(fraction), 1) if point else 0
+        for places in range(least_places, least_places + (1 if self._is_whole else most_digits)):
+            # All that follows counts in units of the last place, and leaves out the sign.
+            least, most = self._bounds(10**places, is_negative=bool(sign))
+            step = math.lcm(*((divisor * 10**places).numerator for divisor in self._divisors))
+            for first, stop in _runs(whole + fraction, places - len(fraction), point, most_digits):
+                self._context.spend()
+                first = max(first, least)
+                if first > most:
+                    break
+                for units in range(first + -first % step, int(min(stop, most + 1)), step):
+                    padded = str(units).zfill(places + 1)
+                    yield sign + (f"{padded[:-places]}.{padded[-places:]}" if places else padded)
+
+    def _bounds(self, scale: int, is_negative: bool) -> tuple[int, float]:
+        lows = self._lows
+        highs = self._highs
+        if is_negative:
+            lows = [(-bound, is_exclusive) for bound, is_exclusive in self._highs]
+            highs = [(-bound, is_exclusive) for bound, is_exclusive in self._lows]
+        leasts = [
+            math.floor(b * scale) + 1 if is_open else math.ceil(b * scale) for b, is_open in lows
+        ]
+        mosts = [
+            math.ceil(b * scale) - 1 if is_open else math.floor(b * scale) for b, is_open in highs
+        ]
+        return max([1 if is_negative else 0, *leasts]), min(mosts, default=math.inf)
 
 
-def _inclusive(bound: Bound, inward: int) -> Decimal:
-    """A parser rounds to the nearest float, so the next float is the first surely inside."""
-    value = max(-_LARGEST - 1, min(bound.value, _LARGEST + 1))
-    value = math.nextafter(value, inward * math.inf) if bound.is_exclusive else value
-    rounding = ROUND_CEILING if inward > 0 else ROUND_FLOOR
-    return Decimal(repr(value)).quantize(_LEAST, rounding, Context(40))
-
-
-def _parts(size: Decimal) -> tuple[int, str]:
-    whole, _, fraction = f"{size:f}".lstrip("-").partition(".")
-    return int(whole), fraction.rstrip("0")
-
-
-def _at_least(size: Decimal) -> str:
-    whole, fraction = _parts(size)
-    rises = (f"{fraction[:n]}[{int(d) + 1}-9]" for n, d in enumerate(fraction) if d != "9")
-    equal = rf"{whole}\.({'|'.join([*rises, fraction])})[0-9]*"
-    larger = _digits(whole + bool(fraction), _LARGEST)
-    return "|".join([equal, *(rf"{each}(\.[0-9]*)?" for each in larger)])
-
-
-def _at_most(size: Decimal) -> str:
-    whole, fraction = _parts(size)
-    falls = (f"{fraction[:n]}[0-{int(d) - 1}][0-9]*" for n, d in enumerate(fraction) if d != "0")
-    starts = (fraction[:n] + "0*" for n in range(len(fraction) + 1))
-    equal = rf"{whole}(\.({'|'.join([*falls, *starts])}))?"
-    return "|".join([equal, *(rf"{each}(\.[0-9]*)?" for each in _digits(0, whole - 1))])
-
-
-def _multiples(divisor: Decimal) -> ByteAutomaton:
-    """A state is the remainder so far, and the number of digits after any point."""
-    if (places := len(_parts(divisor)[1])) > _PLACES:
-        raise TooLarge
-    modulus, symbols = int(divisor.scaleb(places)), b"0123456789.-"
-
-    def after(state: tuple[int, int]) -> list[tuple[int, int] | None]:
-        remainder, seen = state
-        if seen == places:
-            return [state, *[None] * 12]
-        digits = [((10 * remainder + d) % modulus, seen + (seen >= 0)) for d in range(10)]
-        return [*digits, (remainder, 0), state, None]
-
-    kinds = [symbols.find(byte) % 13 for byte in range(256)]
-    return explore(
-        (0, -1), kinds, after, lambda s: not s[0] * 10 ** (places - max(s[1], 0)) % modulus
-    )
-
-
-def _digits(low: int, high: int) -> list[str]:
-    """Cover `low` to `high` with regexes, each the largest run whose last digits are free."""
-    options = []
-    while low <= high:
-        free = 0
-        while low and low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) - 1 <= high:
-            free += 1
-        head = low // 10**free
-        last = min(head - head % 10 + 9, (high + 1) // 10**free - 1)
-        options.append(f"{head // 10 or ''}[{head % 10}-{last % 10}][0-9]{{{free}}}")
-        low = (last + 1) * 10**free
-    return options
+def _runs(digits: str, new_places: int, point: str, most: int) -> Iterator[tuple[int, int]]:
+    """Yield the ranges of the numbers that begin with those digits, in ascending order."""
+    if not digits:
+        yield 0, 10 ** (new_places + most)
+        return
+    can_grow = not point and digits != "0"
+    for new_digits in range(most if can_grow else 1):
+        scale = 10 ** (new_places + new_digits)
+        yield int(digits) * scale, (int(digits) + 1) * scale

@@ -1,193 +1,316 @@
-"""This module compiles a regex in Python's syntax to the smallest automaton over UTF-8 bytes."""
+"""Match a regex in time that is linear in the text, one character after another.
+
+A pattern is parsed by Python's own parser, and becomes a program (Thompson's construction). A
+matcher runs all paths through that program at once, and remembers each step that it has taken.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import unicodedata
+from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from typing import Any, NamedTuple
 
-from engine.constraints.graph import Fragment, Graph
-from engine.constraints.text import MOST_IN_A_SCALAR, ByteAutomaton, TooLarge
-from engine.errors import InvalidRequest
+from engine.constraints.context import Context, Unsupported
 
-Ranges = list[tuple[int, int]]  # both ends included
-_EVERYTHING: Ranges = [(0, 0x10FFFF)]
-_SURROGATES: Ranges = [(0xD800, 0xDFFF)]
-_NEED_ESCAPES: Ranges = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]  # in a JSON string
-_ESCAPES = dict(zip('"\\\b\f\n\r\t/', '"\\bfnrt/', strict=True))
+_MOST_INSTRUCTIONS = 25_000
 _CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
-_NAMES = {
-    "ASSERT": "lookaround", "ASSERT_NOT": "lookaround", "FAILURE": "lookaround",
-    "GROUPREF": "a back-reference", "GROUPREF_EXISTS": "a conditional group",
-    "ATOMIC_GROUP": "an atomic group", "POSSESSIVE_REPEAT": "a possessive repeat",
-}  # fmt: skip
+_UNSUPPORTED = {
+    "GROUPREF": "a back-reference",
+    "GROUPREF_EXISTS": "a conditional group",
+    "ATOMIC_GROUP": "an atomic group",
+    "POSSESSIVE_REPEAT": "a possessive repeat",
+}
+# Python lacks \p{L} and its like, so each is parsed as one of these private-use characters.
+_GENERAL_CATEGORIES = """
+    L Lu Ll Lt Lm Lo M Mn Mc Me N Nd Nl No P Pc Pd Ps Pe Pi Pf Po S Sm Sc Sk So Z Zs Zl Zp C Cc Cf
+""".split()
+_STAND_INS = dict(enumerate(_GENERAL_CATEGORIES, 0x10FF00))
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def compile_regex(pattern: str, escaped: bool = False) -> ByteAutomaton:
-    """Match the whole text. If it is `escaped`, that is spelled as the inside of a JSON string."""
-    tree = _parse(pattern)
-    return _Builder(Graph(), tree.state.flags, escaped).automaton(tree).minimized()
+class CharacterClass(NamedTuple):
+    ranges: tuple[tuple[int, int], ...] = ()  # both ends included
+    categories: tuple[str, ...] = ()  # such as \d
+    is_negated: bool = False
+    ignores_case: bool = False
+
+    def has(self, character: str) -> bool:
+        cases = {character.lower(), character.upper()} if self.ignores_case else ()
+        codes = [ord(each) for each in (character, *cases) if len(each) == 1]
+        for low, high in self.ranges:
+            if low == high and low in _STAND_INS:
+                if unicodedata.category(character).startswith(_STAND_INS[low]):
+                    return not self.is_negated
+            elif any(low <= code <= high for code in codes):
+                return not self.is_negated
+        # Beyond ASCII, Python and JavaScript disagree on these. Both must agree to a match.
+        verdicts = [
+            any(re.match(category, character, flags) for category in self.categories)
+            for flags in (re.ASCII, re.UNICODE)
+        ]
+        return not any(verdicts) if self.is_negated else all(verdicts)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def compile_pattern(pattern: str, escaped: bool) -> ByteAutomaton:
-    """Match the strings in which a schema's pattern is found, or as many as will compile."""
-    tree = _parse(re.sub(r"\(\?<\w+>", "(?:", pattern))  # which is how JavaScript names a group
+_ANY = CharacterClass(is_negated=True)
+_WORD = CharacterClass(categories=(r"\w",))
+_NEWLINE = CharacterClass(((10, 10),))
 
-    def compiled(nodes: Any, opens: bool) -> ByteAutomaton:
-        try:
-            graph = Graph(4 * MOST_IN_A_SCALAR)
-            found = _Builder(graph, tree.state.flags, escaped, True).automaton(nodes, opens)
-            if len(found.next) > MOST_IN_A_SCALAR:
-                raise TooLarge
-            return found.minimized()
-        except TooLarge:
-            if not opens:
-                raise
-            return compiled(nodes, False)
 
-    # A lookahead right after ^ is one more pattern that the string must have, or must lack.
-    nodes, looks = list(tree), []
-    is_anchored = bool(nodes) and nodes[0][0].name == "AT" and "BEGINNING" in nodes[0][1].name
-    while is_anchored and nodes[1:] and "ASSERT" in nodes[1][0].name and nodes[1][1][0] == 1:
-        looks.append(nodes.pop(1))
-    automaton = compiled(nodes, True)
-    for kind, (_, inner) in looks:
-        if is_opposed := kind.name == "ASSERT_NOT":  # elsewhere, we match too little to negate
-            automaton = automaton.meet(compile_regex("[ -~]*", escaped))
-        automaton = automaton.meet(compiled(inner, False), is_opposed)
-    return automaton
+class Instruction(NamedTuple):
+    """`read` takes a character, and `fork` goes on at all its targets.
+
+    `ahead` goes on only if the program at its second target matches what follows, and `behind`
+    only if the last character is in its class.
+    """
+
+    kind: str
+    targets: tuple[int, ...] = ()
+    characters: CharacterClass = _ANY
+    is_negated: bool = False
+
+
+_MATCH = 0  # the first instruction
+
+
+class Program:
+    def __init__(self, pattern: str, is_searched: bool) -> None:
+        """A pattern that `is_searched` may match anywhere in the text, as in a schema."""
+        self.instructions = [Instruction("match")]
+        self._is_searched = is_searched
+        tree = _parse(pattern)
+        if is_searched:
+            self.start = self._sequence(tree, tree.state.flags, _MATCH)
+            if not re.match(r"\^[^|]*$", pattern) or tree.state.flags & re.MULTILINE:
+                self.start = self._loop(lambda again: self._add("read", again), self.start)
+        else:
+            self.start = self._sequence(tree, tree.state.flags, self._not_before(_ANY, _MATCH))
+
+    @functools.cached_property
+    def classes(self) -> list[CharacterClass]:
+        return list(dict.fromkeys(each.characters for each in self.instructions))
+
+    @functools.cached_property
+    def distances(self) -> dict[int, int]:
+        """The fewest characters from each instruction to a match, if lookarounds all agree."""
+        before: list[list[int]] = [[] for _ in self.instructions]
+        for number, (kind, targets, *_) in enumerate(self.instructions):
+            for target in targets if kind == "fork" else targets[:1]:
+                before[target].append(number)
+        distances = {_MATCH: 0}
+        pending = [_MATCH]
+        for target in pending:  # which grows meanwhile
+            for number in before[target]:
+                distance = distances[target] + (1 if self.instructions[number][0] == "read" else 0)
+                if distance < distances.get(number, _MOST_INSTRUCTIONS):
+                    distances[number] = distance
+                    pending.append(number)
+        return distances
+
+    # Each of these adds instructions that end by going to `after`, and returns the first of them.
+
+    def _add(self, kind: str, *targets: int, **fields: Any) -> int:
+        if len(self.instructions) == _MOST_INSTRUCTIONS:
+            raise Unsupported("the regular expression is too large")
+        self.instructions.append(Instruction(kind, targets, **fields))
+        return len(self.instructions) - 1
+
+    def _sequence(self, nodes: Any, flags: int, after: int) -> int:
+        for kind, value in reversed(nodes):
+            after = self._node(kind.name, value, flags, after)
+        return after
+
+    def _node(self, kind: str, value: Any, flags: int, after: int) -> int:
+        if characters := self._class_of(kind, value, flags):
+            return self._add("read", after, characters=characters)
+        match kind:
+            case "SUBPATTERN":
+                _, added, removed, body = value
+                return self._sequence(body, (flags | added) & ~removed, after)
+            case "BRANCH":
+                return self._add("fork", *[self._sequence(each, flags, after) for each in value[1]])
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                return self._repeat(*value, flags=flags, after=after)
+            case "AT":
+                return self._anchor(value.name, flags, after)
+            case "FAILURE":
+                return self._add("fork")
+            case "ASSERT" | "ASSERT_NOT":
+                way, body = value
+                return self._lookaround(way, body, kind == "ASSERT_NOT", flags=flags, after=after)
+        raise Unsupported(f"a regular expression with {_UNSUPPORTED[kind]} is not supported")
+
+    def _loop(self, add_body: Any, after: int) -> int:
+        again = self._add("fork")
+        self.instructions[again] = Instruction("fork", (add_body(again), after))
+        return again
+
+    def _repeat(self, least: int, most: int, body: Any, *, flags: int, after: int) -> int:
+        first = after
+        if most == _parser.MAXREPEAT:
+            first = self._loop(lambda again: self._sequence(body, flags, again), after)
+        else:
+            for _ in range(most - least):
+                first = self._add("fork", self._sequence(body, flags, first), after)
+        for _ in range(min(least, _MOST_INSTRUCTIONS)):
+            first = self._sequence(body, flags, first)
+        return first
+
+    def _lookaround(self, way: int, body: Any, is_negated: bool, *, flags: int, after: int) -> int:
+        if way > 0:
+            looked_for = self._sequence(body, flags, _MATCH)
+            return self._add("ahead", after, looked_for, is_negated=is_negated)
+        characters = len(body) == 1 and self._class_of(body[0][0].name, body[0][1], flags)
+        if not characters:
+            raise Unsupported("a lookbehind of more than one character is not supported")
+        return self._add("behind", after, characters=characters, is_negated=is_negated)
+
+    def _not_before(self, characters: CharacterClass, after: int) -> int:
+        looked_for = self._add("read", _MATCH, characters=characters)
+        return self._add("ahead", after, looked_for, is_negated=True)
+
+    def _anchor(self, name: str, flags: int, after: int) -> int:
+        if "BOUNDARY" in name:
+            before_word = self._add("ahead", after, self._add("read", _MATCH, characters=_WORD))
+            before_other = self._not_before(_WORD, after)
+            is_boundary = name == "AT_BOUNDARY"
+            return self._add(
+                "fork",
+                self._add("behind", before_word, characters=_WORD, is_negated=is_boundary),
+                self._add("behind", before_other, characters=_WORD, is_negated=not is_boundary),
+            )
+        is_of_a_line = flags & re.MULTILINE and "STRING" not in name
+        barred = _NEWLINE._replace(is_negated=True) if is_of_a_line else _ANY
+        if "END" in name:
+            return self._not_before(barred, after)
+        return self._add("behind", after, characters=barred, is_negated=True)
+
+    def _class_of(self, kind: str, value: Any, flags: int) -> CharacterClass | None:
+        if kind == "ANY":  # JavaScript's dot lacks a carriage return too
+            breaks = ((10, 10), (13, 13)) if self._is_searched else ((10, 10),)
+            return _ANY if flags & re.DOTALL else CharacterClass(breaks, is_negated=True)
+        if kind == "IN":
+            items = [(item.name, detail) for item, detail in value]
+        elif kind in ("LITERAL", "NOT_LITERAL"):
+            items = [("LITERAL", value)]
+        else:
+            return None
+        ranges = [detail for item, detail in items if item == "RANGE"]
+        ranges += [(detail, detail) for item, detail in items if item == "LITERAL"]
+        return CharacterClass(
+            ranges=tuple(ranges),
+            categories=tuple(_category(each.name) for item, each in items if item == "CATEGORY"),
+            is_negated=kind == "NOT_LITERAL" or items[0][0] == "NEGATE",
+            ignores_case=bool(flags & re.IGNORECASE),
+        )
+
+
+def _category(name: str) -> str:
+    escape = _CATEGORIES[name.rpartition("_")[2]]
+    return escape.upper() if "NOT" in name else escape
 
 
 def _parse(pattern: str) -> Any:
+    """Schemas are often written for JavaScript, so two of its forms are translated."""
+    codes = {name: chr(code) for code, name in _STAND_INS.items()}
+    ours = re.sub(r"\\\\|\\p\{(\w+)\}", lambda found: codes.get(found[1], found[0]), pattern)
     try:
-        return _parser.parse(pattern)
-    except (re.error, OverflowError) as error:
-        raise InvalidRequest(f"{pattern[:80]!r} is no regular expression: {error}") from None
+        return _parser.parse(re.sub(r"\(\?<\w+>", "(?:", ours))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise Unsupported(f"{pattern[:80]!r} is no regular expression: {error}") from None
 
 
-@dataclass(frozen=True)
-class _Builder:
-    """Each `add` goes on from a state, and gives the next."""
-
-    graph: Graph
-    flags: int
-    escaped: bool
-    closes: bool = False  # whether any text may follow a match that is not anchored
-    opens: bool = False  # or come before it
-
-    def automaton(self, nodes: Any, opens: bool = False) -> ByteAutomaton:
-        start = self.graph.state()
-        end = replace(self, opens=opens).add_all(nodes, start, True, True)
-        return self.graph.determinized(Fragment(start, end))
-
-    def add_all(self, nodes: Any, state: int, first: bool, last: bool) -> int:
-        """Add the nodes. For anchors, `first` and `last` say if they begin and end the text."""
-        if self.flags & re.IGNORECASE:
-            raise InvalidRequest("the flag i is not supported; write [aA] for either case")
-        for index, (kind, value) in enumerate(nodes):
-            state = self.add(
-                kind.name, value, state, first and not index, last and index == len(nodes) - 1
-            )
-        return self.add_anything(state) if last and self.closes and not nodes else state
-
-    def add(self, kind: str, value: Any, state: int, first: bool, last: bool) -> int:
-        match kind:
-            case "SUBPATTERN":
-                inner = replace(self, flags=(self.flags | value[1]) & ~value[2])
-                return inner.add_all(value[3], state, first, last)
-            case "BRANCH":
-                return self.graph.state(*[self.add_all(b, state, first, last) for b in value[1]])
-            case "AT" if first and "BEGINNING" in value.name:
-                return self.add_anything(state) if last and self.closes else state
-            case "AT" if last and "END" in value.name:
-                return self.add_anything(state) if first and self.opens else state
-        state = self.add_anything(state) if first and self.opens else state
-        if kind in ("LITERAL", "NOT_LITERAL", "ANY", "IN"):
-            state = self.add_characters(self.characters(kind, value), state)
-        elif kind in ("MAX_REPEAT", "MIN_REPEAT"):
-            state = self.add_repeat(value[0], value[1], value[2], state)
-        else:
-            name = _NAMES.get(kind, r"\b, or an anchor that is not at an end")
-            raise InvalidRequest(f"a regular expression with {name} is not supported")
-        return self.add_anything(state) if last and self.closes else state
-
-    def add_anything(self, state: int) -> int:
-        loop = self.graph.state(state)
-        self.graph.skip(self.add_characters(_EVERYTHING, loop), loop)
-        return self.graph.state(loop)
-
-    def add_repeat(self, least: int, most: int, body: Any, state: int) -> int:
-        def once(state: int) -> int:
-            return self.add_all(body, self.graph.state(state), False, False)
-
-        for _ in range(least):
-            state = once(state)
-        if most == _parser.MAXREPEAT:
-            loop = self.graph.state(state)
-            self.graph.skip(once(loop), loop)
-            return self.graph.state(loop)
-        exits = [state]
-        for _ in range(most - least):
-            exits.append(once(exits[-1]))
-        return self.graph.state(*exits)
-
-    def add_characters(self, characters: Ranges, state: int) -> int:
-        graph, plain = self.graph, _without(characters, _SURROGATES + _NEED_ESCAPES * self.escaped)
-        sequences = [sequence for low, high in plain for sequence in _utf8(low, high)]
-        for character, letter in _ESCAPES.items() if self.escaped else ():
-            if any(low <= ord(character) <= high for low, high in characters):
-                sequences.append(((0x5C, 0x5C), (ord(letter), ord(letter))))
-        tails: dict[tuple[tuple[int, int], ...], int] = {(): graph.state()}  # shared, to be few
-        for sequence in sequences:
-            for at in reversed(range(1, len(sequence))):
-                if sequence[at:] not in tails:
-                    tails[sequence[at:]] = tail = graph.state()
-                    graph.move(tail, *sequence[at], tails[sequence[at + 1 :]])
-            graph.move(state, *sequence[0], tails[sequence[1:]])
-        return tails[()]
-
-    def characters(self, kind: str, value: Any) -> Ranges:
-        if kind == "ANY":  # JavaScript's dot lacks a carriage return too
-            breaks = [(10, 10), *[(13, 13)] * self.closes]
-            return _EVERYTHING if self.flags & re.DOTALL else _without(_EVERYTHING, breaks)
-        if kind != "IN":
-            one = [(value, value)]
-            return one if kind == "LITERAL" else _without(_EVERYTHING, one)
-        listed, everything = list[tuple[int, int]](), _EVERYTHING
-        for item, detail in value:
-            if item.name == "CATEGORY":  # beyond ASCII, engines disagree on these
-                everything = [(0, 0x7F)]
-                pattern = _CATEGORIES[detail.name.rpartition("_")[2]]
-                matcher = re.compile(
-                    pattern.upper() if "NOT" in detail.name else pattern, self.flags & re.ASCII
-                )
-                others = [(n, n) for n in range(128) if not matcher.match(chr(n))]
-                listed += _without(everything, others)
-            elif item.name != "NEGATE":
-                listed.append(detail if item.name == "RANGE" else (detail, detail))
-        return _without(everything, listed) if value[0][0].name == "NEGATE" else listed
+program_of = functools.lru_cache(maxsize=64)(Program)
 
 
-def _without(ranges: Ranges, holes: Sequence[tuple[int, int]]) -> Ranges:
-    for start, stop in holes:
-        parts = (((low, min(high, start - 1)), (max(low, stop + 1), high)) for low, high in ranges)
-        ranges = [(low, high) for pair in parts for low, high in pair if low <= high]
-    return ranges
+class Thread(NamedTuple):
+    """One path through a program, with the lookaheads that it has passed and that are undecided."""
+
+    instruction: int
+    lookaheads: frozenset[tuple[bool, State]] = frozenset()  # each says if it is negated
 
 
-def _utf8(low: int, high: int) -> Iterator[tuple[tuple[int, int], ...]]:
-    """Split the characters from `low` to `high` into sequences with a range for each byte."""
-    cuts = [top for top in (0x7F, 0x7FF, 0xFFFF) if low <= top < high]
-    for tail in (0x3F, 0xFFF, 0x3FFFF) if high > 0x7F else ():
-        if low | tail != high | tail:
-            cuts += [low | tail] * bool(low & tail) + [(high & ~tail) - 1] * (high & tail != tail)
-    if cuts:
-        yield from _utf8(low, cuts[0])
-        yield from _utf8(cuts[0] + 1, high)
-    else:
-        yield tuple(zip(chr(low).encode(), chr(high).encode(), strict=True))
+State = frozenset[Thread]  # which is empty once no match is possible
+_MATCHED: State = frozenset([Thread(_MATCH)])
+
+
+class Matcher:
+    def __init__(self, program: Program, context: Context) -> None:
+        self.program = program
+        self._context = context
+        self._steps: dict[tuple[State, str], State] = {}
+        self.start = self._follow([Thread(program.start)], "")
+
+    def matches(self, text: str) -> bool:
+        self._context.spend(len(text) // 4)
+        state = self.start
+        for character in text:
+            state = self.step(state, character)
+        return self.accepts(state)
+
+    def accepts(self, state: State) -> bool:
+        """Say whether the text may end here."""
+        return any(
+            thread.instruction == _MATCH
+            and all(self.accepts(own) != is_negated for is_negated, own in thread.lookaheads)
+            for thread in state
+        )
+
+    def distance(self, state: State) -> int:
+        """Return at most the number of characters that a match still needs."""
+
+        def of_thread(thread: Thread) -> int:
+            awaited = [
+                self.distance(own) for is_negated, own in thread.lookaheads if not is_negated
+            ]
+            return max([self.program.distances.get(thread.instruction, 0), *awaited])
+
+        return min(map(of_thread, state))
+
+    def step(self, state: State, character: str) -> State:
+        if (state, character) not in self._steps:
+            self._context.spend(4 * len(state))
+            threads = [self._advance(thread, character) for thread in state]
+            self._steps[state, character] = self._follow(filter(None, threads), character)
+        return self._steps[state, character]
+
+    def _advance(self, thread: Thread, character: str) -> Thread | None:
+        instruction = self.program.instructions[thread.instruction]
+        if not instruction.characters.has(character):
+            return None
+        advanced: Thread | None = Thread(instruction.targets[0] if instruction.targets else _MATCH)
+        for is_negated, state in thread.lookaheads:
+            advanced = advanced and _awaiting(advanced, is_negated, self.step(state, character))
+        return advanced
+
+    def _follow(self, threads: Iterable[Thread], last_character: str) -> State:
+        """Run each thread until it must read a character."""
+        pending = list(threads)
+        seen = set()
+        waiting = set()
+        while pending:
+            if (thread := pending.pop()) in seen:
+                continue
+            seen.add(thread)
+            self._context.spend(2)
+            kind, targets, characters, is_negated = self.program.instructions[thread.instruction]
+            onward = [Thread(target, thread.lookaheads) for target in targets]
+            if kind == "fork":
+                pending += onward
+            elif kind == "behind":
+                if bool(last_character and characters.has(last_character)) != is_negated:
+                    pending += onward
+            elif kind == "ahead":
+                looked_for = self._follow([Thread(targets[1])], last_character)
+                pending += filter(None, [_awaiting(onward[0], is_negated, looked_for)])
+            else:
+                waiting.add(thread)
+        return _MATCHED if waiting >= _MATCHED else frozenset(waiting)
+
+
+def _awaiting(thread: Thread, is_negated: bool, lookahead: State) -> Thread | None:
+    """Give a thread one more lookahead. One that is decided lets it go on, or ends it."""
+    if lookahead and lookahead != _MATCHED:
+        return Thread(thread.instruction, thread.lookaheads | {(is_negated, lookahead)})
+    return thread if bool(lookahead) != is_negated else None

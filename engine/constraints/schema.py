@@ -1,301 +1,321 @@
-"""This module builds a JSON Schema in a graph, so that every text of it is valid.
-
-A schema may be narrowed, and never widened. A value must meet a list of parts and fail a list of
-rivals. Where that cannot be built, an optional value is left out, and any other is impossible.
-"""
+"""A schema as a graph of nodes, each made when it is first needed, which validate whole values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
 
-from engine.constraints import strings
-from engine.constraints.drafts import Impossible, Part
-from engine.constraints.graph import Fragment
-from engine.constraints.notation import Notation
-from engine.constraints.numbers import Bound, numbers
-from engine.constraints.objects import ObjectBuilder
-from engine.constraints.place import KEYWORDS, Parts, Place
-from engine.constraints.regex import compile_regex
-from engine.constraints.text import DEAD, TooLarge
-from engine.errors import InvalidRequest
-from engine.text.formats import BARE_KEY
-
-_MOST_VALUES, _DEEPEST = 12_000, 40
-_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
-_REFUSED = ("$dynamicRef", "$recursiveRef", "unevaluatedItems")
-
-Option = tuple[Parts, Parts]  # what a value must then meet, and what it must fail
+from engine.constraints.context import Context, Unsupported
+from engine.constraints.dialects import KEYWORDS, Schema, is_well_formed
+from engine.constraints.regex import Matcher, program_of
+from engine.constraints.string_formats import FORMATS
 
 
-class Reach(NamedTuple):
-    """A schema that is too large is tried again with less reach."""
+class Container:
+    """A parsed array or object remembers each node's verdict, so no node looks at it twice."""
 
-    repeats: int  # of a recursive reference
-    open_depth: int = 2  # of arrays and objects, in a value that the schema leaves open
-    depth: int = _DEEPEST  # below which only what is required is written
-
-
-REACHES = [Reach(8), Reach(4), Reach(2), Reach(1), Reach(1, 1), Reach(0, 1)]
-REACHES += [Reach(0, 1, depth) for depth in (5, 4, 3, 2, 1)]
+    @cached_property
+    def verdicts(self) -> dict[Node, bool]:
+        return {}
 
 
-class SchemaBuilder:
-    def __init__(self, notation: Notation, reach: Reach) -> None:
-        self.notation, self.graph, self.reach, self._built = notation, notation.graph, reach, 0
-        self.left_out: dict[str, str] = {}  # what we could not build, by its path
+class Object(Container, dict[str, Any]):
+    pass
 
-    def value(
-        self, place: Place, new: Parts | None = None, choices: Sequence[list[Option]] = ()
-    ) -> Fragment:
-        """`new` has the parts that are not yet taken apart. By default that is all of them."""
-        self._built += 1
-        if self._built > _MOST_VALUES:
-            raise TooLarge
-        if new is None:
-            place, new = replace(place, parts=()), place.parts
+
+class Array(Container, list[Any]):
+    pass
+
+
+def type_of(value: Any) -> str:
+    if isinstance(value, dict):
+        return "object"
+    if isinstance(value, list):
+        return "array"
+    return {str: "string", bool: "boolean", int: "integer", float: "number"}.get(
+        type(value), "null"
+    )
+
+
+def canonical(value: Any) -> Hashable:
+    """Return something that is equal for equal JSON values, where 1 equals 1.0 but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, canonical(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return ("array", *map(canonical, value))
+    return ("boolean", value) if isinstance(value, bool) else value
+
+
+class Document:
+    """This holds the nodes of one schema, and the matchers of its patterns."""
+
+    def __init__(self, schema: Schema, context: Context) -> None:
+        self.schema = schema
+        self.context = context
+        self._nodes: dict[int, Node] = {}
+        self._matchers: dict[tuple[str, bool], Matcher] = {}
+        self.root = self.node(schema.json, None)
+
+    def node(self, json: Any, parent: Node | None, resolver: Any = None) -> Node:
+        if id(json) not in self._nodes:
+            self._nodes[id(json)] = Node(json, self, parent, resolver)
+        return self._nodes[id(json)]
+
+    def matcher(self, pattern: str, is_searched: bool = True) -> Matcher:
+        key = pattern, is_searched
+        if key not in self._matchers:
+            program = program_of(pattern, is_searched)
+            self.context.spend(len(program.instructions))
+            self._matchers[key] = Matcher(program, self.context)
+        return self._matchers[key]
+
+
+class Node:
+    """A node is one schema object. Its `keywords` are as the latest draft spells them."""
+
+    def __init__(self, json: Any, document: Document, parent: Node | None, resolver: Any) -> None:
+        self.json = json
+        self.document = document
+        self.keywords = _in_the_latest_draft(json, document.schema.draft)
+        self._parent = parent
+        self._given_resolver = resolver
+
+    def child(self, json: Any) -> Node:
+        return self.document.node(json, self)
+
+    def children(self, keyword: str) -> list[Node]:
+        return [self.child(each) for each in self.keywords.get(keyword, ())]
+
+    @cached_property
+    def _resolver(self) -> Any:
+        """This knows the base that references here are relative to. It fetches nothing."""
+        from referencing import Registry, jsonschema  # which most schemas have no need of
+
+        if self._given_resolver:
+            return self._given_resolver
+        draft = self.document.schema.draft
+        name = {2019: "DRAFT201909", 2020: "DRAFT202012"}.get(draft, f"DRAFT{draft}")
+        resource = getattr(jsonschema, name).create_resource(self.json)
+        if self._parent:
+            return self._parent._resolver.in_subresource(resource)
+        return Registry().resolver_with_root(resource)
+
+    @cached_property
+    def included(self) -> list[Node]:
+        """A value must meet these as well: the target of `$ref`, and those of `allOf`."""
+        for keyword in self.keywords.keys() & {"$dynamicRef", "$recursiveRef"}:
+            raise Unsupported(f"{keyword} is not supported")
+        if "$ref" not in self.keywords:
+            return self.children("allOf")
+        reference = self.keywords["$ref"]
         try:
-            with self.graph.attempt():
-                return self._value(place, new, list(choices))
-        except Impossible as error:
-            error.path = error.path or place.path
-            raise
+            found = self._resolver.lookup(reference)
+        except Exception:  # a pointer can lead anywhere, and fail in any way
+            found = None
+        if not found or not is_well_formed(found.contents, self.document.schema.draft):
+            raise Unsupported(f"$ref {reference[:100]} is no schema within this one")
+        return [self.document.node(found.contents, None, found.resolver), *self.children("allOf")]
 
-    def _value(self, place: Place, new: Parts, choices: list[list[Option]]) -> Fragment:
-        if place.depth > _DEEPEST:
-            raise Impossible(f"it nests more than {_DEEPEST} deep", True)
-        for part in self.included(new):
-            if part.schema is False:
-                raise Impossible("a schema of false has no value")
-            for keyword in filter(part.has, _REFUSED):
-                raise Impossible(f"{keyword} is not supported", True)
-            if place.parts and part.get("unevaluatedProperties", True) is not True:
-                raise Impossible("unevaluatedProperties is supported only outermost", True)
-            rivals = (part.child(part.get("not")),) if part.has("not") else ()
-            place = replace(place, parts=(*place.parts, part), rivals=(*place.rivals, *rivals))
-            choices += self._choices(part)
-        if (values := place.listed()) is not None:
-            return self._constants(place, values)
-        if choices:
-            places = ((replace(place, rivals=(*place.rivals, *no)), yes) for yes, no in choices[0])
-            return self._any_of(partial(self.value, *each, choices[1:]) for each in places)
-        return self._any_of(partial(self._typed, place, kind) for kind in self._kinds(place))
+    @cached_property
+    def listed(self) -> dict[Hashable, Any]:
+        """The values of `enum`, by their canonical form."""
+        return {canonical(value): value for value in self.keywords["enum"]}
 
-    def included(self, parts: Iterable[Part]) -> list[Part]:
-        return [each for part in parts for each in part.with_includes(self.reach.repeats)]
+    def patterns(self) -> list[Matcher]:
+        """Return what a string must match. Listed values are taken to have their format."""
+        keywords = self.keywords
+        matchers = [self.document.matcher(keywords["pattern"])] if "pattern" in keywords else []
+        if keywords.get("format") in FORMATS and "enum" not in keywords:
+            regexes = FORMATS[keywords["format"]].valid
+            matchers += [self.document.matcher(each, is_searched=False) for each in regexes]
+        return matchers
 
-    def _choices(self, part: Part) -> Iterator[list[Option]]:
-        if part.has("anyOf"):
-            yield [((part.child(each),), ()) for each in part.get("anyOf")]
-        if options := tuple(map(part.child, part.get("oneOf", ()))):
-            yield [((own,), options[:n] + options[n + 1 :]) for n, own in enumerate(options)]
-        if part.has("if"):
-            test, then, else_ = (part.child(part.get(k, True)) for k in ("if", "then", "else"))
-            yield [((test, then), ()), ((else_,), (test,))]
-        for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-            for name, need in part.get(keyword, {}).items():
-                present = part.child({"required": need} if isinstance(need, list) else need)
-                options_: list[Option] = [
-                    ((present,), ()),
-                    ((), (part.child({"required": [name]}),)),
-                ]
-                # Each doubles the object, so one that is too large makes do with the first.
-                yield options_ if self.reach.depth == _DEEPEST else options_[:1]
+    def for_property(self, name: str) -> list[Node]:
+        keywords = self.keywords
+        schemas = [
+            schema
+            for pattern, schema in keywords.get("patternProperties", {}).items()
+            if self.document.matcher(pattern).matches(name)
+        ]
+        if name in keywords.get("properties", ()):
+            schemas.append(keywords["properties"][name])
+        if not schemas and "additionalProperties" in keywords:
+            schemas.append(keywords["additionalProperties"])
+        return [self.child(each) for each in schemas]
 
-    def _any_of(self, makers: Iterable[Callable[[], Fragment]]) -> Fragment:
-        fragments, errors = [], []
-        for make in makers:
-            try:
-                with self.graph.attempt():
-                    fragments.append(make())
-            except Impossible as error:
-                errors.append(error)
-        if not fragments:
-            raise max(
-                errors, key=lambda e: e.is_ours, default=Impossible("its types exclude each other")
-            )
-        self.left_out |= {error.path: error.why for error in errors if error.is_ours and error.path}
-        return fragments[0] if len(fragments) == 1 else self.graph.either(fragments)
+    def for_item(self, index: int) -> list[Node]:
+        if index < len(self.keywords.get("prefixItems", ())):
+            return [self.child(self.keywords["prefixItems"][index])]
+        return [self.child(self.keywords["items"])] if "items" in self.keywords else []
 
-    def optional(self, place: Place) -> Fragment | None:
-        try:
-            if place.depth > self.reach.depth:
-                raise Impossible("the schema is too large", True)
-            return self.value(place)
-        except Impossible as error:
-            if error.is_ours:
-                self.left_out[error.path or place.path] = error.why
-            return None
+    def accepts(self, value: Any) -> bool:
+        """Validate a value. Raise `Unsupported` if the verdict turns on what we cannot check."""
+        if not self.keywords:
+            return self.json is not False
+        if not isinstance(value, Container):
+            return self._accepts(value)
+        if self not in value.verdicts:
+            value.verdicts[self] = self._accepts(value)
+        return value.verdicts[self]
 
-    def _constants(self, place: Place, values: Iterable[Any]) -> Fragment:
-        if not (valid := place.valid(values)):
-            raise Impossible("no value of an enum is valid under the keywords beside it")
-        return self.notation.constants(valid)
-
-    def _kinds(self, place: Place) -> list[str]:
-        if not place.each("type"):
-            hinted = [kind for kind, own in KEYWORDS.items() if any(map(place.each, own))]
-            is_deepest = place.open_depth >= self.reach.open_depth
-            return hinted or [k for k in _TYPES[: 5 if is_deepest else 7] if k != "integer"]
-        kinds = [kind for kind in _TYPES if all(_allows(each, kind) for each in place.each("type"))]
-        return [kind for kind in kinds if kind != "integer" or "number" not in kinds]
-
-    def _typed(self, place: Place, kind: str) -> Fragment:
-        if kind in ("boolean", "null"):
-            return self._constants(place, [True, False] if kind == "boolean" else [None])
-        place = replace(place, rivals=tuple(r for r in place.rivals if not self.never(r, kind)))
-        if kind == "object":
-            return ObjectBuilder(self).build(place)
-        if kind == "array":
-            return self._array(place)
-        if place.rivals:
-            raise Impossible(f"not, oneOf or if is not supported where two {kind}s overlap", True)
-        try:
-            return self.string(place) if kind == "string" else self._number(place, kind)
-        except InvalidRequest as error:
-            raise Impossible(str(error), True) from None
-
-    def never(self, rival: Part, kind: str) -> bool:
-        """Say whether every value of that type fails it."""
-        for part in self.included([rival]):
-            values = [part.get("const")] if part.has("const") else part.get("enum")
-            wide = "number" if kind == "integer" else kind
-            if (
-                part.schema is False
-                or not any(
-                    _allows(part.get("type", k), k)
-                    for k in (kind, kind.replace("number", "integer"))
-                )
-                or (values and not any(part.document.validator.is_type(v, wide) for v in values))
-                or any(
-                    all(self.never(part.child(o), kind) for o in part.get(k))
-                    for k in ("anyOf", "oneOf")
-                    if part.has(k)
-                )
-            ):
-                return True
-        return False
-
-    def _number(self, place: Place, kind: str) -> Fragment:
-        bounds: dict[str, list[Bound]] = {"minimum": [], "maximum": []}
-        for part in place.parts:
-            for name, found in bounds.items():
-                exclusive = part.get(f"exclusive{name.title()}", False)  # a switch, in draft 4
-                found += [Bound(part.get(name), exclusive is True)] * part.has(name)
-                found += [Bound(exclusive, True)] * (not isinstance(exclusive, bool))
-        low = max(bounds["minimum"], default=None)
-        high = min(
-            bounds["maximum"], key=lambda each: (each.value, not each.is_exclusive), default=None
-        )
-        try:
-            automaton = numbers(kind == "integer", low, high, tuple(place.each("multipleOf")))
-        except TooLarge:
-            raise Impossible("its multipleOf has too many digits", True) from None
-        if automaton.start == DEAD:
-            raise Impossible("no number of up to 15 digits lies between its minimum and maximum")
-        return self.notation.scalar(automaton)
-
-    def string(self, place: Place, is_key: bool = False) -> Fragment:
-        (least, limit), escaped = place.limits("Length"), self.notation.is_json
-        most = None if limit > 2**31 else int(limit)
-        patterns, formats = (tuple(place.each(keyword)) for keyword in ("pattern", "format"))
-        is_unique = place.is_unique
-        if is_unique:
-            least = max(least, 1)
-        try:
-            inside = strings.strings(patterns, formats, least, most, escaped)
-        except TooLarge:
-            raise Impossible("its pattern or minLength is too large", True) from None
-        if inside.start == DEAD or strings.fewest(inside, escaped)[inside.start] > limit:
-            raise Impossible("no text can match its pattern and its lengths")
-        if is_key and not escaped and most is None:
-            return self.notation.scalar(inside.meet(compile_regex(BARE_KEY)))
-        return self.notation.string(inside, most, is_unique)
-
-    def _array(self, place: Place) -> Fragment:
-        least, most = place.limits("Items")
-        always = place.children("contains")  # which every item is made to meet
-        if always:
-            least = max(least, *(int(part.get("minContains", 1)) for part in place.parts))
-            most = min([most, *place.each("maxContains")])
-        rivals = tuple(map(self._rival_of_items, place.rivals))
-        heads = max((len(_tuple_of(part)[0]) for part in place.parts), default=0)
-        least = max(least, 1 if rivals else 0, int(min(heads, most)))
-        if least > most:
-            raise Impossible("it needs more items than it may have")
-
-        def item(n: int) -> Place:
-            own = (
-                part.child([*first[n:], rest][0])
-                for part in place.parts
-                for first, rest in [_tuple_of(part)]
-            )
-            return place.inner(f"[{n}]", (*own, *always), rivals)
-
-        if any(place.each("uniqueItems")) and most > 1:
-            return self._set(item(0), least, most, is_tuple=heads > 0)
-        items = [self.value(item(n)) for n in range(least)]
-        repeats = least > heads  # or else the last item is one of the tuple's own
-        if (
-            not repeats
-            and least < most
-            and not (heads and all(p.schema is True for p in item(heads).parts))
-        ):
-            items += filter(None, [self.optional(item(least))])
-            repeats = len(items) > least
-        return self.notation.row_of("[]", items, least, most - len(items) if repeats else 0)
-
-    def _rival_of_items(self, rival: Part) -> Part:
-        for part in self.included([rival]):
-            first, rest = _tuple_of(part)
-            if not first and rest is not True:
-                return part.child(rest)
-        raise Impossible("not, oneOf or if is not supported where two arrays overlap", True)
-
-    def _set(self, item: Place, least: int, most: float, is_tuple: bool) -> Fragment:
-        whole = replace(item, parts=tuple(self.included(item.parts)))
-        if least > 1 or is_tuple:
-            raise Impossible("uniqueItems is not supported with minItems above 1, or a tuple", True)
-        values = whole.listed()
-        if values is not None and len(values) <= most:  # any of them, in their order
-            valid = whole.valid(values)
-            unlike = [value for n, value in enumerate(valid) if value not in valid[:n]]
-            if least and not unlike:
-                raise Impossible("no value of an enum is valid under the keywords beside it")
-            members = [(self.notation.constants([value]), False) for value in unlike]
-            return self.notation.some_of("[]", members, bool(least))
-        # Only free text can always be changed so that it differs from the items before it.
-        is_free = whole.each("type") == ["string"] and whole.limits("Length")[1] > 32
-        is_free &= not any(
-            map(whole.each, ("pattern", "format", "enum", "const", "anyOf", "oneOf"))
-        )
-        item = replace(item, is_unique=is_free)
-        items = list(filter(None, [self.value(item) if least else self.optional(item)]))
-        return self.notation.row_of(
-            "[]", items, least, most - 1 if is_free else 0, not is_free, is_free
-        )
-
-    def is_possible(self, place: Place) -> bool:
-        left_out = dict(self.left_out)
-        try:
-            with self.graph.attempt(keep=False):
-                return bool(self.value(place))
-        except Impossible:
+    def _accepts(self, value: Any) -> bool:
+        keywords = self.keywords
+        self.document.context.spend(4)
+        kind = type_of(value)
+        if kind == "number" and value.is_integer() and self.document.schema.draft > 4:
+            kind = "integer"
+        if "type" in keywords and kind not in keywords["type"]:
             return False
-        finally:
-            self.left_out = left_out
+        if "enum" in keywords and canonical(value) not in self.listed:
+            return False
+        if kind in _CHECKS_BY_TYPE and not _CHECKS_BY_TYPE[kind](self, value):
+            return False
+        if "anyOf" in keywords and not any(self._sure_of("anyOf", value)):
+            return False
+        if "oneOf" in keywords and sum(n.accepts(value) for n in self.children("oneOf")) != 1:
+            return False
+        if "not" in keywords and self.child(keywords["not"]).accepts(value):
+            return False
+        if not all(node.accepts(value) for node in self._applying_to(value)):
+            return False
+        if rest := self._for_unevaluated(value):
+            return all(rest.accepts(value[key]) for key in self._unevaluated(value))
+        return True
+
+    def _sure_of(self, keyword: str, value: Any) -> Iterator[Node]:
+        """Yield the options that are known to accept a value."""
+        for option in self.children(keyword):
+            try:
+                if option.accepts(value):
+                    yield option
+            except Unsupported:
+                continue
+
+    def _applying_to(self, value: Any) -> list[Node]:
+        """Return the other nodes that this very value must meet."""
+        keywords = self.keywords
+        nodes = list(self.included)
+        if "if" in keywords:
+            if (test := self.child(keywords["if"])).accepts(value):
+                nodes += [test, self.child(keywords.get("then", True))]
+            else:
+                nodes.append(self.child(keywords.get("else", True)))
+        if isinstance(value, dict):
+            dependent = keywords.get("dependentSchemas", {})
+            nodes += [self.child(schema) for name, schema in dependent.items() if name in value]
+        return nodes
+
+    def _for_unevaluated(self, value: Any) -> Node | None:
+        keyword = "unevaluatedProperties" if isinstance(value, dict) else "unevaluatedItems"
+        is_used = isinstance(value, Container) and keyword in self.keywords
+        return self.child(self.keywords[keyword]) if is_used else None
+
+    def _unevaluated(self, value: Any) -> set[Any]:
+        """Return the keys or indices that no keyword here, or in a node below, has looked at."""
+        self.document.context.spend(len(value))
+        if isinstance(value, dict):
+            keys: set[Any] = {name for name in value if not self.for_property(name)}
+        else:
+            keys = {index for index in range(len(value)) if not self.for_item(index)}
+            if "contains" in self.keywords:
+                wanted = self.child(self.keywords["contains"])
+                keys = {index for index in keys if not wanted.accepts(value[index])}
+        options = [*self._sure_of("anyOf", value), *self._sure_of("oneOf", value)]
+        for node in (*self._applying_to(value), *options):
+            keys &= set() if node._for_unevaluated(value) else node._unevaluated(value)
+        return keys
+
+    def _has_size(self, value: Any, noun: str) -> bool:
+        least = self.keywords.get(f"min{noun}", 0)
+        return least <= len(value) <= self.keywords.get(f"max{noun}", len(value))
+
+    def _accepts_string(self, text: str) -> bool:
+        return self._has_size(text, "Length") and all(p.matches(text) for p in self.patterns())
+
+    def _accepts_number(self, number: float) -> bool:
+        keywords = self.keywords
+        if any(name in keywords and not holds(number, keywords[name]) for name, holds in _BOUNDS):
+            return False
+        # In decimal, since floats deny that 19.99 is a multiple of 0.01.
+        return "multipleOf" not in keywords or not exact(number) % exact(keywords["multipleOf"])
+
+    def _accepts_array(self, items: list[Any]) -> bool:
+        keywords = self.keywords
+        if not self._has_size(items, "Items"):
+            return False
+        if keywords.get("uniqueItems") and len(set(map(canonical, items))) < len(items):
+            return False
+        if "contains" in keywords:
+            count = sum(map(self.child(keywords["contains"]).accepts, items))
+            if not keywords.get("minContains", 1) <= count <= keywords.get("maxContains", count):
+                return False
+        return all(
+            node.accepts(item) for index, item in enumerate(items) for node in self.for_item(index)
+        )
+
+    def _accepts_object(self, members: dict[str, Any]) -> bool:
+        keywords = self.keywords
+        if not self._has_size(members, "Properties") or self.missing_from(members):
+            return False
+        if not all(map(self.child(keywords.get("propertyNames", True)).accepts, members)):
+            return False
+        return all(
+            node.accepts(each) for name, each in members.items() for node in self.for_property(name)
+        )
+
+    def missing_from(self, members: dict[str, Any]) -> list[str]:
+        required = list(self.keywords.get("required", ()))
+        for name, others in self.keywords.get("dependentRequired", {}).items():
+            required += others if name in members else ()
+        return [name for name in required if name not in members]
 
 
-def _allows(types: str | list[str], kind: str) -> bool:
-    named = [types] if isinstance(types, str) else types
-    return kind in named or (kind == "integer" and "number" in named)
+_CHECKS_BY_TYPE: dict[str, Callable[[Node, Any], bool]] = {
+    "string": Node._accepts_string,
+    "number": Node._accepts_number,
+    "integer": Node._accepts_number,
+    "array": Node._accepts_array,
+    "object": Node._accepts_object,
+}
+_BOUNDS = (
+    ("minimum", operator.ge),
+    ("maximum", operator.le),
+    ("exclusiveMinimum", operator.gt),
+    ("exclusiveMaximum", operator.lt),
+)
 
 
-def _tuple_of(part: Part) -> tuple[list[Any], Any]:
-    """Give the schemas of an array's first items, and that of the rest."""
-    items = part.get("items", True)
-    if isinstance(items, list):  # as up to draft 2019
-        return items, part.get("additionalItems", True)
-    return part.get("prefixItems", []), items
+def exact(number: float) -> Fraction:
+    """Return a number as it was written, and not the nearest float."""
+    return Fraction(repr(number))
+
+
+def _in_the_latest_draft(json: Any, draft: int) -> dict[str, Any]:
+    """Return the keywords that the draft has a meaning for, respelled."""
+    if isinstance(json, bool):
+        return {}
+    if "$ref" in json and draft <= 7:  # which ignore all beside it
+        return {"$ref": json["$ref"]}
+    keywords = {name: value for name, value in json.items() if name in KEYWORDS[draft]}
+    if "type" in keywords:
+        types = {json["type"]} if isinstance(json["type"], str) else set(json["type"])
+        keywords["type"] = types | {"integer"} if "number" in types else types
+    if "const" in keywords:
+        only = canonical(keywords.pop("const"))
+        listed = keywords.get("enum", [json["const"]])
+        keywords["enum"] = [value for value in listed if canonical(value) == only]
+    if isinstance(keywords.get("items"), list):
+        keywords["prefixItems"] = keywords.pop("items")
+        if "additionalItems" in keywords:
+            keywords["items"] = keywords["additionalItems"]
+    for name, need in keywords.pop("dependencies", {}).items():
+        modern = "dependentRequired" if isinstance(need, list) else "dependentSchemas"
+        keywords.setdefault(modern, {})[name] = need
+    for bound in ("minimum", "maximum") if draft == 4 else ():
+        exclusive = f"exclusive{bound.title()}"
+        if keywords.pop(exclusive, False) and bound in keywords:
+            keywords[exclusive] = keywords.pop(bound)
+    return keywords

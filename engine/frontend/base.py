@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, overload
 
 from engine.errors import EngineError, EngineUnavailable
@@ -55,30 +55,22 @@ class Engine:
         self.stop()
 
     @overload
-    def submit_request(
-        self, request_id: str | None, params: SamplingParams, is_wanted: Callable[[], bool] = ...
-    ) -> Request[Reply]: ...
+    def submit_request(self, request_id: str | None, params: SamplingParams) -> Request[Reply]: ...
     @overload
-    def submit_request(
-        self, request_id: str | None, params: ScoreParams, is_wanted: Callable[[], bool] = ...
-    ) -> Request[Scores]: ...
+    def submit_request(self, request_id: str | None, params: ScoreParams) -> Request[Scores]: ...
 
     def submit_request(
         self,
         request_id: str | None,
         params: SamplingParams | ScoreParams,
-        is_wanted: Callable[[], bool] = lambda: True,
     ) -> Request[Any]:
-        """Admit a request. With no id here or in `params`, one is made up.
-
-        A schema is compiled first, for as long as the request `is_wanted`.
-        """
+        """Admit a request. With no id here or in `params`, one is made up."""
         self._requests.require_room()
         if request_id is None:
             request_id = params.request_id or f"req-{uuid.uuid4().hex}"
         request_id = REQUEST_ID.check("request_id", request_id)
         try:
-            return self._submit(request_id, next(self._keys), params, is_wanted)
+            return self._submit(request_id, next(self._keys), params)
         except EngineError:
             raise
         except Exception as error:
@@ -136,7 +128,6 @@ class Engine:
         id_: str,
         key: int,
         params: SamplingParams | ScoreParams,
-        is_wanted: Callable[[], bool],
     ) -> Request[Any]:
         raise NotImplementedError
 

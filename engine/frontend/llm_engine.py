@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,8 +51,6 @@ class LLMEngine(Engine):
         if supervisor := self._supervisor:
             supervisor.stop()  # which kills the worker if it does not stop when asked
             self._pool.close()
-        if model := self._dispatcher.model:
-            model.prompter.compiler.close()
         with self._status.lock:
             self._supervisor = self._dispatcher.model = None
         atexit.unregister(self.stop)
@@ -79,7 +77,6 @@ class LLMEngine(Engine):
         id_: str,
         key: int,
         params: SamplingParams | ScoreParams,
-        is_wanted: Callable[[], bool],
     ) -> Request[Any]:
         model = self._served()
         info, prompter = model.info, model.prompter
@@ -90,7 +87,7 @@ class LLMEngine(Engine):
             request = Scoring(id_, self._host, scoring, info.name)
         else:
             params, decoding = resolve(params, model.defaults, info)
-            prompt = prompter.encode(params, decoding, is_wanted)
+            prompt = prompter.encode(params, decoding)
             job = make_job(key, params, decoding, prompt, info)
             request = Generation(id_, self._host, job, params, prompt, info)
         self._dispatcher.send(request)

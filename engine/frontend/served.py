@@ -14,7 +14,7 @@ from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger("unmask.engine")
 
-_COPIED = ("family", "attention", "device", "dtype", "kernels", "threads", "cache_tokens", "draft")
+_COPIED = "family fingerprint attention device dtype kernels threads cache_tokens draft".split()
 UNDESCRIBED = dict.fromkeys(
     [*_COPIED, *"context_length chat_template reasoning defaults memory kernel_choices".split()]
 )
@@ -59,7 +59,9 @@ def _prompter_for(info: ModelInfo) -> Prompter | MockPrompter:
     if info.tokenizer is None:
         return MockPrompter()
     tokens, template = (info.mask_id, info.stop_ids), (info.template_options, info.chat_template)
-    tokenizer = Tokenizer(info.tokenizer, *tokens, *template, context=info.context)
+    tokenizer = Tokenizer(
+        info.tokenizer, *tokens, *template, context=info.context, needs_bos=info.needs_bos
+    )
     return Prompter(tokenizer, info.vocab_size, info.is_toy)
 
 

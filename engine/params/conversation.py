@@ -6,12 +6,23 @@ import json
 from typing import Any
 
 from engine.errors import InvalidRequest
-from engine.params.kinds import JSON_OBJECT, TEXT, Kind, choice, object_of, refuse, text
+from engine.params.kinds import (
+    JSON_OBJECT,
+    TEXT,
+    Kind,
+    choice,
+    json_of_an_object,
+    object_of,
+    refuse,
+    text,
+)
 
 Json = dict[str, Any]
 
 MOST_TOOLS = 256
 _ROLE = choice("system", "developer", "user", "assistant", "tool")
+_SAME_ROLES = {"developer": "system", "function": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 NAME = text(1, 128)
 # These are arguments of `apply_chat_template` itself, and not variables of a template.
 _RESERVED = """
@@ -35,39 +46,60 @@ def entries(name: str, value: Any, expected: str, least: int = 0) -> list[tuple[
 
 
 def _check_messages(name: str, value: Any) -> tuple[Json, ...]:
-    return tuple(_check_message(*each) for each in entries(name, value, "message", least=1))
+    listed = entries(name, value, "message", least=1)
+    return tuple(_check_message(*each, is_last=each is listed[-1]) for each in listed)
 
 
-def _check_message(name: str, given: Json) -> Json:
-    role, content = _ROLE.check(f"{name}.role", given.get("role")), given.get("content")
-    if content is None and role == "assistant":  # a turn that only calls
+def _check_message(name: str, given: Json, is_last: bool) -> Json:
+    """Clients replay their history and cannot edit it, so only a user's last words are refused."""
+    role = _ROLE.check(f"{name}.role", _SAME_ROLES.get(str(given.get("role")), given.get("role")))
+    is_new = is_last and role in ("user", "system")
+    content = given.get("content")
+    if content is None and not is_new:  # such as in a turn that only calls
         content = given.get("refusal") or ""
-    if isinstance(content, list):
-        content = "\n".join(
-            _check_part(*part) for part in entries(f"{name}.content", content, "text part")
-        )
-    message = {"role": "system" if role == "developer" else role}
-    message["content"] = TEXT.check(f"{name}.content", content)
+    message: Json = {"role": role, "content": text_of(f"{name}.content", content, is_new)}
     if role == "tool":
         named = (key for key in ("tool_call_id", "name") if given.get(key) is not None)
-        message |= {key: TEXT.check(f"{name}.{key}", given[key]) for key in named}
+        message |= {key: old_text(f"{name}.{key}", given[key]) for key in named}
     if role != "assistant":
         return message
-    if given.get("function_call"):
-        raise InvalidRequest(f"{name}.function_call is not supported; use tool_calls", _field(name))
     if reasoning := given.get("reasoning_content") or given.get("reasoning"):
-        message["reasoning_content"] = TEXT.check(f"{name}.reasoning_content", reasoning)
-    if calls := given.get("tool_calls"):
-        message["tool_calls"] = [
-            _check_call(*c) for c in entries(f"{name}.tool_calls", calls, "call")
-        ]
+        message["reasoning_content"] = old_text(f"{name}.reasoning_content", reasoning)
+    legacy = given.get("function_call")
+    if calls := given.get("tool_calls") or (legacy and [legacy]):
+        listed = entries(f"{name}.tool_calls", calls, "call")
+        message["tool_calls"] = [_check_call(*each) for each in listed]
     return message
 
 
-def _check_part(name: str, part: Json) -> str:
-    if (kind := part.get("type")) not in ("text", "refusal"):
+def old_text(name: str, value: Any) -> str:
+    """Clients cut long results, and may leave half of a character."""
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return TEXT.check(name, value)
+
+
+def text_of(name: str, content: Any, is_new: bool = False) -> str:
+    """Read a string, or a list of parts. Only a part that `is_new` is refused for its type."""
+    if isinstance(content, list):
+        return "\n".join(part_text(*each, is_new) for each in entries(name, content, "text part"))
+    return TEXT.check(name, content) if is_new else old_text(name, content)
+
+
+def part_text(name: str, part: Json, is_new: bool = False) -> str:
+    kind = part.get("type")
+    if kind in _TEXT_PARTS:
+        key = "refusal" if kind == "refusal" else "text"
+        return (TEXT.check if is_new else old_text)(f"{name}.{key}", part.get(key))
+    if is_new or not isinstance(kind, str):
         refuse(f"{name}.type", '"text" (this model reads only text)', kind)
-    return TEXT.check(f"{name}.{kind}", part.get(kind))
+    return placeholder(kind)
+
+
+def placeholder(kind: str) -> str:
+    """Tell the model what stood in a place of its history that it cannot be shown."""
+    noun = "image" if "image" in kind else old_text("type", kind[:40])
+    return f"[{noun}: left out, since this model reads only text]"
 
 
 def _function_of(name: str, entry: Json) -> tuple[str, Json]:
@@ -84,22 +116,23 @@ def _function_of(name: str, entry: Json) -> tuple[str, Json]:
     return f"{name}.function", entry["function"]
 
 
-def arguments_of(name: str, value: Any) -> Json:
-    """Templates want an object, and clients send its text."""
+def _arguments_of(value: Any) -> Json:
+    """Templates want an object, and clients send its text, which may have been cut."""
     try:
         parsed = json.loads(value.strip() or "{}") if isinstance(value, str) else value
+        return JSON_OBJECT.check("arguments", {} if parsed is None else parsed)
     except (ValueError, RecursionError):
-        refuse(name, "a JSON object, or the text of one", value)
-    return JSON_OBJECT.check(name, {} if parsed is None else parsed)
+        text = value if isinstance(value, str) else json.dumps(value, default=str)
+        return {"unreadable_arguments": old_text("arguments", text)}
 
 
 def _check_call(name: str, call: Json) -> Json:
     inner, function = _function_of(name, call)
     checked = {
-        "name": NAME.check(f"{inner}.name", function.get("name")),
-        "arguments": arguments_of(f"{inner}.arguments", function.get("arguments")),
+        "name": old_text(f"{inner}.name", function.get("name")),
+        "arguments": _arguments_of(function.get("arguments")),
     }
-    named = {"id": TEXT.check(f"{name}.id", call["id"])} if call.get("id") is not None else {}
+    named = {"id": old_text(f"{name}.id", call["id"])} if call.get("id") is not None else {}
     return named | {"type": "function", "function": checked}
 
 
@@ -140,10 +173,10 @@ MOST_SCHEMA_BYTES = 2**17
 
 
 def _check_schema(name: str, value: Any) -> Json:
-    schema = JSON_OBJECT.check(name, value)
-    if (size := len(json.dumps(schema, ensure_ascii=False).encode())) > MOST_SCHEMA_BYTES:
-        refuse(name, f"at most {MOST_SCHEMA_BYTES} bytes of JSON", size)
-    return schema
+    text = json_of_an_object(name, value)
+    if len(text) > MOST_SCHEMA_BYTES:
+        refuse(name, f"at most {MOST_SCHEMA_BYTES} bytes of JSON", len(text))
+    return json.loads(text)
 
 
 def _wrapped(function: Json, **more: Any) -> Json:

@@ -120,6 +120,11 @@ class Decoding:
         "low_confidence",
         _UNMASKING,
     )
+    confidence: str | None = _decoding(
+        choice("model", "tempered"),
+        "Whether a rule sees the model's own probabilities, or the tempered and filtered ones.",
+        only=_UNMASKING,
+    )
     cache: str | None = _decoding(
         choice("dual", "prefix", "none"),
         "What a block's later steps reuse.",
@@ -237,7 +242,9 @@ class SamplingParams:
     request_id: str | None = _request(REQUEST_ID, "A name by which to look up or abort it.")
     stream: bool | None = _request(BOOLEAN, "Give events while decoding.", False)
     stream_mode: str | None = _request(
-        choice("denoise", "block_append"), "Snapshots of the canvas, or settled text.", "denoise"
+        choice("denoise", "denoise_changes", "block_append"),
+        "Snapshots of the canvas, snapshots from its first change on, or settled text.",
+        "denoise",
     )
     token_details: bool | None = _request(
         BOOLEAN, "Give each token's text, confidence and step.", False
@@ -260,6 +267,7 @@ class SamplingParams:
     top_k: int | None = _optional(DECODING_FIELDS["top_k"])
     seed: int | None = _optional(DECODING_FIELDS["seed"])
     remasking: str | None = _optional(DECODING_FIELDS["remasking"])
+    confidence: str | None = _optional(DECODING_FIELDS["confidence"])
     cache: str | None = _optional(DECODING_FIELDS["cache"])
     suffix_window: int | None = _optional(DECODING_FIELDS["suffix_window"])
     max_nfe: int | None = _optional(DECODING_FIELDS["max_nfe"])

@@ -155,21 +155,35 @@ def _check_object(name: str, value: Any) -> dict[str, Any]:
 
 
 def _check_json_object(name: str, value: Any) -> dict[str, Any]:
-    """Give a copy that has only JSON's own types, and is shallow enough for any parser."""
-    level: list[Any] = [_check_object(name, value)]
-    for _ in range(_DEEPEST):
+    return json.loads(json_of_an_object(name, value))
+
+
+def json_of_an_object(name: str, value: Any) -> bytes:
+    """Check that it has only JSON's own types, and is shallow enough for any parser."""
+    try:
+        text = _STRICT_JSON.encode(_check_object(name, value)).encode()
+    except RecursionError:
+        refuse(name, f"nested at most {_DEEPEST} deep", value)
+    except InvalidRequest:
+        raise
+    except (TypeError, ValueError):
+        refuse(name, "plain JSON", value)
+    if text.count(b"{") + text.count(b"[") > _DEEPEST and _depth_of(value) > _DEEPEST:
+        refuse(name, f"nested at most {_DEEPEST} deep", value)
+    return text
+
+
+def _depth_of(value: Any) -> int:
+    depth = 0
+    level = [value]
+    while level:
+        depth += 1
         inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [
-            each for items in inside for each in items if isinstance(each, dict | list | tuple)
-        ]
-        if not level:
-            try:
-                return json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
-            except (TypeError, ValueError):
-                refuse(name, "plain JSON", value)
-    refuse(name, f"nested at most {_DEEPEST} deep", value)
+        level = [e for items in inside for e in items if isinstance(e, dict | list | tuple)]
+    return depth
 
 
+_STRICT_JSON = json.JSONEncoder(allow_nan=False, ensure_ascii=False, check_circular=False)
 _DEEPEST = 96
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False

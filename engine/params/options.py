@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from engine.params.kinds import (
     choice,
     column,
     integer,
+    list_of,
     matching,
     number,
     refuse,
@@ -97,8 +99,12 @@ class EngineOptions(Options):
         "(default: LLaDA-8B-Instruct on a GPU, else demo)",
     )
     revision: str | None = column(_NAME, "the branch, tag or commit of a hub model")
-    lora: str | None = column(
-        Kind(_NAME.schema, _check_source), "a PEFT adapter's folder or hub id, merged while loading"
+    lora: Sequence[str] = column(
+        replace(list_of(Kind(_NAME.schema, _check_source), most=64), parse=str),
+        "a PEFT adapter's folder or hub id, merged while loading (repeatable); "
+        "none passes over one that lies in the model's folder",
+        (),
+        verbatim=True,
     )
     chat_template: str | None = column(
         Kind(_NAME.schema, _check_template), "a Jinja file that takes the place of the model's"

@@ -74,6 +74,8 @@ def resolve(
     if model and not model.cache_tokens and values["cache"] != "none":
         raise InvalidRequest(f"cache must be none: {model.family} models have no cache", "cache")
     _resolve_rule(values)
+    if "confidence" not in unused and not values["confidence"]:
+        values["confidence"] = _usual_confidence(values, model)
     if not values["open_ended"] and not values["parts"]:
         _resolve_canvas(values, has_steps="steps" not in unused)
     values["seed"] = _seed(chosen)
@@ -104,7 +106,8 @@ def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, A
         _, decoding = resolve(SamplingParams(prompt=[0]), defaults, model)
     except InvalidRequest:  # the server's defaults suit open-ended requests only
         _, decoding = resolve(SamplingParams(prompt=[0]), {}, model)
-    values = decoding.echo | {"seed": defaults.get("seed")}
+    # Unless the server sets these two, each request gets its own.
+    values = decoding.echo | {name: defaults.get(name) for name in ("seed", "confidence")}
     return {name: values[name] for name in DECODING_FIELDS if name not in unused_fields(model)}
 
 
@@ -216,6 +219,19 @@ def _resolve_rule(values: dict[str, Any]) -> None:
     values["steps"] = None
 
 
+def _usual_confidence(values: Mapping[str, Any], model: ModelInfo | None) -> str:
+    """Follow the family's own code, unless that would make a parallel rule commit too much.
+
+    A temperature below 1 makes every position look sure, and so does a filter when sampling.
+    """
+    is_parallel = any(values[rule] is not None for rule in _PARALLEL_RULES)
+    has_filter = values["top_p"] < 1 or values["top_k"] or values["min_p"]
+    is_sharpened = values["temperature"] and (values["temperature"] < 1 or has_filter)
+    if not model or not model.is_tempered or (is_parallel and is_sharpened):
+        return "model"
+    return "tempered"
+
+
 def _resolve_canvas(values: dict[str, Any], has_steps: bool) -> None:
     block_length = values["block_length"]
     if not has_steps:  # so any length will do
@@ -224,8 +240,10 @@ def _resolve_canvas(values: dict[str, Any], has_steps: bool) -> None:
     max_tokens = values["max_tokens"] = values["max_tokens"] or DEFAULT_MAX_TOKENS
     blocks, spare = divmod(max_tokens, block_length)
     if spare:
+        nearest = [str(count * block_length) for count in (blocks, blocks + 1) if count]
         raise InvalidRequest(
-            f"max_tokens ({max_tokens}) must be divisible by block_length ({block_length})",
+            f"max_tokens ({max_tokens}) must be divisible by block_length ({block_length}). "
+            f"Use {' or '.join(nearest)}, or set open_ended to true, which takes any number",
             "max_tokens",
         )
     if all(values[rule] is None for rule in _PARALLEL_RULES):

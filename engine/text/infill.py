@@ -81,7 +81,7 @@ class InfillTranscript:
     def has_stopped(self, canvas: Sequence[int], settled: int) -> bool:
         return False
 
-    def next_append(self, canvas: Sequence[int], settled: int) -> Passage:
+    def next_appends(self, canvas: Sequence[int], settled: int) -> list[Passage]:
         """Give what is new since the last call, up to the first gap that is not all settled."""
         gaps, number = self._template.gaps, self._streamed_gaps
         text, self._unstreamed = self._unstreamed, ""
@@ -89,10 +89,13 @@ class InfillTranscript:
             text += _fill(canvas, gaps[number], self._reader.answer) + self._given[number + 1]
             self._streamed_gaps = number = number + 1
         if not text:
-            return Passage([], "")
+            return []
         start = self._streamed_tokens
         self._streamed_tokens = gaps[number].at.start if number < len(gaps) else self._template.size
-        return Passage(list(canvas[start : self._streamed_tokens]), text)
+        return [Passage(list(canvas[start : self._streamed_tokens]), text)]
+
+    def segments(self, canvas: Sequence[int], answer: Passage) -> None:
+        return None
 
     def answer(self, canvas: Sequence[int], settled: int) -> Passage:
         """Read every gap as far as it is filled, since gaps do not fill from left to right."""

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from engine.canvas import OPEN
-from engine.constraints.compiler import Compiler
-from engine.constraints.task import Task
+from engine.constraints.admission import shortest_replies
+from engine.constraints.grammar import Constraint
 from engine.params.fields import DEFAULT_MAX_TOKENS, Decoding, SamplingParams, ScoreParams
 from engine.text.chat import Opening, as_messages
 from engine.text.formats import FIRST_MARK, TAGGED, THINK
 from engine.text.infill import lay_out
-from engine.text.prompter import Candidates, Prompt, task_for, turn_format
+from engine.text.prompter import Candidates, Prompt, after_opening, constraint_of
+from engine.text.turn import TurnFormat
 
 CONTEXT, VOCAB_SIZE = 4096, 126464  # LLaDA's, so that the same requests are refused
 END_ID, MASK_ID, _ANY_WORD = 0, 1, 2
@@ -29,15 +30,9 @@ class MockPrompter:
     has_chat_template = has_reasoning = True
 
     def __init__(self) -> None:
-        self.compiler = Compiler(lambda: None)
         self._tokenized = dict(enumerate(_SPECIALS))
 
-    def encode(
-        self,
-        params: SamplingParams,
-        decoding: Decoding,
-        is_wanted: Callable[[], bool] = lambda: True,
-    ) -> Prompt:
+    def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
         vocabulary, marks = list(_SPECIALS), dict[int, str]()
         spellings = {mark: marker for marker, mark in _MARKS.items()}
 
@@ -59,39 +54,35 @@ class MockPrompter:
             return Prompt(ids, decode, decode, template, tuple(script))
         thinks = (params.chat_template_kwargs or {}).get("enable_thinking")
         opening = Opening(ids, _THOUGHT if thinks else None)
-        task = task_for(params, _CALLS, opening)
+        constraint = constraint_of(params, _CALLS)
         thought = [_THOUGHT.opener, *_words("Mock reasoning."), _THOUGHT.closer] if thinks else []
-        words = self._calls(params, task, echoed, is_wanted)
-        if not words:
-            field, text = params.constraint_field, f"Mock response for: '{echoed}'"
-            words = _words(
-                self.compiler.compile(Task(task.schema, task.regex), field, is_wanted)
-                if field
-                else text
-            )
+        words = self._calls(params, constraint, echoed) if constraint else []
+        if constraint and params.constraint_field and not words:
+            held = Constraint(constraint.schema, constraint.regex)
+            words = _words(next(shortest_replies(held, params.constraint_field)).decode())
+        elif not words:
+            words = _words(f"Mock response for: '{echoed}'")
         if params.constraint_field or params.is_forced or not params.open_ended:
             words = _squeezed(words, (decoding.max_tokens or DEFAULT_MAX_TOKENS) - len(thought))
         prompt = Prompt(ids, decode, decode, script=learn([*thought, *words]))
-        if not (task.tools or thinks):
+        if not (params.callable_tools or thinks):
             return prompt
-        return replace(prompt, turn=turn_format(task, opening, _MARKS), marks=marks)
+        constraint = constraint and after_opening(constraint, opening)
+        return replace(
+            prompt, turn=TurnFormat(opening.thought, False, constraint, spellings), marks=marks
+        )
 
-    def _calls(
-        self, params: SamplingParams, task: Task, asked: str, is_wanted: Callable[[], bool]
-    ) -> list[str]:
+    def _calls(self, params: SamplingParams, constraint: Constraint, asked: str) -> list[str]:
         """Call each tool that the user's last message names, with its shortest arguments."""
-        if not task.tools:
-            return []
-        self.compiler.compile(Task(tools=task.tools), "tools", is_wanted)  # which checks them all
         is_answered = as_messages(params)[-1]["role"] == "tool"
-        named = [tool for tool in task.tools if _names(asked, tool[0]) and not is_answered]
+        names = [name for name in constraint.tools if _names(asked, name) and not is_answered]
+        if constraint.is_forced and not names:
+            names = list(constraint.tools)[:1]
         words = []
-        for name, schema in (named or task.tools[: task.is_forced])[
-            : None if task.is_parallel else 1
-        ]:
+        for name in names if constraint.is_parallel else names[:1]:
             given = TAGGED.opener + TAGGED.head(name)
-            only = Task(tools=((name, schema),), is_forced=True, is_parallel=False, given=given)
-            call = _CALLS.write(name, self.compiler.compile(only, "tools", is_wanted))
+            only = Constraint(tools={name: constraint.tools[name]}, is_forced=True, given=given)
+            call = _CALLS.write(name, next(shortest_replies(only, "tools")).decode())
             words += [call[0], *_words(call[1:-1]), call[-1]]
         return words
 

@@ -6,10 +6,11 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
-from engine.constraints.compiler import Compiler
-from engine.constraints.task import Task
+from engine.constraints.admission import checked_schema, shortest_replies
+from engine.constraints.grammar import Constraint
+from engine.constraints.vocabulary import Vocabulary
+from engine.errors import InvalidRequest
 from engine.params.fields import Decoding, SamplingParams, ScoreParams, is_chat
 from engine.text import formats
 from engine.text.chat import Chat, Opening, as_messages
@@ -17,10 +18,6 @@ from engine.text.infill import Template, lay_out
 from engine.text.reader import Decode
 from engine.text.tokenizer import Tokenizer
 from engine.text.turn import TurnFormat
-
-if TYPE_CHECKING:
-    from engine.constraints.automaton import Automaton
-    from engine.constraints.vocabulary import Vocabulary
 
 log = logging.getLogger("unmask.engine")
 
@@ -32,10 +29,10 @@ class Prompt:
     decode_more: Decode  # for tokens that follow others
     template: Template | None = None
     script: tuple[int, ...] = ()  # the mock's reply
-    automaton: Automaton | None = None
+    constraint: Constraint | None = None
     turn: TurnFormat | None = None  # if the reply may hold more than text
     marks: Mapping[int, str] | None = None  # by token, for that
-    stop_ids: tuple[int, ...] = ()  # the special tokens in its stop strings
+    stop_ids: tuple[int, ...] = ()  # a chat's end of turn, and special tokens in stop strings
     bytes_of: Callable[[int], bytes] = lambda _: b""  # of a token that is part of a character
 
 
@@ -53,49 +50,81 @@ class Prompter:
         self._tokenizer, self.has_chat_template = tokenizer, bool(tokenizer.template)
         self._chat = chat = Chat(tokenizer, is_toy)
         self.has_reasoning = bool(chat.thought)
-        # It holds no reference to us, so that the compiler's helper ends when we are dropped.
-        self._vocabulary = functools.cache(
-            functools.partial(_vocabulary, tokenizer, chat, vocab_size)
-        )
-        self.compiler = Compiler(self._vocabulary)
+        self._vocabulary = Vocabulary(tokenizer.spelling, vocab_size)
 
-    def encode(
-        self,
-        params: SamplingParams,
-        decoding: Decoding,
-        is_wanted: Callable[[], bool] = lambda: True,
-    ) -> Prompt:
-        """Tokenize the prompt, and compile its constraint for as long as the reply `is_wanted`."""
-        tokenizer, chat = self._tokenizer, self._chat
+    def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
+        """Tokenize the prompt, and check that the reply can meet its constraint."""
+        tokenizer = self._tokenizer
+        chat = self._chat
+        stop_ids = tokenizer.specials_in(decoding.stop)
         make = functools.partial(
-            Prompt,
-            decode_more=tokenizer.decode_more,
-            stop_ids=tokenizer.specials_in(decoding.stop),
-            bytes_of=lambda token: self._vocabulary().spelling(token),
+            Prompt, decode_more=tokenizer.decode_more, bytes_of=tokenizer.spelling
         )
         if params.parts:
             ids, template = self._infill(params)
-            return make(ids, tokenizer.decode_more, template=template)
+            return make(ids, tokenizer.decode_more, template=template, stop_ids=stop_ids)
         if params.callable_tools and not params.is_forced and not chat.shows_tools:
             _warn_of_tools()
             params = replace(params, tools=None)
+        constraint = constraint_of(params, chat.calls)
         opening = self._open(params)
-        task = task_for(params, chat.calls, opening)
-        if task.tools and not chat.shows_tools:
-            task = task._replace(is_parallel=False)
-        automaton = None
-        if params.constraint_field or task.tools:
-            automaton = self.compiler.compile(task, params.constraint_field or "tools", is_wanted)
+        markers = {*(opening.thought or ()), *(chat.calls if params.callable_tools else ())}
+        marker_texts = {mark: text for text, mark in chat.marks.items() if mark in markers}
+        marks = dict(zip(tokenizer.ids_of(list(marker_texts.values())), marker_texts, strict=True))
+        if constraint:
+            constraint = replace(
+                after_opening(constraint, opening),
+                is_parallel=constraint.is_parallel and chat.shows_tools,
+                marks=marks,
+                marker_texts=marker_texts,
+            )
+            self._check_stops(constraint, decoding)
+            constraint = self._with_shortest(constraint, params, decoding.max_tokens)
+        if is_chat(params) and not decoding.ignore_eos:  # which its configs may not list
+            stop_ids += tokenizer.end_of_turn
         # A new, free turn may lose its first space. Any other reply is read byte for byte.
-        is_fresh = is_chat(params) and task.is_free and not params.continue_final_message
+        is_free = not constraint or constraint.is_free
+        is_fresh = is_chat(params) and is_free and not params.continue_final_message
         decode = tokenizer.decode if is_fresh else tokenizer.decode_more
-        prompt = make(opening.ids, decode, automaton=automaton)
-        if not (task.tools or opening.thought):
+        prompt = make(opening.ids, decode, constraint=constraint, stop_ids=stop_ids)
+        if not (params.callable_tools or opening.thought):
             return prompt
-        used = {*(task.calls if task.tools else ()), *(opening.thought or ())}
-        marks = {marker: mark for marker, mark in chat.marks.items() if mark in used}
-        by_token = dict(zip(tokenizer.ids_of(list(marks)), marks.values(), strict=True))
-        return replace(prompt, turn=turn_format(task, opening, marks), marks=by_token)
+        turn = TurnFormat(opening.thought, opening.is_thinking, constraint, marker_texts)
+        return replace(prompt, turn=turn, marks=marks)
+
+    def _check_stops(self, constraint: Constraint, decoding: Decoding) -> None:
+        stops = {
+            "stop_token_ids": decoding.stop_token_ids,
+            "stop": self._tokenizer.specials_in(decoding.stop),
+        }
+        for name, tokens in stops.items() if constraint.is_forced else ():
+            for token in tokens:
+                is_known = token < self._vocabulary.size
+                if is_known and self._vocabulary.spelling(token, constraint.marks):
+                    problem = f"{name} has the token {token}, which would cut a forced call short"
+                    raise InvalidRequest(problem, name)
+
+    def _with_shortest(
+        self, constraint: Constraint, params: SamplingParams, max_tokens: int | None
+    ) -> Constraint:
+        """Find a valid reply that fits, or else the shortest that can be found."""
+        field = params.constraint_field or "tools"
+        if not self._tokenizer.has_exact_spellings:
+            problem = f"{field} needs a byte-level or SentencePiece tokenizer"
+            raise InvalidRequest(problem, field, "unsupported_value")
+        if constraint.is_free:
+            return constraint
+        for _ in self._vocabulary.load():
+            pass
+        found = []
+        for reply in shortest_replies(constraint, field):
+            if (tokens := self._vocabulary.fewest_tokens(reply, constraint.marks)) is not None:
+                found.append(tokens)
+                if len(tokens) <= (max_tokens or len(tokens)):
+                    break
+        if not found:
+            raise InvalidRequest(f"{field}: this model's tokens can spell no valid reply", field)
+        return replace(constraint, shortest=min(found, key=len))
 
     def tokenize(self, params: SamplingParams, adds_specials: bool = True) -> tuple[int, ...]:
         if params.raw and not adds_specials:
@@ -159,53 +188,33 @@ class Prompter:
         return self._tokenizer.encode_opening(str(params.prompt or ""))
 
 
-def task_for(params: SamplingParams, calls: formats.CallFormat, opening: Opening) -> Task:
-    """A forced call takes the place of an answer under a schema."""
-    tools = params.callable_tools
-    if not (tools or params.constraint_field):
-        return Task()
-    schema, regex = (None, None) if params.is_forced else (params.json_schema, params.regex)
-    task = Task(schema, regex, thought=opening.thought, is_thinking=opening.is_thinking)
-    if not tools:
-        return task
+def constraint_of(params: SamplingParams, calls: formats.CallFormat) -> Constraint | None:
+    """Check the request's schemas. A forced call takes the place of an answer under a schema."""
+    if not (params.callable_tools or params.constraint_field):
+        return None
+    numbers = {tool["function"]["name"]: n for n, tool in enumerate(params.tools or ())}
+    tools = {
+        name: checked_schema(schema, "tools", tool=f"tools[{numbers[name]}] ({name[:100]})")
+        for name, schema in params.callable_tools.items()
+    }
     # Llama's template holds one call in a turn.
     is_one = params.parallel_tool_calls is False or isinstance(params.tool_choice, Mapping)
-    return task._replace(
-        tools=tuple(tools.items()),
-        calls=calls,
-        is_forced=params.is_forced,
-        is_parallel=bool(calls.opener) and not is_one,
+    constraint = Constraint(tools=tools, calls=calls, is_parallel=bool(calls.opener) and not is_one)
+    if params.is_forced:
+        return replace(constraint, is_forced=True)
+    if params.json_schema is not None:
+        return replace(constraint, schema=checked_schema(params.json_schema, "json_schema"))
+    return replace(constraint, regex=params.regex)
+
+
+def after_opening(constraint: Constraint, opening: Opening) -> Constraint:
+    return replace(
+        constraint,
+        thought=opening.thought,
+        is_thinking=opening.is_thinking,
+        empty_thought_tokens=opening.empty_thought_tokens,
         given=opening.given,
     )
-
-
-def turn_format(task: Task, opening: Opening, marks: Mapping[str, str]) -> TurnFormat:
-    thinking = {*(opening.thought or ())}  # whose stray markers are dropped
-    return TurnFormat(
-        opening.thought,
-        opening.is_thinking,
-        task.calls if task.tools else None,
-        {name: functools.cache(functools.partial(_is_valid, own)) for name, own in task.tools},
-        task.given,
-        not task.is_free,
-        {mark: "" if mark in thinking else marker for marker, mark in marks.items()},
-    )
-
-
-def _is_valid(schema: Mapping[str, Any], arguments: str) -> bool:
-    from engine.constraints.drafts import violation  # jsonschema is slow to import
-
-    return not violation(schema, arguments)
-
-
-def _vocabulary(tokenizer: Tokenizer, chat: Chat, size: int) -> Vocabulary:
-    from engine.constraints.vocabulary import Vocabulary  # the mock runs without NumPy
-
-    first = formats.FIRST_MARK % 256
-    spellings = [each * (max(each, default=0) < first) for each in tokenizer.spellings(size)]
-    for token, mark in zip(tokenizer.ids_of(list(chat.marks)), chat.marks.values(), strict=True):
-        spellings[token : token + 1] = [mark.encode(errors="surrogateescape")] * (token < size)
-    return Vocabulary.of(spellings, tokenizer.stop_ids)
 
 
 @functools.cache

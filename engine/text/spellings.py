@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from engine.errors import InvalidRequest
-
 # Byte-level BPE writes these bytes as themselves, and the others as the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -14,24 +12,25 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def spellings_of(tokenizer: Any, vocab_size: int) -> list[bytes]:
-    """List the spellings by token id. Those of special tokens and padding rows are empty."""
-    decoder = str(tokenizer.decoder)
-    is_byte_level = "ByteLevel" in decoder
-    if not is_byte_level and "\u2581" not in decoder:
-        raise InvalidRequest(
-            "it needs a byte-level or SentencePiece tokenizer", code="unsupported_value"
-        )
-    spellings, added = [b""] * vocab_size, tokenizer.get_added_tokens_decoder()
-    for token, id_ in tokenizer.get_vocab().items():
-        if id_ >= vocab_size or (id_ in added and added[id_].special):
-            continue
-        if id_ in added and is_byte_level:
-            spellings[id_] = tokenizer.decode([id_]).encode() * token.isascii()
-        elif is_byte_level:
-            spellings[id_] = bytes(_BYTES[c] for c in token) if _BYTES.keys() >= set(token) else b""
-        elif "ByteFallback" in decoder and re.fullmatch("<0x[0-9A-F]{2}>", token):
-            spellings[id_] = bytes.fromhex(token[3:5])
-        else:
-            spellings[id_] = token.replace("\u2581", " ").encode()
-    return spellings
+class Speller:
+    def __init__(self, tokenizer: Any) -> None:
+        decoder = str(tokenizer.decoder)
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._is_byte_level = "ByteLevel" in decoder
+        self._has_byte_tokens = "ByteFallback" in decoder
+        self.is_exact = self._is_byte_level or "\u2581" in decoder  # which SentencePiece has
+
+    def spelling(self, id_: int) -> bytes:
+        """That of a special token or of a padding row is empty."""
+        token = self._tokenizer.id_to_token(id_)
+        if token is None or (id_ in self._added and self._added[id_].special):
+            return b""
+        if not self._is_byte_level:
+            if self._has_byte_tokens and re.fullmatch("<0x[0-9A-F]{2}>", token):
+                return bytes.fromhex(token[3:5])
+            return token.replace("\u2581", " ").encode()
+        try:
+            return bytes(map(_BYTES.__getitem__, token))
+        except KeyError:  # an added token, which the decoder then takes as it is
+            return token.encode()

@@ -5,18 +5,25 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import pickle
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from engine.errors import EngineError, InvalidRequest
 from engine.text.formats import TAGS
-from engine.text.spellings import spellings_of
+from engine.text.spellings import Speller
 
 _PIECE = 2**15  # characters
+_WORTH_KEEPING = 2**12  # characters
+_USUAL_CHARACTERS_IN_A_TOKEN = 5
+
+
+class TemplateError(InvalidRequest):
+    """The chat template has raised."""
 
 
 class Tokenizer:
@@ -28,6 +35,7 @@ class Tokenizer:
         template_options: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
         context: float = math.inf,
+        needs_bos: bool = False,
     ) -> None:
         """`source` is a folder, or the settings from a GGUF file with the tokenizer `serialized`.
 
@@ -35,10 +43,12 @@ class Tokenizer:
         A long text that is far past the `context` is refused before all of it is tokenized.
         """
         self._context = context
+        self._needs_bos = needs_bos
         self._templates, self._template_options = _load(source), template_options or {}
         if chat_template:
             self._use_template(chat_template)
         self._backend = self._templates.backend_tokenizer
+        self._encode_and_keep = lru_cache(maxsize=8)(partial(_encode, self._backend))
         self._backend.no_truncation()
         self._backend.no_padding()
         self.mask_id = self._id_of(
@@ -99,20 +109,37 @@ class Tokenizer:
         """Give the first special token of each text that has one."""
         return tuple(self._added[hit[0]] for hit in filter(None, map(self._special.search, texts)))
 
-    def spellings(self, vocab_size: int) -> list[bytes]:
-        return spellings_of(self._backend, vocab_size)
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self._backend)
+
+    @property
+    def has_exact_spellings(self) -> bool:
+        return self._speller.is_exact
+
+    def spelling(self, token: int) -> bytes:
+        return self._speller.spelling(token)
 
     def encode(self, text: str, framed: bool = True) -> tuple[int, ...]:
         """Encode a whole text, in which the spelling of a special token is that token."""
         self._require_short(text)
-        return _encode(self._backend, text, framed)
+        ids = _encode(self._backend, text, framed)
+        return self._with_one_bos(ids) if framed else ids
+
+    def _with_one_bos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        """A text may spell the token that the tokenizer also adds, or lack one that is needed."""
+        bos = self._id_of(self._templates.bos_token)
+        if ids[:2] == (bos, bos) and _encode(self._backend, "", framed=True)[:1] == (bos,):
+            return ids[1:]
+        is_missing = self._needs_bos and bos is not None and ids[:1] != (bos,)
+        return (bos, *ids) if is_missing else ids  # type: ignore[arg-type]
 
     def encode_opening(self, text: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Encode the start of a text, and give the tokens that must come after its end."""
         self._require_short(text)
         framed = self.encode("a")
         at = framed.index(self._anchor[0])
-        ids = (*framed[:at], *_encode(self._backend, text))
+        ids = self._with_one_bos((*framed[:at], *_encode(self._backend, text)))
         if not ids:  # some models predict a position from the one before it
             first = self._id_of(self._templates.bos_token)
             ids = self.stop_ids[:1] if first is None else (first,)
@@ -142,11 +169,14 @@ class Tokenizer:
 
     @cached_property
     def end_of_turn(self) -> tuple[int, ...]:
-        if not self.template:
-            return ()
+        """The token with which the template ends the model's turn, if it has one."""
         chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<reply>"}]
-        after = _encode(self._backend, self.render(chat).rpartition("<reply>")[2])
-        return tuple(token for token in after[:1] if token in self.stop_ids)
+        try:
+            rendered = self.render(chat, add_generation_prompt=False)
+        except TemplateError:
+            return ()
+        after = _encode(self._backend, rendered.rpartition("<reply>")[2].lstrip())
+        return tuple(token for token in after[:1] if token in self._added.values())
 
     def decode_more(self, ids: Sequence[int], specials: bool = False) -> str:
         """Decode tokens that follow others, keeping the first space that `decode` may drop."""
@@ -168,8 +198,17 @@ class Tokenizer:
             return self.encode_part(marker + text)[0]
         return (self._added[marker], *self.encode_part(text)[0])
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> tuple[int, ...]:
-        """Encode a chat. Special tokens count in the template, and are text in what it gets."""
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any] | None = None,
+        mend: Callable[[str], str] = str,
+    ) -> tuple[int, ...]:
+        """Encode a chat. Special tokens count in the template, and are text in what it gets.
+
+        `mend` may change what the template has written.
+        """
+        options = options or {}
         if not self.template:
             text = "\n".join(f"{message['role']}: {message['content']}" for message in messages)
             text += "\nassistant:" * options.get("add_generation_prompt", True)
@@ -181,18 +220,16 @@ class Tokenizer:
         marker = secrets.token_hex(16)
 
         def broken(value: Any, tokens: re.Pattern[str] = self._guarded) -> Any:
-            return with_strings(
-                value, partial(tokens.sub, lambda hit: hit[0][0] + marker + hit[0][1:])
-            )
+            return substituted(value, tokens, lambda hit: hit[0][0] + marker + hit[0][1:])
 
-        safe = broken(list(messages))
+        safe = [dict(each) for each in broken(list(messages))]
         for own, message in zip(safe, messages, strict=True):
             if message["role"] == "assistant":
                 own["content"] = broken(message["content"], self._special)
-        rendered = self.render(safe, **broken(options))
+        rendered = mend(self.render(safe, **broken(options)))
         self._require_short(rendered.replace(marker, ""))
         if marker not in rendered:
-            return _encode(self._backend, rendered)
+            return self._encode_rendered(rendered)
         ids: list[int] = []
         for index, piece in enumerate(self._guarded.split(rendered)):
             ids += (
@@ -202,11 +239,28 @@ class Tokenizer:
             )
         return tuple(ids)
 
+    def _encode_rendered(self, chat: str) -> tuple[int, ...]:
+        """An agent's first turn, which holds its tools, is the same in each of its requests."""
+        cut = chat.find(self._turn_boundary) if self._turn_boundary else 0
+        if cut < _WORTH_KEEPING:
+            return _encode(self._backend, chat)
+        return self._encode_and_keep(chat[:cut]) + _encode(self._backend, chat[cut:])
+
+    @cached_property
+    def _turn_boundary(self) -> str:
+        """The end of a turn, if the text before it is sure to be tokenized by itself."""
+        added = self._backend.get_added_tokens_decoder()
+        tokens = [added[id_] for id_ in self.end_of_turn]
+        plain = (t for t in tokens if not (t.lstrip or t.single_word or t.normalized))
+        return next((token.content for token in plain), "")
+
     def _require_short(self, text: str) -> None:
         """Count piece by piece, since the tokenizer takes over 100 bytes for each character.
 
         The factor of two leaves room for the cuts, and lets a client count a prompt that is over.
         """
+        if len(text) < _USUAL_CHARACTERS_IN_A_TOKEN * self._context:
+            return
         count = 0
         for start in range(0, len(text) - _PIECE, _PIECE):
             count += len(_encode(self._backend, text[start : start + _PIECE]))
@@ -221,7 +275,7 @@ class Tokenizer:
         try:
             return self._templates.apply_chat_template(list(messages), tokenize=False, **options)
         except Exception as error:  # a template can raise anything
-            raise InvalidRequest(
+            raise TemplateError(
                 f"the chat template refused messages: {error}", "messages"
             ) from error
 
@@ -244,14 +298,21 @@ class Tokenizer:
         return plain
 
 
-def with_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Give a copy of JSON in which every string and key is changed."""
+def substituted(value: Any, pattern: re.Pattern[str], by: Callable[[re.Match[str]], str]) -> Any:
+    """Replace a pattern in every string and key of some JSON."""
+    # A pickle holds each string verbatim, and is made many times faster than the copy below.
+    if not pattern.search(pickle.dumps(value).decode(errors="replace")):
+        return value
+    return _with_strings(value, partial(pattern.sub, by))
+
+
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list | tuple):
-        return [with_strings(each, change) for each in value]
+        return [_with_strings(each, change) for each in value]
     if isinstance(value, Mapping):
-        return {change(key): with_strings(each, change) for key, each in value.items()}
+        return {change(key): _with_strings(each, change) for key, each in value.items()}
     return value
 
 

@@ -27,10 +27,17 @@ class PageTable:
     leaf: Node | None = None  # its pages up to this node's end belong to the prefix tree
     reused: int | None = None  # positions that it found cached when it first got pages
     window: Window = field(default_factory=Window)  # empty unless the model has one
+    is_rewound: bool = False  # whether K/V that were final have been dropped since its last pass
 
     @property
     def shared(self) -> int:
         return self.leaf.stop if self.leaf else 0
+
+    def drop_unsettled(self) -> None:
+        """After `settled` has gone back, drop the K/V from there on."""
+        if self.cached > self.settled:
+            self.cached = self.settled
+            self.is_rewound = True
 
 
 class PageManager:
@@ -92,6 +99,10 @@ class PageManager:
 
     def ran(self, table: PageTable) -> None:
         """After a pass over its prompt, a table's new K/V are offered to others at once."""
+        # Shared pages must not be written again, and a window has let go of what it now needs.
+        if table.is_rewound and (table.cached < table.shared or self._windows):
+            self.release(table)
+        table.is_rewound = False
         if table in self._prefilling:
             self._share(table)
             if table.cached >= self._prefilling[table]:

@@ -135,7 +135,7 @@ class Scheduler:
         spans = [span for _, lane_spans in work for span in lane_spans]
         began = time.perf_counter()
         try:
-            results = iter(self.runner.run(spans))
+            results = iter(self.runner.run(spans) if spans else ())
         except Exception as error:
             self.runner.check_device()  # if it is lost, this process must be replaced
             if len(work) == 1:
@@ -159,6 +159,8 @@ class Scheduler:
     def _requeue(self, lane: Lane) -> None:
         if lane.finished:
             return self.remove(lane.key)
+        if self.proposer and lane.cache.table.is_rewound:
+            self.proposer.forget(lane.key)
         self.pages.ran(lane.cache.table)
         del self.running[lane.key]
         (self.waiting if lane.cache.at_boundary else self.running)[lane.key] = lane
@@ -178,8 +180,8 @@ class Scheduler:
             gauges.acceptance += _SMOOTHING * (sum(accepted) / drafted - gauges.acceptance)
             verifications = sum(outcome.drafted > 0 for outcome in outcomes)
             gauges.peak_verifications = max(gauges.peak_verifications, verifications)
-        counters.passes += 1
-        counters.lane_passes += len(work)
+        counters.passes += 1 if rows else 0
+        counters.lane_passes += sum(1 for _, spans in work if spans)
         counters.rows += rows
         counters.drafted += drafted
         counters.accepted += sum(accepted)

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
+from engine.constraints.vocabulary import Vocabulary
 from engine.messages import Heartbeat, ModelInfo
 from engine.params.options import EngineOptions
 from engine.worker.lanes import LaneFactory
 from engine.worker.loaded import LoadedModel
 from engine.worker.source import Source
 from engine.worker.speculation.startup import ProposerStartup
-from model.checkpoint.locate import Locator
+from model.checkpoint.locate import NO_ADAPTER, Locator
 from model.errors import LoadError
 from model.runtime import hardware
 from model.runtime.budget import make_budget, rows_on_a_cpu
@@ -56,9 +57,14 @@ class Startup:
         name = options.model or _default_model(self.device.type)
         report(f"reading {name}")
         folder = (previous and previous.folder) or name
-        loras = previous.adapters if previous else [options.lora] if options.lora else []
+        loras = [NO_ADAPTER, *previous.adapters] if previous else options.lora
         locator = Locator(report, hardware.free_bytes(self.device) if is_serving else math.inf)
         checkpoint = locator.checkpoint(folder, options.revision, name, options.attention, loras)
+        if previous and checkpoint.fingerprint() != previous.fingerprint:
+            raise LoadError(
+                f"the files of {name} have changed since the server started. Restart the server "
+                "to serve them, or put the old ones back"
+            )
         if checkpoint.family.architecture and checkpoint.architecture.drafts:
             raise LoadError(f"{name} only drafts. Give it as --draft, with its target as --model")
         if options.draft and checkpoint.family.as_target:
@@ -89,7 +95,10 @@ class Startup:
         with enough_memory(self.device):
             is_decoder = self.source.family.architecture
             model = self._decoder() if is_decoder else self._encoder()
-            model.runner.run([Span([0], 0, wanted=[0])])  # a broken kernel fails the load
+            # A broken kernel or weight fails the load, and not each request.
+            [[prediction]] = model.runner.run([Span([0], 0, wanted=[0])])
+        if math.isnan(prediction.odds_against):
+            self.source.checkpoint.require_finite()
         return model
 
     def _decoder(self) -> LoadedModel:
@@ -123,7 +132,9 @@ class Startup:
             cache_bytes=runner.cache.nbytes,
             row_bytes=shape.activations_per_token * plan.activation_dtype.itemsize,
         )
-        lanes = LaneFactory(source.family, self.mask_id, usable if drafting else None)
+        lanes = LaneFactory(
+            source.family, self.mask_id, usable if drafting else None, self._vocabulary(info)
+        )
         proposer = drafting.finish(runner, usable) if drafting else None
         return LoadedModel(info, runner, lanes, rows, proposer, shape.window)
 
@@ -152,7 +163,11 @@ class Startup:
             weight_bytes=model.get_memory_footprint(),
         )
         rows = rows_on_a_cpu(model.num_parameters()) if self.device.type == "cpu" else MOST_ROWS
-        return LoadedModel(info, runner, LaneFactory(source.family, self.mask_id), rows)
+        lanes = LaneFactory(source.family, self.mask_id, vocabulary=self._vocabulary(info))
+        return LoadedModel(info, runner, lanes, rows)
+
+    def _vocabulary(self, info: ModelInfo) -> Vocabulary:
+        return Vocabulary(self.source.tokenizer.spelling, info.vocab_size)
 
     def _info(self, **loaded: Any) -> ModelInfo:
         source, family = self.source, self.source.family
@@ -160,6 +175,7 @@ class Startup:
         return ModelInfo(
             name=source.name,
             folder=str(source.checkpoint.path),
+            fingerprint=source.checkpoint.fingerprint(),
             adapters=tuple(str(each.path) for each in source.checkpoint.adapters),
             tokenizer=source.checkpoint.tokenizer,
             chat_template=source.chat_template,
@@ -173,6 +189,8 @@ class Startup:
             method=family.method,
             attention=family.attention,
             stop_strings=family.stop_strings,
+            needs_bos=family.needs_bos,
+            is_tempered=family.tempered != "never",
             template_options=family.template_options,
             defaults=family.defaults,
             parallel_defaults=family.parallel_defaults,

@@ -10,14 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from model import families
+from model.checkpoint.fingerprint import fingerprint
 from model.checkpoint.folder import Folder
 from model.checkpoint.hub import Repo
-from model.checkpoint.lora import Adapter
+from model.checkpoint.lora import CONFIG, WEIGHTS, Adapter
 from model.checkpoint.stored import FLOAT_TYPES, Stored, in_one_format, stacked
 from model.errors import LoadError
 from model.families.architecture import Architecture, expert_matrices
 from model.families.config import Config
+from model.quant.weights import widen
 
 if TYPE_CHECKING:
     from model.checkpoint.gguf import GgufFile
@@ -106,6 +110,20 @@ class Checkpoint:
                 "%s: %d tensors have no kernel of their own, so they are rounded to %s",
                 *(source, count, format_),
             )
+
+    def fingerprint(self) -> str:
+        """It covers the weights, the config and the adapters, which must all be here."""
+        adapters = (each.path / name for each in self.adapters for name in (CONFIG, WEIGHTS))
+        return fingerprint([*self.files.paths, *adapters])
+
+    def require_finite(self) -> None:
+        """This reads every weight, so it is for when the logits have shown a fault."""
+        for name, tensor in (self.tensors or self.files.tensors(None)).items():
+            if not all(widen(piece, torch.float32).isfinite().all() for piece in tensor.pieces()):
+                raise LoadError(
+                    f"{name} in {tensor.file} holds NaN or infinity. The file is damaged, or the "
+                    "training that wrote it diverged. Use another checkpoint"
+                )
 
     def _merged(self, found: dict[str, Stored]) -> dict[str, Stored]:
         """Apply the adapters. Tensors that the config ties may differ, before that or after."""

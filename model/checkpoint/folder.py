@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from model.checkpoint import compressed, saved
 from model.checkpoint.hub import Repo
-from model.checkpoint.shards import FETCH_AGAIN, Shards, read_json
+from model.checkpoint.shards import FETCH_AGAIN, Shards, read_json, unwrapped
 from model.checkpoint.stored import Stored
 from model.errors import LoadError
 from model.families.architecture import Architecture
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_WRAPPERS = re.compile(r"^(module\.)+|_orig_mod\.")  # what DDP and torch.compile add to a name
 
 
 def has_file(folder: Path, repo: Repo | None, name: str) -> bool:
@@ -55,6 +53,10 @@ class Folder:
         return shards
 
     @property
+    def paths(self) -> list[Path]:
+        return [self.path / name for name in ("config.json", *self._files)]
+
+    @property
     def absent(self) -> list[str]:
         return [name for name in self._files if not (self.path / name).exists()]
 
@@ -69,7 +71,7 @@ class Folder:
                 "safetensors and GGUF are not read, because loading a pickle can run code"
             )
         held = self._shards.indexed(self.path, self._weight_map)
-        found = {_WRAPPERS.sub("", name): each for name, each in held.items()}
+        found = {unwrapped(name): each for name, each in held.items()}
         if self.scheme:
             return compressed.decompress(found)
         return saved.read(found) if self.saved_format else found

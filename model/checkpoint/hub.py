@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, disable_progress_bars
 
 from model.errors import LoadError
+from model.sizes import as_size
 
 # Never *.py, *.bin or *.pt: remote code is not run, and weights are not unpickled.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", ".gitattributes"]
@@ -56,8 +58,8 @@ class Repo:
         total, free = sum(blob.size for blob in blobs), shutil.disk_usage(self.folder).free
         if (needed := total - sum(blob.done for blob in blobs)) > free:
             raise LoadError(
-                f"{self.name} needs {needed / 1e9:.1f} GB of disk, but {self.folder.parents[2]} "
-                f"has {free / 1e9:.1f} GB free. Make room, or download to another disk: "
+                f"{self.name} needs {as_size(needed)} of disk, but {self.folder.parents[2]} "
+                f"has {as_size(free)} free. Make room, or download to another disk: "
                 f"HF_HOME=/a/larger/disk unmask serve --model {self.name}"
             )
         pool, unit = ThreadPoolExecutor(4), (1e9, "GB") if total >= 1e9 else (1e6, "MB")
@@ -138,8 +140,18 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             "for a private model, run `hf auth login`"
         ) from error
     except Exception as error:  # the hub's client lets its transports' own errors through
+        if (reason := _why_unwritable(error)) is not None:
+            raise LoadError(
+                f"cannot write {repo} to {hf.constants.HF_HUB_CACHE}: {reason}. Make room, or "
+                "set HF_HOME to another folder"
+            ) from error
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise LoadError(
             f"{repo} is not in the cache, and could not be downloaded ({cause}). Check the "
             "network and HF_HUB_OFFLINE, or give --model a folder that holds the checkpoint"
         ) from error
+
+
+def _why_unwritable(error: BaseException) -> str | None:
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG, errno.ENOTDIR)
+    return error.strerror if isinstance(error, OSError) and error.errno in codes else None

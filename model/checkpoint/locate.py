@@ -12,8 +12,11 @@ from model.checkpoint import choice, lora
 from model.checkpoint.files import Checkpoint
 from model.checkpoint.folder import has_weights
 from model.checkpoint.hub import Repo
+from model.checkpoint.shards import read_json
 from model.errors import LoadError
+from model.sizes import as_size
 
+NO_ADAPTER = "none"  # among adapters, this passes over the one in the model's own folder
 _DEMO = Path(__file__).parents[1] / "demo"
 BUNDLED = {
     "demo": _DEMO / "llada",
@@ -37,19 +40,28 @@ class Locator:
     ) -> Checkpoint:
         """`source` is a bundled model, a path or a hub id. `name` is what the user called it."""
         path, repo = self._find(source, revision)
-        adapters, base = [], ""
+        named = [self._adapter(each) for each in loras if each != NO_ADAPTER]
+        own: list[lora.Adapter] = []
+        base = ""
         if (path / lora.CONFIG).exists():
-            adapters.append(adapter := lora.Adapter(path, repo))
-            if not ((path / "config.json").exists() and has_weights(path, repo)):
-                (path, repo), base = self._base_of(adapter), adapter.base
-        for each in loras:
-            folder, hub = self._folder(each, None, "--lora")
-            if not (folder / lora.CONFIG).exists():
-                raise LoadError(f"{each} has no {lora.CONFIG}. Give --lora a PEFT adapter's folder")
-            if folder not in [adapter.path for adapter in adapters]:
-                adapters.append(lora.Adapter(folder, hub))
-        names = [base, name or source, os.path.abspath(source) * (not repo)]
+            has_weights_too = (path / "config.json").exists() and has_weights(path, repo)
+            is_decided = NO_ADAPTER in loras or path in [each.path for each in named]
+            if not has_weights_too:
+                adapter = lora.Adapter(path, repo)
+                own = [] if is_decided else [adapter]
+                base = adapter.base
+                path, repo = self._base_of(adapter)
+            elif not is_decided:
+                own = [_adapter_beside_its_base(source, path, repo)]
+        adapters = list({each.path: each for each in (*own, *named)}.values())
+        names = [base, name or source, "" if repo else os.path.abspath(source)]
         return Checkpoint(path, repo, names, attention, adapters)
+
+    def _adapter(self, source: str) -> lora.Adapter:
+        folder, repo = self._folder(source, None, "--lora")
+        if not (folder / lora.CONFIG).exists():
+            raise LoadError(f"{source} has no {lora.CONFIG}. Give --lora a PEFT adapter's folder")
+        return lora.Adapter(folder, repo)
 
     def _base_of(self, adapter: lora.Adapter) -> tuple[Path, Repo | None]:
         try:
@@ -90,8 +102,8 @@ class Locator:
     def _download(self, repo: Repo, files: list[str]) -> None:
         if (size := sum(repo.missing(files).values())) > self.room:
             raise LoadError(
-                f"not enough memory: {files[0]} has {size / 1e9:.1f} GB, but only "
-                f"{self.room / 1e9:.1f} GB are free. Choose a smaller type, or try --device cpu"
+                f"not enough memory: {files[0]} has {as_size(size)}, but only "
+                f"{as_size(self.room)} is free. Choose a smaller type, or try --device cpu"
             )
         repo.download(files, self.report)
 
@@ -106,6 +118,18 @@ class Locator:
             raise LoadError(f"{source} does not exist. Check {flag}")
         repo = Repo(re.sub(r"^(https://)?(hf|huggingface)\.co/", "", source), revision)
         return repo.folder, repo
+
+
+def _adapter_beside_its_base(source: str, path: Path, repo: Repo | None) -> lora.Adapter:
+    """Unless the adapter names these very weights, they may already hold its change."""
+    base = str(read_json(path / lora.CONFIG).get("base_model_name_or_path") or "")
+    if base and (base == (repo and repo.name) or Path(base).expanduser().resolve() == path):
+        return lora.Adapter(path, repo)
+    raise LoadError(
+        f"{source} has whole weights, and also an adapter for {base or 'an unnamed base'}. "
+        f"If the adapter is merged into those weights already, pass --lora {NO_ADAPTER}. "
+        f"If it is not, pass --lora {source}"
+    )
 
 
 def _is_gguf(file: Path) -> bool:

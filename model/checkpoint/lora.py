@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from model.checkpoint.hub import Repo
-from model.checkpoint.shards import Shards, read_json
+from model.checkpoint.shards import Shards, read_json, unwrapped
 from model.checkpoint.stored import FLOAT_TYPES, Stored
 from model.errors import LoadError
 
@@ -59,7 +59,7 @@ class Adapter:
             raise LoadError(f"{self.path / WEIGHTS} holds no tensors. Save the adapter again")
         tensors, modules = dict(base), defaultdict[str, dict[str, Stored]](dict)
         for key, each in held.items():
-            part = _PART.fullmatch(name := key.removeprefix("base_model.model."))
+            part = _PART.fullmatch(name := unwrapped(key))
             target = f"{part[1]}.weight" if part else _WRAPPER.sub("", name)
             if ".original_module." in name:  # the base's copy of a module that was trained whole
                 continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,15 @@ from model.errors import LoadError
 
 FETCH_AGAIN = "Delete it and download it again (in a git clone, run `git lfs pull`)"
 _MOST_MAPPED = 2**26  # bytes
+# What DDP, torch.compile, PEFT, FSDP and activation checkpointing add to a tensor's name.
+_WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.|base_model\.model\.)+"
+    r"|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Family:
     mask: int | str | None = None  # the tokenizer's own mask token wins over a spelling
     stop_tokens: tuple[int | str, ...] = ()
     stop_strings: tuple[str, ...] = ()
+    needs_bos: bool = False  # even before a raw prompt, where its tokenizer may add none
     template_options: Mapping[str, Any] = field(default_factory=dict)
 
     # The authors' settings, by request field, and what differs when a step commits many tokens.

@@ -102,6 +102,7 @@ def describe(config: Config) -> Family:
         _architecture(text),
         method="renoising",
         pads_left=True,
+        needs_bos=True,
         stop_tokens=(*config.stop_ids(text), "<turn|>", "<|tool_response>"),
         defaults={"block_length": config.size("canvas_length", 256), **_sampler(config.generation)},
     )

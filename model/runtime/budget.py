@@ -11,6 +11,7 @@ from model.networks.decoder import Decoder
 from model.runtime import hardware
 from model.runtime.plan import GPU_RESERVE, LEAST_ROWS, MOST_ROWS, Plan
 from model.runtime.runner import BYTES_FOR_A_HOST_LOGIT, HOST_LOGITS, DecoderRunner
+from model.sizes import as_size
 from model.spans import BLANK_PAGE, Grid, Sampling, Span
 
 
@@ -47,7 +48,7 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
     if (wanted := plan.cache_tokens or 1) > room:
         raise LoadError(
             f"not enough memory: --cache-tokens {wanted} needs "
-            f"{wanted * token_bytes / 1e9:.1f} GB, but the weights leave room for {room} tokens. "
+            f"{as_size(wanted * token_bytes)}, but the weights leave room for {room} tokens. "
             "Lower it, or free some"
         )
     # Half is left to the rest of the machine. A GPU first takes enough for one long request.

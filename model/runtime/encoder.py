@@ -12,10 +12,12 @@ from transformers.utils import logging as transformers_logging
 
 from model.backends.torch.sampler import TorchSampler
 from model.checkpoint.files import Checkpoint
+from model.checkpoint.stored import Stored
 from model.errors import LoadError
 from model.runtime import hardware
 from model.runtime.runner import Hidden, Runner
 from model.sampling import Head
+from model.sizes import as_size
 from model.spans import Span
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -36,19 +38,26 @@ def load_encoder(
     needed, free = empty.num_parameters() * dtype.itemsize, hardware.free_bytes(device)
     if needed > free:
         raise LoadError(
-            f"not enough memory: the weights need {needed / 1e9:.1f} GB, but {device} has "
-            f"{free / 1e9:.1f} GB free. Free some, or try --dtype bfloat16"
+            f"not enough memory: the weights need {as_size(needed)}, but {device} has "
+            f"{as_size(free)} free. Free some, or try --dtype bfloat16"
         )
     checkpoint.open(report)
     transformers_logging.disable_progress_bar()
-    model, outcome = AutoModelForMaskedLM.from_pretrained(
-        checkpoint.path, dtype=dtype, use_safetensors=True, output_loading_info=True, **_LOCAL
+    weights = {name: _as_saved(each) for name, each in checkpoint.files.tensors(None).items()}
+    model, outcome = type(empty).from_pretrained(
+        None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
     )
     if missing := sorted(outcome["missing_keys"]):  # which transformers would fill at random
         raise LoadError(
             f"the tensor {missing[0]} is missing from {checkpoint.path}. Download the model again"
         )
     return model.to(device).eval()
+
+
+def _as_saved(tensor: Stored) -> Tensor:
+    rows = tensor.read(0, tensor.rows)
+    assert isinstance(rows, Tensor)
+    return rows.reshape(tensor.shape).clone()  # so that the file may change under a running server
 
 
 def encoder_context(model: Any) -> int:

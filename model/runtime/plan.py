@@ -20,6 +20,7 @@ from model.quant.weights import bytes_for_a_weight
 from model.runtime import hardware
 from model.runtime.graphs import ROWS
 from model.runtime.runner import BYTES_FOR_A_HOST_LOGIT, HOST_LOGITS
+from model.sizes import as_size
 from model.spans import PREFILL, WINDOW_SHARE
 
 LEAST_ROWS, MOST_ROWS = 1024, 4096  # that a GPU has room for in one pass
@@ -258,8 +259,8 @@ def make_plan(source: str, wanted: Plan, dtype: str = "auto", taken: float = 0) 
     how = least.formats("matrix", "experts")[0].replace("none", least.dtype_name)
     how += f" with --cache-tokens {least.cache_tokens}" * bool(least.cache_tokens)
     raise LoadError(
-        f"not enough memory: {source} needs {(least.needed_bytes + taken) / 1e9:.1f} GB in {how}, "
-        f"but {least.device} has {hardware.free_bytes(least.device) / 1e9:.1f} GB free. "
+        f"not enough memory: {source} needs {as_size(least.needed_bytes + taken)} in {how}, "
+        f"but {least.device} has {as_size(hardware.free_bytes(least.device))} free. "
         f"Free some, or run: unmask serve {next(ways_out, '--model demo')}"
     )
 

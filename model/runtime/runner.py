@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from model.backends.base import Sampler
-from model.backends.torch.adjustments import guided
-from model.backends.torch.constrained import ConstrainedRows
-from model.backends.torch.sampler import TorchSampler
+from model.backends.torch.adjustments import adjust, capped, guided
 from model.batch import Batch, Bucket, Description
 from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
@@ -53,7 +52,8 @@ class Runner:
         self.sampler = sampler
         self.heartbeat = heartbeat
         self.chunk_rows = max(1, HOST_LOGITS // head.vocab_size)
-        self._constrained_sampler = TorchSampler(head, device)
+        self.head = head
+        self._banned = torch.tensor(head.banned, dtype=torch.long)
 
     @torch.inference_mode()
     def run(self, spans: Sequence[Span]) -> list[list[Prediction]]:
@@ -91,23 +91,29 @@ class Runner:
         states, batch = self.forward(spans)
         for chunk in chunks_of(spans, self.chunk_rows):
             logits = self.logits_of(_rows_of(chunk, states))
-            if chunk.parts[0].span.guide:
-                samples = self._sample_constrained(logits, chunk.parts[0])
-            else:
-                samples = self.sampler(logits, batch, chunk)
+            kept = self._asked_for(logits, chunk.parts)  # before the sampler consumes them
+            samples = self.sampler(logits, batch, chunk)
             self.remember(samples, batch, chunk)
-            yield from _read(samples.table, chunk.parts)
+            yield from _read(samples.table, chunk.parts, kept)
             del logits, samples  # before the next are made
             self.heartbeat()
 
-    def _sample_constrained(self, logits: Tensor, part: Part) -> Samples:
-        """`logits` are those of a whole span, followed by those of any unconditional one."""
-        span = part.span
-        assert span.guide
-        if span.cfg_scale:
-            logits = guided(logits, span.cfg_scale)
-        rows = ConstrainedRows(self._constrained_sampler, logits, part, span.guide.classes)
-        return rows.sample(span.guide.allowed(rows.best_scores))
+    def _asked_for(self, logits: Tensor, parts: Sequence[Part]) -> dict[int, Tensor]:
+        """Copy out the rows of logits that spans have asked for, by the number of the span."""
+        kept = {}
+        for span, number, first, stop, row in parts:
+            if span.logits_row is None or not first <= span.logits_row < stop:
+                continue
+            index = row + span.logits_row - first
+            if span.cfg_scale:  # the unconditional rows follow
+                own = guided(logits[[index, index + stop - first]], span.cfg_scale)
+            else:
+                own = logits[[index]]
+            own = capped(own, self.head.softcap).cpu()
+            if span.adjustment:
+                own = adjust(own, span.adjustment, span.logits_row)
+            kept[number] = own[0].index_fill_(0, self._banned, -math.inf)
+        return kept
 
 
 def _rows_of(chunk: Chunk, states: Tensor) -> Tensor:
@@ -119,9 +125,15 @@ def _rows_of(chunk: Chunk, states: Tensor) -> Tensor:
     return torch.cat([own, states[chunk.first + offset : chunk.stop + offset]])
 
 
-def _read(table: Tensor, parts: Sequence[Part]) -> Results:
+def _read(table: Tensor, parts: Sequence[Part], logits: Mapping[int, Tensor]) -> Results:
     fields = table[: fields_in_use(parts)].tolist()
-    return ((part, read_predictions(fields, part)) for part in parts)
+    for part in parts:
+        predictions = read_predictions(fields, part)
+        if part.number in logits:
+            assert part.span.logits_row is not None
+            index = part.span.logits_row - part.first
+            predictions[index] = predictions[index]._replace(logits=logits[part.number].numpy())
+        yield part, predictions
 
 
 class DecoderRunner(Runner):
@@ -197,12 +209,6 @@ class DecoderRunner(Runner):
         if (table := self.graphs.replay(spans)) is None:
             yield from super()._step(spans)
             return
+        assert self._logits is not None
         parts = whole_chunk(spans).parts
-        if free := [part for part in parts if not part.span.guide]:
-            yield from _read(table, free)
-        for part in parts:
-            if part.span.guide:
-                count = 2 * part.stop if part.span.cfg_scale else part.stop
-                logits = self.last_logits(slice(part.row, part.row + count))
-                samples = self._sample_constrained(logits, part)
-                yield from _read(samples.table, [part._replace(row=0)])
+        yield from _read(table, parts, self._asked_for(self._logits, parts))

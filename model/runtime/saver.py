@@ -18,6 +18,7 @@ from torch import Tensor
 from model.checkpoint import saved
 from model.errors import LoadError
 from model.runtime.loader import Reader
+from model.sizes import as_size
 
 _SHARD_BYTES = 10**9
 
@@ -39,7 +40,7 @@ def new_folder(output: Path, size: int) -> Iterator[Path]:
             shutil.rmtree(left) if left.is_dir() else left.unlink()
         if size > (free := shutil.disk_usage(partial).free):
             raise LoadError(
-                f"{output} needs {size / 1e9:.1f} GB of disk, but {free / 1e9:.1f} GB are free. "
+                f"{output} needs {as_size(size)} of disk, but {as_size(free)} is free. "
                 "Make room, or choose another -o"
             )
         yield partial

@@ -160,15 +160,15 @@ def test_langchain(model, stream):
     [
         ("/v1/responses", {"previous_response_id": "resp_1"}),
         ("/v1/responses", {"background": True}),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}),
+        ("/v1/responses", {"tool_choice": {"type": "web_search"}}),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}),
         ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}),
-        ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}),
+        ("/v1/messages", {"tools": [{"type": "computer_20250124", "name": "computer"}]}),
         ("/v1/messages", {"max_tokens": None}),
     ],
 )
-def test_stored_state_and_images_are_refused_by_name(mock, path, fields):
+def test_unknown_ids_and_new_images_are_refused_by_name(mock, path, fields):
     body = {"input": "a"} if "responses" in path else {"messages": ASKED, "max_tokens": 9}
     response = mock.post(body | fields, path)
     assert response.status_code == 400 and response.json()["error"]["param"] in fields

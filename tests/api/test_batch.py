@@ -131,7 +131,6 @@ def test_a_bad_csv_row_spoils_only_its_own_line(tmp_path):
     [
         ("a.csv", "question,answer\na,b\n", "--prompt-column"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
-        ("a.json", '[{"prompt": "a"}]', "jq -c"),
         ("a.xlsx", b"PK\x03\x04...", "cannot be read as xlsx"),
         ("a.parquet", b"PAR1...", "cannot be read as parquet"),
     ],

@@ -77,7 +77,7 @@ def test_an_error_gives_the_fields_whole_path(fields, message):
         {"mirostat": 2},
         {"best_of": 2},
         {"functions": [{"name": "f"}]},
-        {"tools": [{"type": "web_search"}]},
+        {"tools": [{"type": "computer_use_preview"}]},
         {"include_stop_str_in_output": True},
         {"structured_outputs": {"grammar": "a"}},
         {"chat_template_kwargs": {"chat_template": "a"}},

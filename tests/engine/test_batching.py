@@ -1,11 +1,11 @@
 """Sharing passes: the same tokens, fair turns, and failures that stay with their cause."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
-from tests.support.worker import Loop, Scripted, decode, job, random_request
+from engine.worker.lanes.constrained import ConstrainedLane
+from tests.support.worker import Loop, Scripted, constraint, decode, job, random_request
 
 
 @pytest.mark.parametrize(
@@ -111,18 +111,10 @@ def test_passes_grow_again_once_memory_is_back():
     assert loop.run().scheduler.token_budget == 1000
 
 
-@pytest.mark.parametrize("when", ["made", "planned", "advanced"])
-def test_whatever_a_lane_raises_ends_that_request_alone(when):
-    class Faulty:
-        start = property(lambda _: 1 // (when != "made"))
-
-        def for_block(self, *_):
-            return 0 // (when != "planned")
-
-        text = SimpleNamespace(free=())
-        ended = property(lambda _: 1 // 0)
-
-    jobs = [job([7], key=0), job([7], key=1, automaton=Faulty()), job([7], key=2)]
+@pytest.mark.parametrize("method", ["__init__", "spans", "advance"])
+def test_whatever_a_lane_raises_ends_that_request_alone(method, monkeypatch):
+    monkeypatch.setattr(ConstrainedLane, method, lambda *_: 1 // 0)
+    jobs = [job([7], key=0), job([7], key=1, constraint=constraint("a")), job([7], key=2)]
     loop = Loop(Scripted(lambda at: (9, at)), jobs).run(failing=[1])
     assert loop.finished == [0, 2] and "ZeroDivisionError" in loop.failures[1]
 

@@ -1,267 +1,238 @@
-"""Replies that always follow their schema or regex."""
+"""A reply always validates, and a valid reply is never changed."""
 
-import itertools
 import json
 import random
 import re
-from contextlib import suppress
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
-import numpy as np
 import pytest
 from langchain_openai import ChatOpenAI
 from openai import OpenAI
 from pydantic import BaseModel, Field
 
-from engine import EngineError, InvalidRequest, SamplingParams
-from engine.canvas import OPEN
-from engine.constraints import compiler, strings
-from engine.constraints.drafts import violation
-from engine.constraints.grammar import compile_grammar
-from engine.constraints.regex import compile_regex
-from engine.constraints.task import Task
-from engine.constraints.text import DEAD
-from engine.params.resolution import resolve
+from engine import InvalidRequest
 from engine.proposers.ngram import NgramProposer
-from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation.controller import FixedController
-from tests.support.fixtures import CONFIGS, DEMO, END, FIXTURES
+from model.demo import tasks
+from tests.support.families import parrot, written
+from tests.support.fixtures import DEMO, END, FIXTURES
+from tests.support.instances import as_json, in_gemmas_notation, valid_values, validator_of
 from tests.support.models import load_runner
-from tests.support.parrot import Parrot
-from tests.support.schemas import INTEGER, PERSON, SCHEMAS, STRING, array, automaton_of, record
-from tests.support.server import wait_for
-from tests.support.worker import Loop, job
+from tests.support.schemas import INTEGER, PERSON, SCHEMAS, STRING, array, collected, record
+from tests.support.worker import Loop, constraint, job
 
 TOKENIZER = Tokenizer(DEMO)
-SPELLINGS = TOKENIZER.spellings(799)
 ADA = "Write JSON: Ada is 31 years old and lives in Oslo."
+METHODS = {
+    "causal": {},
+    "diffusion": {"threshold": 0.5},
+    "block_diffusion": {"block_length": 8, "threshold": 0.5},
+    "renoising": {},
+}
+SETS = ["own", "public", "typed"]
 
 
-def matches(automaton, text):
-    state = automaton.start
-    for byte in text.encode():
-        state = automaton.next[state, automaton.kinds[byte]]
-    return bool(automaton.accepting[state])
+def schemas_in(name):
+    return SCHEMAS if name == "own" else collected(name)
 
 
-def text_automaton(schema):
-    return compile_grammar(Task(schema))[0]
+def answer(schema, script, method="causal", **fields):
+    fields = {"max_tokens": 1024} | METHODS[method] | fields
+    appends, reply = parrot("plain").say(script, method, prompt="a", json_schema=schema, **fields)
+    assert "".join(each.text for each in appends) == reply.text
+    return reply
 
 
-def random_regex(rng, depth=3):
-    if not depth:
-        return rng.choice(["a", "b", "é", ".", "[^a]", "[a-é]", "[\u07ff-👋]", r"\d", ""])
-    form = rng.choice(
-        ["{}{}", "{}{}", "({}|{})", "({})*{}", "({})+?{}", "({})?{}", "({}){{1,2}}{}"]
-    )
-    return form.format(random_regex(rng, depth - 1), random_regex(rng, rng.randrange(depth)))
+def call(family, schema, script, method, **fields):
+    fields = {"max_tokens": 1024} | METHODS[method] | fields
+    tools = [{"name": "run", "parameters": schema}]
+    return parrot(family).say(script, method, prompt="a", tools=tools, **fields)[1]
 
 
-def test_unique_strings_come_through_and_spoil_no_later_schema():
-    strings.strings.cache_clear()  # as on a fresh server
-    parrot = Parrot(TOKENIZER)
-    unique = {"type": "array", "items": STRING, "uniqueItems": True, "minItems": 1}
-    for schema, text in [(unique, '["red", "b"]'), (STRING | {"minLength": 1}, '"tea"')]:
-        _, reply = parrot.say(text, "causal", prompt="Write.", json_schema=schema)
-        assert reply.text == text
+@pytest.mark.parametrize("name", SETS)
+def test_valid_values_come_back_token_for_token(name):
+    rng = random.Random(name)
+    schemas = schemas_in(name)
+    drawn = {key: valid_values(schema, rng, 4) for key, schema in schemas.items()}
+    assert sum(map(bool, drawn.values())) >= 0.9 * len(schemas)
+    for key, values in drawn.items():
+        for value, method in zip(values, rng.sample(list(METHODS), 4), strict=False):
+            text = as_json(value, rng)
+            reply = answer(schemas[key], text, method)
+            assert (reply.text, reply.finish_reason) == (text, "stop"), (key, method)
+            assert reply.token_ids == list(parrot("plain").script)
 
 
-def test_the_automaton_matches_what_re_matches():
-    rng = random.Random(0)
-    texts = ["".join(t) for n in range(4) for t in itertools.product("ab1é\n\u0800👋", repeat=n)]
-    for pattern in ["a|ab", "(ab)*", "^a$|^b$", *(random_regex(rng) for _ in range(80))]:
-        automaton = compile_regex(pattern)
-        assert [t for t in texts if matches(automaton, t)] == list(
-            filter(re.compile(pattern).fullmatch, texts)
-        )
+@pytest.mark.parametrize("name", SETS)
+def test_valid_calls_come_back_token_for_token(name):
+    rng = random.Random(name)
+    count = 0
+    for key, schema in schemas_in(name).items():
+        values = [each for each in valid_values(schema, rng, 2) if isinstance(each, dict)]
+        for value, family in zip(values, ["gemma", rng.choice(["qwen", "llama"])], strict=False):
+            arguments = (in_gemmas_notation if family == "gemma" else as_json)(value, rng)
+            method = rng.choice(list(METHODS))
+            reply = call(family, schema, written(family, "run", arguments), method)
+            assert reply.token_ids == list(parrot(family).script), (key, method, arguments)
+            assert json.loads(reply.tool_calls[0]["arguments"]) == value, (key, arguments)
+            count += 1
+    assert count > len(schemas_in(name))
 
 
-def test_a_class_holds_just_its_characters_in_every_length_of_utf8():
-    rng = random.Random(0)
-    for _ in range(60):
-        low, high = sorted(
-            rng.randrange(0x80, rng.choice([0x900, 0x11000, 0x110000])) for _ in range(2)
-        )
-        automaton = compile_regex(f"[\\U{low:08x}-\\U{high:08x}]")
-        for code in {low - 1, low, high, high + 1, *rng.sample(range(0x110000), 30)}:
-            if not 0xD800 <= code <= 0xDFFF:
-                assert matches(automaton, chr(code)) == (low <= code <= high)
+def spoiled(text, rng):
+    at = rng.randrange(len(text) + 1)
+    wrong = rng.choice(['"', "}", "]", ",", "x", "-", "\\", "99999", '"zz": 1,', "é", "\n", ""])
+    return text[:at] + wrong + text[at + rng.choice([0, 1, 3, len(text)]) :]
 
 
-def test_bounds_admit_every_whole_number_within_and_nothing_outside():
-    rng = random.Random(0)
-    for _ in range(60):
-        low, high = sorted(rng.sample(range(-1200, 1200, 3), 2))
-        names = (
-            rng.choice(["minimum", "exclusiveMinimum"]),
-            rng.choice(["maximum", "exclusiveMaximum"]),
-        )
-        schema, whole = dict(zip(names, (low, high), strict=True)), rng.random() < 0.5
-        schema["type"] = "integer" if whole else "number"
-        automaton, valid = text_automaton(schema), jsonschema.Draft202012Validator(schema).is_valid
-        near = [edge + step for edge in (low, high, 0) for step in (-1, -0.5, 0, 0.5, 1)]
-        for value in [*near, *rng.sample(range(-1300, 1300), 60)]:
-            assert matches(automaton, str(value)) == valid(value)
+@pytest.mark.parametrize("name", SETS)
+def test_spoiled_values_and_noise_come_back_valid(name):
+    rng = random.Random(name)
+    for key, schema in schemas_in(name).items():
+        validator = validator_of(schema)
+        room = len(constraint(schema).shortest) + rng.choice([0, 16, 100])
+        scripts = [spoiled(as_json(value, rng), rng) for value in valid_values(schema, rng, 1)]
+        for script in [*scripts, rng.choices(range(6, 799), k=30)]:
+            method = rng.choice(list(METHODS))
+            reply = answer(schema, script, method, max_tokens=room, temperature=rng.choice([0, 1]))
+            assert validator.is_valid(json.loads(reply.text)), (key, script, reply.text)
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_every_walk_through_a_schemas_automaton_is_valid(name):
-    automaton, rng = text_automaton(SCHEMAS[name]), random.Random(0)
-    validator = jsonschema.Draft202012Validator(
-        SCHEMAS[name], format_checker=jsonschema.FormatChecker()
-    )
-    for _ in range(25):
-        state, text = automaton.start, bytearray()
-        while not automaton.accepting[state] or (
-            automaton.next[state].any() and rng.random() < 0.6
-        ):
-            row = automaton.next[state][automaton.kinds]
-            state = rng.choice(sorted(set(row.tolist()) - {DEAD}))
-            text.append(rng.choice(np.flatnonzero(row == state)))
-        is_counted = "maxLength" in json.dumps(SCHEMAS[name]) or "maxItems" in str(SCHEMAS[name])
-        for error in validator.iter_errors(json.loads(text)):  # a cursor does the counting
-            assert is_counted and error.validator in ("maxLength", "maxItems")
+@pytest.mark.parametrize("family", ["gemma", "qwen", "nemotron"])
+def test_spoiled_calls_come_back_valid(family):
+    rng = random.Random(family)
+    for key, schema in SCHEMAS.items():
+        for value in valid_values(schema, rng, 2) if schema.get("type") == "object" else ():
+            whole = written(family, "run", value)
+            head = whole[: whole.index("run")]
+            script = head + spoiled(whole.removeprefix(head), rng)
+            reply = call(family, schema, script, rng.choice(list(METHODS)))
+            assert reply.tool_calls, (key, script, reply.text)
+            validator_of(schema).validate(json.loads(reply.tool_calls[0]["arguments"]))
 
 
-def test_the_search_finds_the_best_path_that_can_still_close():
-    spellings, rng = [b"", b"a", b"b", b"ab", b"c"], np.random.default_rng(0)
-    automaton = automaton_of("(ab)+c{3}|b{1,2}", spellings, [0])
-
-    def is_valid(tokens):
-        cut = [*tokens, 0].index(0)
-        return not any(tokens[cut:]) and re.fullmatch(
-            b"(ab)+c{3}|b{1,2}", b"".join(spellings[t] for t in tokens)
-        )
-
-    whole = [path for path in itertools.product(range(5), repeat=6) if is_valid(path)]
-    for _ in range(40):
-        scores, pinned = (
-            rng.normal(size=(4, 5)).astype(np.float32),
-            whole[rng.integers(len(whole))][2],
-        )
-        best = max(
-            (p[:4] for p in whole if p[2] == pinned),
-            key=lambda p: scores[[0, 1, 3], [p[0], p[1], p[3]]].sum(),
-        )
-        by_class = np.full((3, automaton.class_count), -np.inf, np.float32)
-        by_class[:, automaton.classes] = scores[[0, 1, 3]]
-        guide = automaton.for_block(automaton.start, [OPEN, OPEN, pinned, OPEN], 6)
-        allowed = guide.allowed(lambda _, by_class=by_class: by_class)[:, automaton.classes]
-        assert np.where(allowed, scores[[0, 1, 3]], -np.inf).argmax(1).tolist() == [
-            best[0],
-            best[1],
-            best[3],
-        ]
+DEEP = '{"bool": {"must": [{"term": {"colour": "green"}}]}}'
+READ = record("offset", "limit", path=STRING, offset=INTEGER, limit=INTEGER)
 
 
-@pytest.fixture(scope="module")
-def automata():
-    return {name: automaton_of(schema, SPELLINGS, [END]) for name, schema in SCHEMAS.items()}
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (READ, '{"path": "c.txt", "limit": 20, "offset": 40}'),
+        (INTEGER, "1234567890123456789"),
+        ({"type": "object"}, DEEP),
+        ({}, "[" * 60 + "]" * 60),
+        (array(INTEGER, uniqueItems=True), "[11, 22, 33]"),
+        (array(STRING, uniqueItems=True, minItems=1), '["red", "b"]'),
+        (STRING | {"minLength": 1}, '"tea"'),
+        ({"type": "number"}, "-1.50E+300"),
+        (array(INTEGER), "[" + " " * 200 + "1]"),
+    ],
+)
+def test_what_a_narrowed_schema_would_change_comes_through(schema, text, method):
+    reply = answer(schema, text, method)
+    assert (reply.text, reply.finish_reason) == (text, "stop")
+
+
+@pytest.mark.parametrize(
+    ("schema", "script", "expected"),
+    [
+        (PERSON, '{"name": "Ada", "age": 31, "city": "Oslo"} Done.', None),
+        (PERSON, '{"name": "Ada", "age": 31, "city": "Oslo", "pet": 1}', None),
+        (PERSON, '{"name": "Ada", "age": 31, "city": "Oslo', None),
+        (array(INTEGER, maxItems=2), "[1, 2, 3]", [1, 2]),
+        ({"enum": ["green", "grey"]}, '"greenish"', "green"),
+    ],
+)
+@pytest.mark.parametrize("method", METHODS)
+def test_steering_keeps_what_was_right(schema, script, expected, method):
+    expected = expected or {"name": "Ada", "age": 31, "city": "Oslo"}
+    assert json.loads(answer(schema, script, method).text) == expected
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+    bark: str
+
+
+class Home(BaseModel):
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+
+
+@pytest.mark.parametrize("script", ["", "Hello", '{"pet": 7}', '{"pet": {"lives": "nine"}}'])
+def test_a_steered_union_has_the_tag_that_pydantic_needs(script):
+    assert Home.model_validate_json(answer(Home.model_json_schema(), script).text)
+
+
+def test_a_steered_string_has_the_usual_form_of_its_format():
+    host = json.loads(answer(STRING | {"format": "hostname"}, f'"{"a" * 80}.com"').text)
+    assert max(map(len, host.split("."))) == 63
+    mail = json.loads(answer(STRING | {"format": "email"}, f'"{"a" * 80}@example.com"').text)
+    assert re.fullmatch(r"[^@]{1,64}@.+\.[a-z]+", mail)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        STRING | {"minLength": 400},
+        STRING | {"pattern": "^.{1,500}$"},
+        array(STRING, uniqueItems=True, minItems=2),
+        array(INTEGER | {"minimum": 1, "maximum": 3}, uniqueItems=True, minItems=3),
+        INTEGER | {"not": {"minimum": -3}},
+    ],
+)
+def test_what_is_hard_to_meet_is_served(schema):
+    jsonschema.validate(json.loads(answer(schema, "No.").text), schema)
 
 
 @pytest.mark.parametrize("model", ["random-llada", "random-dream", "random-llada2", "random-qwen3"])
-def test_noise_is_valid_under_every_rule_and_with_no_room_to_spare(automata, model):
-    runner, rng, jobs = load_runner(FIXTURES / model), random.Random(model), []
-    for key, automaton in enumerate(automata.values()):
-        size, block = automaton.shortest + rng.choice([0, 1, 20]), rng.choice([4, 16])
+def test_noise_is_valid_under_every_rule_and_with_no_room_to_spare(model):
+    runner = load_runner(FIXTURES / model)
+    rng = random.Random(model)
+    jobs = []
+    for key, held in enumerate(map(constraint, SCHEMAS.values())):
+        size = len(held.shortest) + rng.choice([0, 1, 20])
         rule = rng.choice([{}, {"threshold": 0.01}, {"remasking": "random"}, {"cache": "prefix"}])
-        rule |= rng.choice(
-            [{}, {"temperature": 1.0}, {"temperature": 2.0, "top_k": 2, "top_p": 0.5}]
-        )
-        jobs.append(
-            job(
-                [9, 8, 7],
-                size,
-                block,
-                -(-size // 2),
-                key,
-                size + 9,
-                automaton=automaton,
-                stop_ids=(END,),
-                **rule,
-            )
-        )
+        rule |= rng.choice([{}, {"temperature": 1.0}, {"temperature": 2.0, "top_k": 2}])
+        rule |= {"constraint": held, "stop_ids": (END,)}
+        jobs.append(job([9, 8, 7], size, rng.choice([4, 16]), -(-size // 2), key, size + 9, **rule))
     plain = Loop(runner, jobs).run()
-    assert not plain.failures
     for request, schema in zip(jobs, SCHEMAS.values(), strict=True):
-        tokens = [*plain.canvases[request.key][: request.max_tokens], END]
-        jsonschema.validate(json.loads(TOKENIZER.decode(tokens[: tokens.index(END)])), schema)
+        tokens = plain.canvases[request.key][: plain.reports[request.key][-1].settled]
+        assert len(tokens) <= request.max_tokens + 1
+        validator_of(schema).validate(json.loads(TOKENIZER.decode(tokens)))
     proposer = NgramProposer() if model == "random-qwen3" else None
-    assert (
-        Loop(runner, jobs, controller=FixedController(3), proposer=proposer).run().canvases
-        == plain.canvases
-    )
+    guessing = Loop(runner, jobs, controller=FixedController(3), proposer=proposer).run()
+    assert guessing.canvases == plain.canvases
 
 
-@pytest.mark.parametrize(
-    "schema, cause",
-    [
-        (array(STRING, uniqueItems=True, minItems=2), "uniqueItems"),
-        (record(a=record(b={"$dynamicRef": "#x"})), r"\$.a.b: \$dynamicRef"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "no number"),
-        (STRING | {"pattern": "^a{4}$", "maxLength": 3}, "no text can match"),
-        ({"type": "integer", "not": {"minimum": 3}}, "not, oneOf or if"),
-        ({"allOf": [PERSON, record(a=STRING)]}, "name"),
-        (record(next={"$ref": "#"}), "recursive"),
-        ({"$ref": "other.json"}, "no schema within"),
-        ({"type": "text"}, "type is not valid"),
-        ("a(?=b)", "lookaround"),
-        (r"(a)\1", "back-reference"),
-        ("(?i)a", "flag i"),
-        ("a(", "no regular expression"),
-        ("a{999999}", "too large"),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(schema, cause):
-    with pytest.raises(InvalidRequest, match=cause):
-        automaton_of(schema, SPELLINGS, [END])
+@pytest.mark.parametrize("rule", [{}, {"threshold": 0.5}, {"steps": 4}, {"temperature": 0.7}])
+def test_a_trained_models_valid_reply_is_the_same_under_its_schema(demo, drafted, rule):
+    rng = random.Random(0)
+    count = 0
+    for seed in range(6):
+        for server in [demo] if rule.keys() - {"temperature"} else [demo, drafted]:
+            body = {"prompt": tasks.to_json(rng)[0], "seed": seed, "max_tokens": 64} | rule
+            free = server.generate(**body)
+            held = server.generate(**body, json_schema=PERSON)
+            jsonschema.validate(json.loads(held["text"]), PERSON)
+            if re.fullmatch(r'{"name": "\w+", "age": [1-9]\d?, "city": "\w+"}', free["text"]):
+                assert held["token_ids"] == free["token_ids"]
+                count += 1
+    assert count >= 3
 
 
-@pytest.mark.parametrize(
-    ("schema", "good", "bad"),
-    [
-        (STRING | {"pattern": r"\S"}, '"Paris"', '" "'),
-        (STRING | {"pattern": "^[A-Z]"}, '"Paris"', '"paris"'),
-        ({"const": 10**40 + 7}, str(10**40 + 7), str(10**39)),
-        ({"type": "number", "minimum": 0.01}, "0.01", "0.009"),
-        ({"type": "number", "multipleOf": 0.01}, "19.99", "19.995"),
-        (INTEGER | {"multipleOf": 5}, "125", "126"),
-        (STRING | {"format": "duration"}, '"P3DT2H"', '"3 days"'),
-        (STRING | {"format": "date"}, '"2024-02-28"', '"2024-02-31"'),
-        (SCHEMAS["tree"], '{"value": 1, "children": [{"value": 2, "children": []}]}', "{}"),
-        ({"anyOf": [INTEGER, {"$dynamicRef": "#x"}]}, "1", '"a"'),
-    ],
-)
-def test_a_schema_keeps_what_people_mean_by_it(schema, good, bad):
-    automaton = text_automaton(schema)
-    assert matches(automaton, good) and not matches(automaton, bad)
-
-
-def test_a_large_limit_takes_no_more_states():
-    small, large = (
-        text_automaton(array(STRING | {"maxLength": most}, maxItems=most)) for most in (500, 10**6)
-    )
-    assert len(small.next) == len(large.next) < 100
-
-
-@pytest.mark.skipif(not CONFIGS.exists(), reason="needs the collected schemas")
-@pytest.mark.parametrize(("kind", "least"), [("public", 92), ("typed", 36)])
-def test_real_schemas_are_accepted_and_noise_is_valid_under_them(kind, least):
-    accepted = []
-    for schema in json.loads((CONFIGS.parent / "schemas" / f"{kind}.json").read_text()).values():
-        with suppress(InvalidRequest):
-            accepted.append((schema, automaton_of(schema, SPELLINGS, [END])))
-    assert len(accepted) >= least
-    jobs = [
-        job([9], each.shortest + 24, 1, key=key, automaton=each, stop_ids=(END,), temperature=2.0)
-        for key, (_, each) in enumerate(accepted)
-        if each.shortest < 200
-    ]
-    canvases = Loop(load_runner(FIXTURES / "random-qwen3"), jobs).run().canvases
-    for key, tokens in canvases.items():
-        assert violation(accepted[key][0], TOKENIZER.decode(tokens)) is None
+def test_a_malformed_tool_is_refused_even_if_nobody_calls_it():
+    with pytest.raises(InvalidRequest, match=r"tools\[0\] \(run\): \$.properties.a.type"):
+        call("qwen", record(a={"type": "text"}), "Hello.", "causal")
 
 
 def test_a_reply_that_its_budget_closes_is_valid_and_says_so(demo, drafted):
@@ -294,45 +265,6 @@ def test_a_request_that_could_not_be_valid_is_refused_up_front(demo):
         assert response.status_code == 400 and response.json()["error"]["param"] == field
     body = {"prompt": "a", "regex": r"\d{33}", "max_tokens": 33}
     assert len(demo.post(body, "/v1/completions").json()["choices"][0]["text"]) == 33
-
-
-def test_compiling_is_bounded_shared_and_stalls_nobody(threads, monkeypatch):
-    runs, run = [], compiler.Compiler._run
-    monkeypatch.setattr(
-        compiler.Compiler, "_run", lambda self, *work: runs.append(work) or run(self, *work)
-    )
-    prompter = Prompter(TOKENIZER, 799)
-
-    def encode(regex):
-        return prompter.encode(*resolve(SamplingParams(prompt="a", regex=regex), {})).automaton
-
-    assert len(set(threads.map(encode, ["ab+"] * 4))) == 1
-    explosive = threads.submit(encode, "[ab]*a[ab]{30}")
-    wait_for(lambda: len(runs) == 2)
-    assert encode("ab+").shortest == 1 and not explosive.done() and len(runs) == 2
-    with pytest.raises(InvalidRequest, match=r"regex: it (is too large|did not compile)"):
-        explosive.result()
-
-
-def test_work_that_nobody_wants_is_stopped_and_small_schemas_do_not_wait(threads):
-    prompter, is_wanted = Prompter(TOKENIZER, 799), [True]
-
-    def encode(regex):
-        asked = resolve(SamplingParams(prompt="a", regex=regex), {})
-        return prompter.encode(*asked, lambda: is_wanted[0])
-
-    large = [threads.submit(encode, f"[ab]*a[ab]{{{n}}}" + "c" * 9000) for n in (29, 30, 31)]
-    wait_for(lambda: sum(bool(w.helper) for w in list(prompter.compiler._unfinished)) == 2)
-    assert encode("small").automaton
-    is_wanted[0] = False
-    assert all(isinstance(each.exception(), EngineError) for each in large)
-    wait_for(lambda: not prompter.compiler._unfinished, 10)
-
-
-def test_a_reply_that_broke_its_schema_would_be_caught():
-    assert violation(PERSON, '{"name": "", "age": 1, "city": ""}') is None
-    assert "120" in violation(PERSON, '{"name": "", "age": 121, "city": ""}')
-    assert violation(PERSON, "{")
 
 
 class Pet(BaseModel):

@@ -230,7 +230,7 @@ def test_stop_strings_lengths_seeds_and_prefixes(server):
     assert noise(temperature=0)["token_ids"] == noise(temperature=0)["token_ids"]
 
 
-def test_the_final_canvas_is_a_path_through_the_automaton(server):
+def test_a_canvas_is_held_to_a_schema_and_to_a_regex(server):
     fields = {"name": {"enum": ["Ben", "Ada"]}, "pets": {"type": "integer"}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     for seed, prompt in enumerate((PERSON, REVERSE, "Hello")):

@@ -11,7 +11,7 @@ from engine import SamplingParams
 from engine.canvas import OPEN
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
-from engine.text.spellings import spellings_of
+from engine.text.spellings import Speller
 from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation.controller import FixedController
 from model.spans import Span
@@ -114,7 +114,7 @@ def test_text_around_a_gap_has_the_tokens_of_the_whole_sentence(tmp_path, kind):
     prompt = Prompter(Tokenizer(tmp_path)).encode(*resolve(SamplingParams(parts=parts), {}))
     whole = backend.encode(sentence).ids
     assert [*prompt.ids, *prompt.template.ids] == [*whole[:4], OPEN, whole[5], OPEN, *whole[7:]]
-    assert spellings_of(backend, backend.get_vocab_size())[whole[6]] == b" Paris"
+    assert Speller(backend).spelling(whole[6]) == b" Paris"
 
 
 def test_completions_take_a_suffix(noise, mock):

@@ -6,14 +6,13 @@ import psutil
 import pytest
 
 from engine import EngineError, InvalidRequest, LLMEngine, SamplingParams
-from engine.constraints import drafts
 from engine.frontend.requests import details
 from engine.text.mock import MockPrompter
 from engine.text.transcript import Transcript
 from tests.support.server import LONG, wait_for
 
 HELLO = SamplingParams(prompt="hello")
-SCHEMA = SamplingParams(prompt="hello", json_schema={"const": 1})
+DETAILED = SamplingParams(prompt="hello", json_schema={"const": 1}, token_details=True)
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +25,9 @@ def engine():
 @pytest.mark.parametrize(
     ("owner", "name", "fields"),
     [
-        (drafts, "violation", {"json_schema": {"const": 1}}),
         (details, "spell", {"token_details": True}),
         (Transcript, "_decode", {"stop": "never"}),
-        (Transcript, "next_append", LONG | {"stream": True, "stream_mode": "block_append"}),
+        (Transcript, "next_appends", LONG | {"stream": True, "stream_mode": "block_append"}),
     ],
 )
 def test_what_one_request_raises_ends_it_alone(engine, monkeypatch, owner, name, fields):
@@ -49,15 +47,16 @@ def test_a_fault_at_admission_is_an_engine_error(engine, monkeypatch):
         engine.submit_request(None, HELLO)
 
 
-def test_slow_checks_hold_up_no_request_and_no_abort_and_are_no_stall(engine, monkeypatch):
+def test_slow_replies_hold_up_no_request_and_no_abort_and_are_no_stall(engine, monkeypatch):
     release, names = threading.Event(), []
 
     def slow(*_):
         names.append(threading.current_thread().name)
         release.wait(60)
+        return []
 
-    monkeypatch.setattr(drafts, "violation", slow)
-    aborted, *stuck = (engine.submit_request(None, SCHEMA) for _ in range(8))
+    monkeypatch.setattr(details, "spell", slow)
+    aborted, *stuck = (engine.submit_request(None, DETAILED) for _ in range(8))
     try:
         wait_for(lambda: len(names) == 8)
         assert engine.submit_request(None, HELLO).result(30).finish_reason == "stop"
@@ -75,11 +74,12 @@ def test_a_waiting_caller_does_its_own_work_and_ctrl_c_there_loses_nothing(monke
     def interrupted(*_):
         if threading.current_thread() is caller:
             raise KeyboardInterrupt
+        return []
 
     caller = threading.current_thread()
-    monkeypatch.setattr(drafts, "violation", interrupted)
+    monkeypatch.setattr(details, "spell", interrupted)
     with LLMEngine(is_mock=True, mock_delay=0.3) as engine:
-        request = engine.submit_request(None, SCHEMA)
+        request = engine.submit_request(None, DETAILED)
         with pytest.raises(KeyboardInterrupt):
             request.result()
         assert request.result(60).text == "1"

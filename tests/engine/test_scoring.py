@@ -179,3 +179,28 @@ def test_lm_eval_scores_and_generates_through_the_server(demo, tmp_path):
         results["multiple_choice"]["acc,none"] == results["generate_until"]["exact_match,none"] == 1
     )
     assert results["loglikelihood_rolling"]["bits_per_byte,none"] > 0
+    config = json.loads(next((tmp_path / "out").rglob("results*.json")).read_text())["config"]
+    assert config["served"]["model"] == "demo" and config["decoding"]["block_length"] == 32
+
+
+def test_lm_evals_repeats_differ_and_its_settings_are_honoured(demo, noise):
+    instance = pytest.importorskip("lm_eval.api.instance").Instance
+    from api.lm_eval_model import UnmaskLM
+
+    def generate(server, context, repeats=1, **settings):
+        request = instance("generate_until", {}, (context, settings), 0)
+        return UnmaskLM(server.url).generate_until([request] * repeats)
+
+    samples = generate(noise, "a", 6, do_sample=True, temperature=1.0, max_new_tokens=8)
+    assert len(set(samples)) == 6
+    assert generate(noise, "a", 6, do_sample=True, max_gen_toks=8) == samples
+    with pytest.raises(RuntimeError, match="typical_p"):
+        generate(noise, "a", typical_p=0.5)
+
+    model = UnmaskLM(demo.url, samples=8)
+    chat = [{"role": "user", "content": "Count from 3 to 7."}]
+    context = model.apply_chat_template([*chat, {"role": "assistant", "content": "3, 4,"}], False)
+    assert generate(demo, context, max_new_tokens=32)[0].strip() == "5, 6, 7"
+    options = [instance("loglikelihood", {}, (context, each), 0) for each in (" 5, 6", " 3, 4")]
+    right, wrong = model.loglikelihood(options)
+    assert right[0] > wrong[0]

@@ -12,7 +12,7 @@ from engine import InvalidRequest, SamplingParams
 from engine.canvas import OPEN
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
-from engine.text.reader import Reader
+from engine.text.reader import Passage, Reader
 from engine.text.tokenizer import Tokenizer
 from engine.text.transcript import Transcript
 from tests.support.fixtures import DEMO, END, END_OF_TURN, MASK
@@ -33,7 +33,13 @@ def reader(*stops, max_tokens=9999, decode=TOKENIZER.decode):
 
 
 def certain(reader, canvas):
-    return Transcript(reader).next_append(canvas, len(canvas))
+    return next_append(Transcript(reader), canvas, len(canvas))
+
+
+def next_append(transcript, canvas, settled):
+    """Plain text comes as one passage at most."""
+    (passage,) = transcript.next_appends(canvas, settled) or [Passage([], "")]
+    return passage
 
 
 def read_whole(reader, ids):
@@ -144,7 +150,7 @@ def test_what_is_certain_always_begins_the_answer(seed):
         if transcript.has_stopped(canvas, length):
             assert transcript.answer(canvas, length) == answer
             break
-        new = transcript.next_append(canvas, length)
+        new = next_append(transcript, canvas, length)
         text, tokens = text + new.text, tokens + new.ids
         assert answer.text.startswith(text)
         assert answer.ids[: len(tokens)] == tokens
@@ -167,13 +173,13 @@ def test_decoding_by_pieces_agrees_with_reading_the_whole_text(kind):
             if stopped:
                 assert transcript.answer(canvas, settled) == plain.answer(canvas[:settled])
                 break
-            new = transcript.next_append(canvas, settled)
+            new = next_append(transcript, canvas, settled)
             text, tokens = text + new.text, tokens + new.ids
             safest = safe if len(decode(safe)) > len(decode(safest)) else safest
             # Half a character hides SentencePiece's whole run of bytes from the reference.
             if kind == "bytes" or not decode(canvas[:settled]).endswith("\ufffd"):
                 assert text == decode(safest) == decode(tokens)
-                assert tokens == (safest if kind == "bytes" else canvas[: len(tokens)])
+                assert tokens == canvas[: len(tokens)]
 
 
 def test_a_stray_byte_that_spoils_the_bytes_before_it_is_read_as_the_whole_text_has_it():
@@ -201,7 +207,7 @@ def test_ten_times_the_tokens_take_ten_times_the_decoding(filler, streamed):
         transcript, settled = Transcript(reader(" stop", " tea table", decode=decode)), 0
         while not transcript.has_stopped(canvas, settled := settled + 1):
             if streamed:
-                transcript.next_append(canvas, settled)
+                next_append(transcript, canvas, settled)
         assert transcript.answer(canvas, settled).text.endswith("2")
         return sum(counts)
 

@@ -1,6 +1,5 @@
 """Calls and reasoning are read in each family's format, and calls are held to their schemas."""
 
-import functools
 import json
 
 import jsonschema
@@ -9,8 +8,16 @@ from transformers import PreTrainedTokenizerFast
 
 from engine import InvalidRequest, SamplingParams
 from engine.params.resolution import resolve
-from tests.support.fixtures import CONFIGS, DEMO
-from tests.support.parrot import Parrot, tokenizer_with
+from tests.support.families import (
+    FAMILIES,
+    GEMMA_TOKENS,
+    PUBLISHED,
+    QWEN_TAGS,
+    parrot,
+    published,
+    written,
+)
+from tests.support.fixtures import DEMO
 from tests.support.schemas import INTEGER, STRING, record
 
 WEATHER = record("days", city=STRING, days=INTEGER | {"maximum": 9})
@@ -23,52 +30,6 @@ TOOLS = [
 ]
 ASKED = {"prompt": "Help me.", "tools": TOOLS}
 OSLO, PAY = ("weather", {"city": "Oslø", "days": 2}), ("pay-bill", {"amount": 125000})
-
-
-def template(call, thought=""):
-    """Give a small template that shows the tools, and writes a call as a family does."""
-    return (
-        "{{ tools | tojson if tools }}{% for m in messages %}<|start_header_id|>{{ m.role }}\n"
-        "{{ m.content }}{% for c in m.tool_calls or [] %}{% set f = c.function %}"
-        + call
-        + "{% endfor %}<|eot_id|>{% endfor %}"
-        "{% if add_generation_prompt %}<|start_header_id|>assistant\n"
-        "{% if enable_thinking is false %}" + thought + "{% endif %}{% endif %}"
-    )
-
-
-QWEN_TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
-GEMMA_TOKENS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
-NAMED = '{"name": "{{ f.name }}", "%s": {{ f.arguments | tojson }}}'
-FAMILIES = {
-    "plain": {},
-    "qwen": {
-        "template": template(
-            f"<tool_call>\n{NAMED % 'arguments'}\n</tool_call>", "<think>\n\n</think>\n\n"
-        ),
-        "tags": QWEN_TAGS,
-    },
-    "llama": {"template": template(NAMED % "parameters")},
-    "gemma": {
-        "template": template("<|tool_call>call:{{ f.name }}{}<tool_call|>"),
-        "specials": GEMMA_TOKENS,
-    },
-}
-
-
-@functools.cache
-def parrot(family):
-    return Parrot(tokenizer_with(**FAMILIES[family]))
-
-
-def written(family, name, arguments):
-    text = json.dumps(arguments, ensure_ascii=False)
-    if family == "gemma":
-        pairs = (f"{key}:{json.dumps(each, ensure_ascii=False)}" for key, each in arguments.items())
-        return f"<|tool_call>call:{name}{{{','.join(pairs)}}}<tool_call|>".replace('"', '<|"|>')
-    if family == "llama":
-        return f'{{"name": "{name}", "parameters": {text}}}'
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>'
 
 
 def turn(family, script, *method, **fields):
@@ -87,7 +48,11 @@ def check(calls):
         jsonschema.validate(arguments, schemas[name])
 
 
-THOUGHTS = {"qwen": "<think>\nI see.\n</think>\n\n", "gemma": "<|channel>thought\nI see.<channel|>"}
+THOUGHTS = {
+    "nemotron": "<think>I see.</think>",
+    "qwen": "<think>\nI see.\n</think>\n\n",
+    "gemma": "<|channel>thought\nI see.<channel|>",
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -108,7 +73,12 @@ def test_a_turn_is_the_same_at_every_split_into_blocks(family):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", ["causal", "diffusion", "block_diffusion", "renoising"])
 def test_a_call_that_has_opened_is_held_to_its_schema(family, method):
-    wrong = [{"city": 7}, {"days": 2}, {"city": "a", "days": 55}, {"city": "a", "town": "b"}]
+    wrong = [
+        {"city": "a", "days": []},
+        {"days": 2},
+        {"city": "a", "days": 55},
+        {"city": "a", "town": "b"},
+    ]
     scripts = [written(family, "weather", arguments) for arguments in wrong]
     if family != "llama":  # where only a tool's own name opens a call
         scripts.append(written(family, "wether", {"city": "a"}))
@@ -120,21 +90,68 @@ def test_a_call_that_has_opened_is_held_to_its_schema(family, method):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", ["causal", "diffusion"])
-def test_a_call_with_no_room_is_valid_or_is_text_and_never_ends_normally(family, method):
+def test_a_cut_call_is_never_a_call(family, method):
     script = written(family, *PAY)
     for room in range(1, len(parrot(family).tokenizer.encode(script, False))):
         text, _, calls, reason = turn(family, script, method, max_tokens=room)
-        assert (text or calls) and reason == "length", room
-        check(calls)
+        assert reason == "length", room
+        assert calls == [PAY] if calls else text and script.startswith(text), room
 
 
-def test_a_forced_call_that_its_budget_cuts_says_so():
+def test_a_forced_call_that_its_budget_cuts_is_no_call():
     forced = {"tool_choice": {"name": "pay-bill"}}
     script = ' {"amount": 125000}'
     length = len(parrot("qwen").tokenizer.encode(script, False))
     assert turn("qwen", script, "causal", **forced)[2:] == ([PAY], "stop")
-    _, _, [(_, cut)], reason = turn("qwen", script, "causal", max_tokens=length - 3, **forced)
-    assert cut["amount"] != 125000 and reason == "length"
+    assert turn("qwen", script + "}", "causal", max_tokens=length - 1, **forced)[2:] == (
+        [],
+        "length",
+    )
+
+
+def test_a_forced_call_that_a_stop_token_would_cut_is_refused():
+    quote = parrot("gemma").tokenizer.ids_of(['<|"|>'])
+    with pytest.raises(InvalidRequest, match="stop_token_ids"):
+        turn("gemma", "", tool_choice="required", stop_token_ids=list(quote))
+
+
+OPEN_TOOL = [{"name": "look", "parameters": {"type": "object"}}]
+LOOK = ("look", {"at": 1})
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        (
+            "<|channel>thought\nI look.<|tool_call>call:look{at:1}<tool_call|>",
+            ("", "I look.", [LOOK]),
+        ),
+        ("<channel|>call:look{at:1}", ("", None, [LOOK])),
+        ("<|channel>thought\n<channel|>call:look{at:1}<tool_call|>", ("", None, [LOOK])),
+        ("thought\n<channel|>It says hi.", ("It says hi.", None, [])),
+        ("thought\nis a word.", ("thought\nis a word.", None, [])),
+        ("call: me later", ("call: me later", None, [])),
+    ],
+)
+@pytest.mark.parametrize("method", ["causal", "renoising"])
+def test_gemmas_slips_are_read_as_they_were_meant(script, expected, method):
+    assert turn("gemma", script, method, tools=OPEN_TOOL)[:3] == expected
+
+
+@pytest.mark.parametrize("key", ["first name", '<|"|>first name<|"|>'])
+def test_a_key_with_a_space_is_read_back(key):
+    script = written("gemma", "look", f"{{{key}:1}}")
+    for schema in ({"type": "object"}, record(**{"first name": INTEGER})):
+        tools = [{"name": "look", "parameters": schema}]
+        assert turn("gemma", script, tools=tools)[2] == [("look", {"first name": 1})]
+
+
+def test_a_parameter_in_xml_has_the_type_that_its_schema_gives_it():
+    schema = record(a=STRING, b=INTEGER, c={"type": "object"}, d={"type": "boolean"}, e=STRING)
+    arguments = {"a": "12", "b": 12, "c": {"x": [None]}, "d": True, "e": " two\nlines\n"}
+    tools = [{"name": "look", "parameters": schema}]
+    for script in (text := written("nemotron", "look", arguments), text.replace("true", "True")):
+        assert turn("nemotron", script, tools=tools)[2] == [("look", arguments)]
 
 
 def test_the_choice_of_tools_is_honoured():
@@ -220,24 +237,14 @@ def test_an_error_names_the_tool_and_the_path():
         turn("qwen", "", tools=[*TOOLS, broken])
 
 
-REAL = {
-    "qwen2_5": ("qwen", ["<|im_start|>", "<|im_end|>"], QWEN_TAGS[:2]),
-    "qwen3": ("qwen", ["<|im_start|>", "<|im_end|>"], QWEN_TAGS),
-    "llama3_1": ("llama", ["<|python_tag|>"], []),
-    "diffusion_gemma": ("gemma", [*GEMMA_TOKENS, "<|turn>", "<turn|>", "<|tool_response>"], []),
-}
-
-
-@pytest.mark.skipif(not CONFIGS.exists(), reason="needs the published templates")
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_template_renders_calls_as_in_transformers_and_its_calls_are_read(name):
-    family, specials, tags = REAL[name]
-    source = (CONFIGS / "templates" / f"{name}.jinja").read_text()
-    model = Parrot(tokenizer_with(source, specials, tags))
+    family = PUBLISHED[name][0]
+    model = published(name)
     expected = PreTrainedTokenizerFast.from_pretrained(DEMO).apply_chat_template(
         history(arguments={"city": "Oslo", "days": 2}),
         tools=TOOLS,
-        chat_template=source,
+        chat_template=model.tokenizer.template,
         add_generation_prompt=True,
         tokenize=False,
     )

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation.controller import FixedController
 from model.batch import Bucket
 from model.runtime.graphs import buckets_up_to, capture_on_cuda
@@ -13,8 +12,7 @@ from model.spans import Span
 from tests.support.fixtures import DEMO, END, FIXTURES, RANDOM_LLADA, golden_cases
 from tests.support.interpreter import DEVICE, needs_triton
 from tests.support.models import error, load_runner, pages, static_output
-from tests.support.schemas import automaton_of
-from tests.support.worker import Loop, job, random_request
+from tests.support.worker import Loop, constraint, job, random_request
 
 pytestmark = needs_triton
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA GPU")
@@ -58,12 +56,11 @@ def test_a_mixed_batch_with_its_padding_gives_the_eager_tokens(untried, name):
 
 
 def test_penalties_logprobs_guidance_and_a_constraint_share_one_replay_and_one_head(untried):
-    digits = automaton_of("[0-9]{2}", Tokenizer(RANDOM_LLADA).spellings(799), (END,))
     kinds = [
         {},
         {"cfg_scale": 3.0},
         {"repetition_penalty": 0.2, "logit_bias": {"77": 3.0}, "top_logprobs": 2},
-        {"automaton": digits, "stop_ids": (END,), "cfg_scale": 0.5},
+        {"constraint": constraint("[0-9]{2}"), "stop_ids": (END,), "cfg_scale": 0.5},
     ]
     jobs = [job([9, 8, 7], 2, 2, key=n, token_details=True, **kind) for n, kind in enumerate(kinds)]
     runner, heads = graphed(), []
@@ -71,7 +68,7 @@ def test_penalties_logprobs_guidance_and_a_constraint_share_one_replay_and_one_h
     runner.logits_of = lambda states: heads.append(len(states)) or logits_of(states)
     ours, expected = (Loop(each, jobs).run() for each in (runner, load_runner(RANDOM_LLADA)))
     assert ours.canvases == expected.canvases and len(set(map(tuple, ours.canvases.values()))) == 4
-    assert heads == ([] if DEVICE == "cuda" else [32, 16])  # a real replay runs no Python
+    assert len(heads) == (0 if DEVICE == "cuda" else max(ours.nfe.values()))  # a replay has none
     for own, right in zip(*(loop.reports[2][-1].details for loop in (ours, expected)), strict=True):
         assert own.logprob == pytest.approx(right.logprob, abs=1e-3)
         assert dict(own.top_logprobs) == pytest.approx(dict(right.top_logprobs), abs=1e-3)

@@ -88,7 +88,9 @@ def name_the_file_in_the_config(folder, _):
 
 
 def save_compiled_and_wrapped_in_float64(folder, tensors):
-    wrapped = {f"module._orig_mod.{name}": each.double() for name, each in tensors.items()}
+    wrapped = {
+        f"module._orig_mod.base_model.model.{name}": each.double() for name, each in tensors.items()
+    }
     save_file(wrapped, folder / "model.safetensors")
 
 

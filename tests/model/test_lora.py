@@ -1,5 +1,6 @@
 """Adapters that PEFT wrote give its logits, however they are handed over."""
 
+import argparse
 import json
 import shutil
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from api.settings import add_flags, read_options
+from engine.params.options import EngineOptions
 from model.errors import LoadError
 from tests.model.test_compressed import quantize, qwen
 from tests.support.fixtures import FIXTURES, GEMMA, QWEN, variant
@@ -67,10 +70,36 @@ def test_an_adapter_gives_pefts_logits(tmp_path, name, is_tied):
 
 def test_an_adapter_alone_finds_its_base_and_one_beside_it_is_applied_once(tmp_path):
     expected = train(QWEN, lora := tmp_path / "lora")
-    beside = shutil.copytree(lora, variant(tmp_path, QWEN), dirs_exist_ok=True)
+    beside = variant(tmp_path, QWEN)
+    train(beside, beside)
     shutil.copy(QWEN / "config.json", lora)  # as some trainers do
     for model, loras in ((lora, []), (beside, []), (beside, [beside])):
         assert error(logits_of(model, loras=loras), expected) < 1e-4
+
+
+def test_an_adapter_for_another_base_beside_whole_weights_is_ambiguous(tmp_path):
+    expected = train(QWEN, folder := variant(tmp_path, QWEN))
+    with pytest.raises(LoadError, match=f"pass --lora none.* pass --lora {folder}"):
+        logits_of(folder)
+    assert error(logits_of(folder, loras=[folder]), expected) < 1e-4
+    assert error(logits_of(folder, loras=["none"]), logits_of(QWEN)) == 0
+
+
+def test_two_adapters_are_both_applied_in_order(tmp_path):
+    from peft import PeftModel
+
+    first, second = tmp_path / "a,b", tmp_path / "c"
+    train(QWEN, first)
+    train(QWEN, second, use_dora=True)  # which does not commute with the first
+    model = qwen(QWEN)
+    for folder in (first, second):
+        model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+    expected = model(torch.tensor([IDS])).logits[0].detach()
+    parser = argparse.ArgumentParser()
+    add_flags(parser, EngineOptions, "engine")
+    flags = parser.parse_args(["--lora", str(first), "--lora", str(second)])
+    assert error(logits_of(QWEN, loras=read_options(EngineOptions, flags).lora), expected) < 1e-4
+    assert error(logits_of(QWEN, loras=[second, first]), expected) > 1e-3
 
 
 def test_an_adapter_with_new_tokens_is_merged_before_quantizing_and_saving(tmp_path):

@@ -1,11 +1,9 @@
 """Schemas of the kinds that people send. The tests use them too."""
 
-from dataclasses import replace
+import json
 from typing import Any
 
-from engine.constraints.helper import compile_task
-from engine.constraints.task import Task
-from engine.constraints.vocabulary import Vocabulary
+from tests.support.fixtures import CONFIGS
 
 Schema = dict[str, Any]
 
@@ -71,8 +69,32 @@ SCHEMAS: dict[str, Schema] = {
 }
 
 
-def automaton_of(constraint: Schema | str, spellings: Any, stop_ids: Any) -> Any:
-    """Compile a schema or a regex in this process."""
-    vocabulary = Vocabulary.of(spellings, stop_ids)
-    task = Task(regex=constraint) if isinstance(constraint, str) else Task(schema=constraint)
-    return replace(compile_task(task, vocabulary)[0], vocabulary=vocabulary)
+def collected(name: str) -> dict[str, Schema]:
+    """Return other people's schemas, which are no part of this repository."""
+    import pytest
+
+    path = CONFIGS.parent / "schemas" / f"{name}.json"
+    if not path.exists():
+        pytest.skip("needs the collected schemas")
+    return json.loads(path.read_text())
+
+
+def realistic_tools(count: int) -> list[Schema]:
+    """Return tools as a coding agent and its MCP servers offer them. No two are the same."""
+    verbs = "read write list search create update delete move".split()
+    tools = []
+    for number in range(count):
+        verb = verbs[number % len(verbs)]
+        noun = f"resource_{number // len(verbs)}"
+        parameters = record(
+            *("limit", "mode", "tags", "since"),
+            path=STRING | {"description": f"The path of the {noun}, from the project's root."},
+            options={"type": "object", "description": "Any further options, by name."},
+            since=STRING | {"format": "date-time", "description": "Leave out what is older."},
+            limit=INTEGER | {"minimum": 1, "description": f"At most this many. {number} if unset."},
+            mode={"type": "string", "enum": ["brief", "full", verb]},
+            tags={"anyOf": [array(STRING), {"type": "null"}], "default": None},
+        )
+        about = f"Use this to {verb} a {noun}. It returns JSON, and fails if the path is unknown."
+        tools.append({"name": f"{verb}_{noun}", "description": about, "parameters": parameters})
+    return tools

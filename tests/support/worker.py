@@ -1,8 +1,14 @@
 """The worker's scheduler without a process, and jobs for it."""
 
+import functools
+
+from engine import SamplingParams
+from engine.constraints.vocabulary import Vocabulary
 from engine.messages import Failed, Heartbeat, Job, Scored, Tick
 from engine.params.fields import DECODING_FIELDS, Decoding
 from engine.params.options import EngineOptions
+from engine.text.prompter import Prompter
+from engine.text.tokenizer import Tokenizer
 from engine.worker.lanes import LaneFactory
 from engine.worker.pages import PageManager
 from engine.worker.scheduler import Scheduler
@@ -10,7 +16,7 @@ from engine.worker.speculation.controller import FixedController
 from engine.worker.windows import WindowManager
 from model.families.family import Family
 from model.spans import Prediction, window_capacity
-from tests.support.fixtures import ALL_IDS, MASK
+from tests.support.fixtures import ALL_IDS, DEMO, MASK
 
 
 def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, length=None, room=None, **more):
@@ -24,6 +30,23 @@ def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, length=None, ro
         steps_per_block,
     )
     return Job(key, tuple(prompt), decoding, *sizes, **more)
+
+
+@functools.cache
+def demo_vocabulary():
+    """All the tiny models have the demo's tokenizer."""
+    return Vocabulary(Tokenizer(DEMO).spelling, 799)
+
+
+def constraint(schema_or_regex):
+    name = "regex" if isinstance(schema_or_regex, str) else "json_schema"
+    params = SamplingParams(prompt=[9], **{name: schema_or_regex})
+    return _demo_prompter().encode(params, Decoding(max_tokens=1)).constraint
+
+
+@functools.cache
+def _demo_prompter():
+    return Prompter(Tokenizer(DEMO), 799)
 
 
 class Loop:
@@ -40,17 +63,20 @@ class Loop:
         proposer=None,
         make_lane=None,
         most_idle=None,
+        vocabulary=None,
     ):
         family = getattr(runner, "family", Family("scripted", None))
         mask = None if family.mask is None and family.method == "causal" else MASK
         self.canvases, self.nfe, self.cached, self.failures, self.finished = {}, {}, {}, {}, []
         self.rounds, self.scores, self.reports = {}, {}, {}
+        if not vocabulary and any(getattr(each, "constraint", None) for each in jobs):
+            vocabulary = demo_vocabulary()
         shape = runner.network.architecture if hasattr(runner, "network") else None
         size = shape.window if shape else 0
         windows = WindowManager(window_capacity(cache_tokens, size), size) if size else None
         self.scheduler = Scheduler(
             runner,
-            make_lane or LaneFactory(family, mask, proposer and ALL_IDS),
+            make_lane or LaneFactory(family, mask, proposer and ALL_IDS, vocabulary),
             self._receive,
             pages=PageManager(cache_tokens, most_idle, windows),
             max_batch=max_batch,

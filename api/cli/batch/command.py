@@ -14,13 +14,12 @@ from api.cli.batch import export, running
 from api.cli.batch.output import Output, open_output
 from api.cli.batch.reading import Rows, open_input
 from api.cli.batch.remote import RemoteEngine
-from api.cli.batch.rows import Common, Json
+from api.cli.batch.rows import Common, Json, Row
 from api.cli.client import reach
 from api.cli.console import note, own_engine, stderr
 from api.cli.options import BatchOptions, given
 from engine import EngineError, InvalidRequest, LLMEngine
-from engine.constraints.compiler import Compiler
-from engine.constraints.task import Task
+from engine.constraints.admission import checked_schema
 from engine.frontend.feeder import FedEngine
 from engine.params.options import DTYPES, EngineOptions, Options
 
@@ -37,8 +36,7 @@ def main(options: BatchOptions, decoding: Options, engine_options: EngineOptions
     seed = (engine_options.default_params or {}).get("seed", 0)
     common = Common(seed, options.system, options.json_schema)
     if options.json_schema is not None:  # so that a bad one does not fail row after row
-        with closing(Compiler(lambda: None)) as compiler:
-            compiler.compile(Task(options.json_schema), "--json-schema")
+        checked_schema(options.json_schema, "--json-schema")
 
     with open_input(options) as rows:
         if not (total := sum(1 for _ in rows())):
@@ -47,6 +45,12 @@ def main(options: BatchOptions, decoding: Options, engine_options: EngineOptions
             export.check_target(options, path, total)
         with open_output(path, options.input) as output:
             output.check(rows(), options.retry_errors)
+
+            def answered() -> Iterator[tuple[Row, Json]]:
+                return zip(rows(), output.records(), strict=False)
+
+            if options.export:
+                export.require_ours(options.export, answered, options.json_schema)
             with _engine(options, engine_options, output) as (engine, settings):
                 output.begin(
                     settings | {"system": common.system, "json_schema": common.json_schema}
@@ -57,11 +61,7 @@ def main(options: BatchOptions, decoding: Options, engine_options: EngineOptions
                     note(f"stopped after {output.done} of {total} rows. The same command resumes")
                     raise
             if options.export:
-                export.export(
-                    options.export,
-                    lambda: zip(rows(), output.records(), strict=True),
-                    options.json_schema,
-                )
+                export.export(options.export, answered, options.json_schema)
     failed = f", {len(output.failed)} of them with an error" if output.failed else ""
     note(f"{options.export or path} has all {output.rows} rows{failed}")
     if output.cut_short:
@@ -105,6 +105,7 @@ def _settings(engine: LLMEngine) -> Json:
         "revision": next(
             (p.name for p in (folder, *folder.parents) if p.parent.name == "snapshots"), None
         ),
+        "fingerprint": info.fingerprint,
         "attention": info.attention,
         "dtype": info.dtype,
         "quantize": options.quantize,

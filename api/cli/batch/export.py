@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import math
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
-from api.cli.batch.files import replacing
+from api.cli.batch.files import replacing, writing
 from api.cli.batch.reading.columns import plain_name
-from api.cli.batch.rows import Cell, Json, Key, Row
+from api.cli.batch.rows import Cell, Json, Key, Row, keyed
 from api.cli.console import note
 from api.cli.options import BatchOptions
 from engine import InvalidRequest
 
+Answered = Callable[[], Iterator[tuple[Row, Json]]]  # each row with its record, from the start
 Lines = Iterator[Sequence[Cell]]
+Cells = dict[Any, Any]
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
 _EMPTY, _LAST = Cell("", None), ("reasoning", "tool_calls", "finish_reason", "error")
@@ -46,9 +51,70 @@ def check_target(options: BatchOptions, output: str, total: int) -> None:
         raise InvalidRequest(f"a sheet holds {_MOST_ROWS} rows. Export to .csv")
 
 
-def export(
-    path: str, answered: Callable[[], Iterator[tuple[Row, Json]]], schema: Json | None
-) -> None:
+def require_ours(path: str, answered: Answered, schema: Json | None) -> None:
+    """Refuse a file that holds anything which this batch's own export would not."""
+    if not os.path.exists(path) or not os.path.getsize(path):
+        return
+    suffix = Path(path).suffix.lower()
+    with writing(tempfile.gettempdir()), tempfile.NamedTemporaryFile(suffix=suffix) as ours:
+        with redirect_stderr(io.StringIO()):  # the export itself gives these notes
+            _write(Path(ours.name), suffix, _lines(answered, schema))
+        try:
+            pairs = zip_longest(_read_back(Path(path)), _read_back(Path(ours.name)))
+            is_ours = all(starmap(_is_kept, pairs))
+        except Exception:  # a stranger's file makes the readers raise anything
+            is_ours = False
+    if not is_ours:
+        raise InvalidRequest(
+            f"{path} exists, and is not this batch's export or has been edited since. "
+            "Choose another --export, or delete it"
+        )
+
+
+def _read_back(path: Path) -> Iterator[Cells]:
+    """Yield each row's filled cells, by their column."""
+    from openpyxl import load_workbook
+
+    if path.suffix.lower() == ".xlsx":
+        (sheet,) = load_workbook(path).worksheets
+        headings, *rows = sheet.values
+    else:
+        csv.field_size_limit(2**31 - 1)
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            headings, *rows = csv.reader(file, delimiter=_separator(path.suffix.lower()))
+    if not rows:
+        raise ValueError("an export has rows")
+    for row in rows:
+        cells = zip_longest(keyed(headings), row)
+        yield {key: value for key, value in cells if value not in (None, "")}
+
+
+def _is_kept(theirs: Cells | None, ours: Cells | None) -> bool:
+    """A row that failed may since have been mended, or run again."""
+    if theirs is None or ours is None:
+        return theirs is None
+    has_failed = any(re.fullmatch("(answer_)*error", str(heading)) for heading, _ in theirs)
+    return theirs == ours or (has_failed and ("text", 0) not in theirs)
+
+
+def export(path: str, answered: Answered, schema: Json | None) -> None:
+    require_ours(path, answered, schema)  # again, since a batch may run for hours
+    with replacing(path) as draft:
+        _write(draft, Path(path).suffix.lower(), _lines(answered, schema))
+
+
+def _write(path: Path, suffix: str, lines: Lines) -> None:
+    if suffix == ".xlsx":
+        _write_workbook(path, lines)
+    else:
+        _write_delimited(path, lines, _separator(suffix))
+
+
+def _separator(suffix: str) -> str:
+    return "\t" if suffix == ".tsv" else ","
+
+
+def _lines(answered: Answered, schema: Json | None) -> Lines:
     properties = (schema or {}).get("properties")
     own: dict[Key, None] = {}
     added = {("text", 0): None} | {(name, 1): None for name in properties or ()}
@@ -56,19 +122,10 @@ def export(
         own |= {key: None for key, cell in row.cells.items() if key[0] or cell.text}
         added |= dict.fromkeys(_answer(record, schema is not None))
     order = sorted(added, key=lambda key: _LAST.index(key[0]) + 1 if key[1] == 2 else 0)
-
-    def lines() -> Lines:
-        yield list(map(Cell.of, _headings([name for name, _ in own], [name for name, _ in order])))
-        for row, record in answered():
-            answer = _answer(record, schema is not None)
-            yield [row.cells.get(k, _EMPTY) for k in own] + [Cell.of(answer.get(k)) for k in order]
-
-    suffix = Path(path).suffix.lower()
-    with replacing(path) as draft:
-        if suffix == ".xlsx":
-            _write_workbook(draft, lines())
-        else:
-            _write_delimited(draft, lines(), "\t" if suffix == ".tsv" else ",")
+    yield list(map(Cell.of, _headings([name for name, _ in own], [name for name, _ in order])))
+    for row, record in answered():
+        answer = _answer(record, schema is not None)
+        yield [row.cells.get(k, _EMPTY) for k in own] + [Cell.of(answer.get(k)) for k in order]
 
 
 def _answer(record: Json, has_schema: bool) -> dict[Key, Any]:

@@ -65,12 +65,19 @@ class Output:
     def begin(self, settings: Json) -> None:
         """Check that the settings are those of the earlier run, then drop a torn last line."""
         settings = json.loads(json.dumps(settings))
-        for name in settings | self._settings if self.rows else ():
+        names = [name for name in settings | self._settings if name != "fingerprint"]
+        for name in names if self.rows else ():
             if (before := self._settings.get(name)) != (now := settings.get(name)):
                 raise InvalidRequest(
                     f"{self._path} was written with {name} {json.dumps(before)}, not "
                     f"{json.dumps(now)}, and resumes only with the same. {_START_OVER}"
                 )
+        # The field is optional in this version of the format.
+        if self._settings.get("fingerprint") not in (None, settings["fingerprint"]):
+            raise InvalidRequest(
+                f"the files of {settings['model']} have changed since {self._path} was begun, and "
+                f"it resumes only with the same weights. {_START_OVER}"
+            )
         self._settings = settings
         with writing(self._path):
             self._file.truncate(self._size)

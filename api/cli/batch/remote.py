@@ -72,6 +72,5 @@ def _settings(health: Json) -> Json:
     own = {
         name: each for name, each in health["defaults"].items() if each not in usual.get(name, ())
     }
-    return {name: health[name] for name in ("model", "attention", "dtype")} | {
-        "server_defaults": own
-    }
+    served = {name: health.get(name) for name in ("model", "fingerprint", "attention", "dtype")}
+    return served | {"server_defaults": own}

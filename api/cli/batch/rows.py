@@ -22,10 +22,11 @@ LABELS = ("custom_id", "id")  # the user's name for a row, which goes to the out
 
 
 class Cell(NamedTuple):
-    text: str  # as a prompt has it
+    text: str  # as a setting, a label and the row's digest have it
     value: Any  # as an export has it
     style: str = "General"  # a workbook's number format
     fault: str = ""  # why no prompt can be made of it
+    shown: str | None = None  # as a prompt has it, if its number format makes that differ
 
     @property
     def unstripped(self) -> str:
@@ -58,6 +59,7 @@ class Row(NamedTuple):
     fields: Json
     error: InvalidRequest | None = None  # why it could not be read
     cells: Mapping[Key, Cell] = {}  # all of its columns
+    shown_prompt: str | None = None  # with its cells as their sheet shows them
 
     @property
     def label(self) -> str | int | None:
@@ -107,6 +109,8 @@ class Task:
         if row.error:
             raise row.error
         fields = {name: value for name, value in row.fields.items() if name not in LABELS}
+        if row.shown_prompt is not None:
+            fields["prompt"] = row.shown_prompt
         self._openai: Any = None
         if "body" in fields:  # a line of an OpenAI batch file, the only kind that needs pydantic
             from api.http.protocols.openai_requests import ChatRequest, CompletionRequest

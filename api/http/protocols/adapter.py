@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr, create_model
 
+from api.http.protocols.client_tools import ClientTools
 from api.http.protocols.spellings import Respelled
 from api.http.protocols.validation import Body, Json, checked
 from engine import InvalidRequest, Reply, SamplingParams
@@ -40,6 +41,7 @@ _CommonFields: Any = from_table("CommonFields", Body, (*_COMMON, "request_id"))
 
 class GenerationRequest(_CommonFields):
     _names: dict[str, str] = PrivateAttr()  # the client's, for the engine's fields
+    _client_tools: Any = PrivateAttr()
 
     @classmethod
     def read(cls, body: Json) -> Self:
@@ -47,7 +49,12 @@ class GenerationRequest(_CommonFields):
         cls.respell(given)
         request = cls.parse(given.fields)
         request._names = given.names
+        request._client_tools = given.client_tools
         return request
+
+    @property
+    def client_tools(self) -> ClientTools:
+        return self._client_tools
 
     @classmethod
     def respell(cls, given: Respelled) -> None:
@@ -95,10 +102,19 @@ class Adapter:
     def __init__(self, request: Any, model: str) -> None:
         self.request, self.choices = request, request.choices()
         self.id: str = request.request_id or self.id_prefix + uuid.uuid4().hex
+        self.request_id = self.id  # by which the request is looked up or aborted
         self.created, self.model = int(time.time()), model
 
     def whole(self, replies: list[Reply]) -> Json:
         raise NotImplementedError
+
+    def started(self, prompt_tokens: int) -> Iterable[Json]:
+        """Give the chunks that open a stream, before any decoding."""
+        return ()
+
+    def heartbeat(self) -> Iterable[Json]:
+        """Give the chunks that break a long silence. With none, a comment does."""
+        return ()
 
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
         """Give the chunks for one event of the choice at `index`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -10,53 +11,80 @@ from api.http import errors
 from api.http.protocols import turns
 from api.http.protocols.adapter import ConversationRequest
 from api.http.protocols.blocks import Block, BlockAdapter
+from api.http.protocols.client_tools import ANTHROPIC_TOOLS
 from api.http.protocols.openai_requests import ResponseFormat
 from api.http.protocols.spellings import Respelled, require_neutral
 from api.http.protocols.validation import Json, checked
 from engine import Reply
-from engine.params.conversation import JSON_SCHEMA, NAME, TOOLS, entries
+from engine.params.conversation import (
+    JSON_SCHEMA,
+    NAME,
+    TOOLS,
+    entries,
+    old_text,
+    part_text,
+    text_of,
+)
 from engine.params.fields import COUNT
 from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, array_of, choice, object_of, refuse
 
 _ROLE = choice("user", "assistant", "system")
 _CHOICE_TYPE = choice("auto", "any", "tool", "none")
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor")
 
 
-def _read_block(name: str, block: Json, role: str) -> Json:
+def _read_block(name: str, block: Json, role: str, is_new: bool) -> Json:
     kind = block.get("type")
     if kind == "tool_use":
-        return turns.call_in(name, block, "id", "input")
+        return turns.call(name, block.get("id"), block.get("name"), block.get("input"))
     if kind == "tool_result":
-        result = turns.text_of(f"{name}.content", block.get("content") or "")
-        call_id = TEXT.check(f"{name}.tool_use_id", block.get("tool_use_id"))
-        failed = "Error: " * bool(block.get("is_error"))  # no chat template has a place for it
-        return {"role": "tool", "content": failed + result, "tool_call_id": call_id}
+        result = text_of(f"{name}.content", block.get("content") or "")
+        if block.get("is_error"):  # no chat template has a place for that
+            result = f"Error: {result}"
+        return turns.result(f"{name}.tool_use_id", block.get("tool_use_id"), result)
     if kind in ("thinking", "redacted_thinking"):  # only its maker can read one that is redacted
-        return turns.thought(TEXT.check(f"{name}.thinking", block.get("thinking", "")))
-    return {"role": role, "content": turns.part_text(name, block)}
+        return turns.thought(old_text(f"{name}.thinking", block.get("thinking", "")))
+    return {"role": role, "content": part_text(name, block, is_new)}
 
 
 def _check_messages(name: str, value: Any) -> list[Json]:
     messages = []
     for path, message in entries(name, value, "message", least=1):
-        role, content = _ROLE.check(f"{path}.role", message.get("role")), message.get("content")
+        role = _ROLE.check(f"{path}.role", message.get("role"))
+        content = message.get("content")
+        is_new = message is value[-1] and role == "user"
         if isinstance(content, str) or content == []:
-            messages.append({"role": role, "content": turns.text_of(f"{path}.content", content)})
+            messages.append({"role": role, "content": text_of(f"{path}.content", content, is_new)})
         else:
             blocks = entries(f"{path}.content", content, "block")
-            messages += [_read_block(*each, role) for each in blocks]
+            own = [_read_block(*each, role, is_new) for each in blocks]
+            messages += sorted(own, key=lambda each: each["role"] != "tool")  # next to their calls
     return messages
+
+
+def _check_system(name: str, value: Any) -> str:
+    """Claude Code begins with a block that changes at each turn, and would defeat the cache."""
+    if isinstance(value, list):
+        blocks = [text_of(name, [block], is_new=True) for block in value]
+    else:
+        blocks = [text_of(name, value, is_new=True)]
+    blocks[:1] = filter(None, (_BILLING_HEADER.sub("", each) for each in blocks[:1]))
+    return "\n".join(blocks)
 
 
 def _check_tools(name: str, value: Any) -> tuple[Json, ...]:
     functions = []
     for path, tool in entries(name, value, "tool"):
-        if tool.get("type") not in (None, "custom"):
-            refuse(f"{path}.type", "custom (this server runs no tools itself)", tool["type"])
-        schema = JSON_SCHEMA.check(f"{path}.input_schema", tool.get("input_schema"))
-        functions.append(
-            {key: tool.get(key) for key in ("name", "description")} | {"parameters": schema}
-        )
+        kind = TEXT.check(f"{path}.type", tool.get("type") or "custom")
+        if kind == "custom":
+            schema = JSON_SCHEMA.check(f"{path}.input_schema", tool.get("input_schema"))
+            own = {"description": tool.get("description"), "parameters": schema}
+            functions.append({"name": tool.get("name")} | own)
+        elif built_in := ANTHROPIC_TOOLS.get(kind.rpartition("_")[0]):
+            functions.append(built_in | {"name": tool.get("name")})
+        elif not kind.startswith(_HOSTED):  # which nobody here would run, and so are left out
+            refuse(f"{path}.type", f"custom, or a version of {', '.join(ANTHROPIC_TOOLS)}", kind)
     return TOOLS.check(name, functions)
 
 
@@ -79,7 +107,7 @@ class CountRequest(ConversationRequest):
     """This is a request whose tokens are to be counted."""
 
     messages: Annotated[list[Json], checked(_MESSAGES)]
-    system: Annotated[str, checked(Kind(turns.TEXT_OR_PARTS, turns.text_of))] = ""
+    system: Annotated[str, checked(Kind(turns.TEXT_OR_PARTS, _check_system))] = ""
     tools: Annotated[Any, checked(_TOOLS)] = None
     tool_choice: Annotated[Any, checked(_TOOL_CHOICE)] = None
     thinking: Annotated[Json | None, checked(OBJECT)] = None
@@ -91,6 +119,7 @@ class CountRequest(ConversationRequest):
         for name in ("logprobs", "top_logprobs"):
             require_neutral(fields, name, False)
         require_neutral(fields, "n", 1)
+        require_neutral(fields, "previous_response_id")
         given.set_variables("thinking", enable_thinking=False)  # as in Anthropic's own models
         format_ = fields.get("output_config", {}).get("format")
         ResponseFormat.apply(given, "output_config.format", format_)
@@ -134,9 +163,12 @@ _SIGNATURE = "unsigned"  # clients send back only the thinking that has one
 class Message(BlockAdapter):
     id_prefix = "msg_"
 
-    def started(self) -> Iterator[Json]:
-        """The prompt's length comes at the end, with the rest of the usage."""
-        usage = {"input_tokens": 0, "output_tokens": 0}
+    def heartbeat(self) -> list[Json]:
+        return [{"type": "ping"}]
+
+    def started(self, prompt_tokens: int) -> Iterator[Json]:
+        """How many of those were cached is known only at the end."""
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
         ending = dict.fromkeys(("stop_reason", "stop_sequence"))
         yield {"type": "message_start", "message": self._message(ending, usage)}
 
@@ -147,9 +179,9 @@ class Message(BlockAdapter):
             "content_block": _content(block),
         }
 
-    def extended(self, block: Block, piece: str, logprobs: list[Json]) -> Json:
+    def extended(self, block: Block, piece: str, logprobs: list[Json]) -> Iterator[Json]:
         _, kind, key = _NAMES[block.kind]
-        return _delta(block, {"type": kind, key: piece})
+        yield _delta(block, {"type": kind, key: piece})
 
     def closed(self, block: Block) -> Iterator[Json]:
         if block.kind == "reasoning":

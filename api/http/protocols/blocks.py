@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from api.http.protocols.adapter import Adapter, as_append, logprobs_of
+from api.http.protocols.adapter import Adapter, logprobs_of
 from api.http.protocols.validation import Json
 from engine import Reply
-from engine.frontend.requests.replies import Append, Event
+from engine.frontend.requests.replies import Append, Event, appends_of
 
 
 @dataclass
@@ -37,16 +37,15 @@ class BlockAdapter(Adapter):
     def __init__(self, request: Any, model: str) -> None:
         super().__init__(request, model)
         self.blocks: list[Block] = []
-        self._has_begun = False
 
     def whole(self, replies: list[Reply]) -> Json:
         (reply,) = replies
-        for event in (as_append(reply), reply):
+        events: list[Event] = [*appends_of(reply), reply]
+        for event in events:
             list(self.chunks(0, event))
         return self.final(reply)
 
     def chunks(self, index: int, event: Event) -> Iterator[Json]:
-        yield from self.begin()
         if isinstance(event, Append):
             yield from self._append(event)
             return
@@ -56,15 +55,11 @@ class BlockAdapter(Adapter):
         yield from self.closed(self.blocks[-1])
         yield from self.ended(event)
 
-    def begin(self) -> Iterable[Json]:
-        has_begun, self._has_begun = self._has_begun, True
-        return () if has_begun else self.started()
-
     def _append(self, new: Append) -> Iterator[Json]:
         if new.reasoning:
             yield from self._add("reasoning", new.reasoning)
         is_in_text = self.blocks and self.blocks[-1].kind == "text"
-        if new.text or (new.tokens and is_in_text and not new.tool_calls):
+        if new.text or (new.tokens and is_in_text and not new.tool_calls and not new.reasoning):
             yield from self._add("text", new.text, logprobs=logprobs_of(new))
         for call in new.tool_calls or ():
             yield from self._add("call", call["arguments"], call)
@@ -80,15 +75,12 @@ class BlockAdapter(Adapter):
         block, logprobs = self.blocks[-1], list(logprobs)
         block.pieces.append(piece)
         block.logprobs += logprobs
-        yield self.extended(block, piece, logprobs)
-
-    def started(self) -> Iterable[Json]:
-        raise NotImplementedError
+        yield from self.extended(block, piece, logprobs)
 
     def opened(self, block: Block) -> Iterable[Json]:
         raise NotImplementedError
 
-    def extended(self, block: Block, piece: str, logprobs: list[Json]) -> Json:
+    def extended(self, block: Block, piece: str, logprobs: list[Json]) -> Iterable[Json]:
         raise NotImplementedError
 
     def closed(self, block: Block) -> Iterable[Json]:

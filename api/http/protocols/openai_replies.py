@@ -94,9 +94,7 @@ class ChatCompletion(_Completion):
             message |= dict.fromkeys(("reasoning_content", "reasoning"), new.reasoning)
         if new.tool_calls:
             message["tool_calls"] = [
-                {"id": call["id"], "type": "function"}
-                | {"function": {"name": call["name"], "arguments": call["arguments"]}}
-                | ({"index": number} if stream else {})
+                self.request.client_tools.in_a_chat(call) | ({"index": number} if stream else {})
                 for number, call in enumerate(new.tool_calls, self._sent[index])
             ]
             self._sent[index] += len(new.tool_calls)

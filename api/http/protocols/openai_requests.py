@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from api.http.protocols.adapter import ConversationRequest, GenerationRequest
+from api.http.protocols.client_tools import ClientTools, with_custom_calls_as_functions
 from api.http.protocols.spellings import Respelled, require_neutral
 from api.http.protocols.validation import Body, Json, checked
 from engine import InvalidRequest, SamplingParams
@@ -92,6 +93,11 @@ class ChatRequest(Choices, ConversationRequest):
             require_neutral(given.fields, name, False)
         if given.fields.get("tool_choice") == "none":  # then they may be of any kind
             given.fields.pop("tools", None)
+        require_neutral(given.fields, "previous_response_id")
+        given.client_tools = ClientTools(given.fields)
+        messages = given.fields.get("messages")
+        if isinstance(messages, list):
+            given.fields["messages"] = [with_custom_calls_as_functions(each) for each in messages]
 
     def conversation(self) -> list[Json]:
         return list(self.messages)

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from api.http.protocols.client_tools import ClientTools
 from engine import InvalidRequest
 from engine.params.fields import FIELDS
 from engine.params.kinds import BOOLEAN, OBJECT, TEXT, choice, list_of
@@ -30,7 +31,7 @@ ALIASES = {
     "guided_regex": "regex",
 }
 _NEVER = """
-    audio web_search_options functions previous_response_id conversation container mcp_servers
+    audio web_search_options functions conversation container mcp_servers
     grammar guided_grammar ebnf structural_tag guided_whitespace_pattern stop_regex bad_words
     allowed_token_ids logits_processors custom_logit_processor samplers truncate_prompt_tokens
     prompt_embeds prompt_logprobs chat_template documents lora lora_path thinking_budget
@@ -74,6 +75,7 @@ class Respelled:
     def __init__(self, body: Json) -> None:
         fields = self.fields = {name: each for name, each in body.items() if each is not None}
         self.names: dict[str, str] = {}
+        self.client_tools: ClientTools | None = None  # in OpenAI's two chat protocols
         if fields.get("function_call") == "none":
             fields.pop("functions", None)
         for name in [name for name in fields if name in _UNSUPPORTED]:

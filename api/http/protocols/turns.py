@@ -6,36 +6,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from api.http.protocols.validation import Json
-from engine.params.conversation import NAME, arguments_of, entries
-from engine.params.kinds import TEXT, array_of, object_of, refuse
+from engine.params.conversation import old_text
+from engine.params.kinds import TEXT, array_of, object_of
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-_PART = object_of(type={"enum": _TEXT_PARTS[:3]}, text=TEXT.schema)
+_PART = object_of(type={"enum": ["text", "input_text", "output_text"]}, text=TEXT.schema)
 TEXT_OR_PARTS = {"anyOf": [TEXT.schema, array_of(_PART)]}
 
 
-def text_of(name: str, content: Any) -> str:
-    """Read a string, or a list of text parts."""
-    if isinstance(content, str):
-        return TEXT.check(name, content)
-    return "\n".join(part_text(*each) for each in entries(name, content, "text part"))
+def call(name: str, id_: Any, tool: Any, arguments: Any) -> Json:
+    """Give the assistant's message that makes a call."""
+    made = {"id": old_text(f"{name}.id", id_), "name": old_text(f"{name}.name", tool)}
+    return {"role": "assistant", "content": "", "tool_calls": [made | {"arguments": arguments}]}
 
 
-def part_text(name: str, part: Json) -> str:
-    if (kind := part.get("type")) not in _TEXT_PARTS:
-        refuse(f"{name}.type", "text (this model reads only text)", kind)
-    key = "refusal" if kind == "refusal" else "text"
-    return TEXT.check(f"{name}.{key}", part.get(key))
-
-
-def call_in(name: str, entry: Json, id_key: str, arguments_key: str) -> Json:
-    """Give the assistant's message that makes the call in `entry`."""
-    call = {
-        "id": TEXT.check(f"{name}.{id_key}", entry.get(id_key)),
-        "name": NAME.check(f"{name}.name", entry.get("name")),
-        "arguments": arguments_of(f"{name}.{arguments_key}", entry.get(arguments_key)),
-    }
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+def result(name: str, id_: Any, text: str) -> Json:
+    return {"role": "tool", "content": text, "tool_call_id": old_text(name, id_)}
 
 
 def thought(text: str) -> Json:

@@ -51,9 +51,20 @@ def completions() -> Response:
 
 @routes.post("/v1/responses")
 def responses() -> Response:
-    from api.http.protocols import responses
+    from api.http.protocols import responses, responses_requests
 
-    return _generate(responses.ResponsesRequest, responses.Response)
+    return _generate(responses_requests.ResponsesRequest, responses.Response)
+
+
+@routes.get("/v1/responses/<response_id>")
+def stored_response(response_id: str) -> Response:
+    return jsonify(state_of().responses.response(response_id))
+
+
+@routes.delete("/v1/responses/<response_id>")
+def delete_response(response_id: str) -> Response:
+    state_of().responses.delete(response_id)
+    return jsonify(id=response_id, object="response", deleted=True)
 
 
 @routes.post("/v1/messages")
@@ -108,10 +119,12 @@ def _model() -> Json:
         "created": _STARTED_AT,
         "owned_by": "unmask",
         "max_model_len": health["context_length"],
-        # Anthropic's clients read these three.
+        # Anthropic's clients read these.
         "type": "model",
         "display_name": health["model"],
         "created_at": datetime.fromtimestamp(_STARTED_AT, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": health["context_length"],
     }
 
 
@@ -122,10 +135,16 @@ def _generate(protocol: type[GenerationRequest], writer: type[Adapter]) -> Respo
         problem = f"n times the prompts is more than this server admits ({engine.request_limit})"
         raise InvalidRequest(problem, "n")
     with request.in_its_own_words():
-        exchange = Exchange(adapter.id, adapter.choices)
+        exchange = Exchange(adapter.request_id, adapter.choices)
     if request.stream:
-        response = exchange.stream(adapter.chunks, adapter.failure, adapter.names_its_events)
+        response = exchange.stream(
+            adapter.chunks,
+            adapter.failure,
+            is_named=adapter.names_its_events,
+            opening=adapter.started(exchange.requests[0].prompt_tokens),
+            heartbeat=adapter.heartbeat,
+        )
     else:
         response = jsonify(adapter.whole(exchange.results()))
-    response.headers["X-Request-Id"] = adapter.id
+    response.headers["X-Request-Id"] = adapter.request_id
     return response

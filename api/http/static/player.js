@@ -56,12 +56,14 @@ export class Player {
     return this.#versions.map((all) => all.findLast(({ step }) => step <= this.#step) ?? all[0]);
   }
 
-  update(tokens) {
-    this.#versions = tokens.map((token, index) => {
-      const known = this.#versions[index] ?? [];
+  /** `tokens` replace all those from the position `first` on. */
+  update(tokens, first = 0) {
+    const changed = tokens.map((token, index) => {
+      const known = this.#versions[first + index] ?? [];
       const earlier = known.filter((old) => old.step !== null && old.step < token.step);
       return [...earlier, { ...token, replaces: earlier.at(-1)?.text }];
     });
+    this.#versions = [...this.#versions.slice(0, first), ...changed];
     const changes = this.#versions.flat().filter((token) => token.text || token.replaces);
     const steps = changes.map((token) => token.step);
     this.#stops = [...new Set([0, ...steps])].sort((a, b) => a - b);

@@ -40,7 +40,7 @@ export class Reply {
           state.result = result;
         } else if (!event.finished) {
           say(this.#part("note"), "");
-          this.#player.update(event.tokens);
+          this.#player.update(event.tokens, event.token_offset);
           this.#showFigures([[event.nfe, "pass", "passes"]]);
         }
       }

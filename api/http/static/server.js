@@ -63,7 +63,7 @@ export async function markdown(text) {
 
 /** Yields a request's events, up to and including `final`. */
 export async function* stream(path, request, signal) {
-  const body = JSON.stringify({ ...request, stream: true, token_details: true });
+  const body = JSON.stringify({ ...request, stream: true, stream_mode: "denoise_changes", token_details: true });
   const response = await call(path, { method: "POST", body, signal });
   if (!response.ok) {
     const refusal = await response.json().catch(() => null);

@@ -6,7 +6,7 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -84,7 +84,6 @@ class ReplicatedEngine(Engine):
         id_: str,
         key: int,
         params: SamplingParams | ScoreParams,
-        is_wanted: Callable[[], bool],
     ) -> Request[Any]:
         request = RemoteRequest(id_, key, self._requests.retire, self._handle, params)
         self._requests.add(request)
@@ -184,8 +183,12 @@ class ReplicatedEngine(Engine):
 
 def _absolute(options: EngineOptions) -> EngineOptions:
     """Make the models' paths absolute, because a replica has another working directory."""
-    paths = {name: getattr(options, name) for name in ("model", "draft", "lora", "chat_template")}
-    folders = {
-        name: os.path.abspath(path) for name, path in paths.items() if path and os.path.exists(path)
+
+    def absolute(path: str | None) -> str | None:
+        return os.path.abspath(path) if path and os.path.exists(path) else path
+
+    paths: dict[str, Any] = {"lora": list(map(absolute, options.lora))}
+    paths |= {
+        name: absolute(getattr(options, name)) for name in ("model", "draft", "chat_template")
     }
-    return EngineOptions(**vars(options) | folders)
+    return EngineOptions(**vars(options) | paths)

@@ -25,6 +25,7 @@ _STATUS_SECONDS = 0.2
 class RequestStatus(NamedTuple):
     status: str
     nfe: int
+    prompt_tokens: int
 
 
 class Replica:
@@ -48,7 +49,8 @@ class Replica:
             request = await loop.run_in_executor(
                 self._threads, self._admit, ticket, request_id, params
             )
-            events, told = merged_events([request], _STATUS_SECONDS), RequestStatus("waiting", 0)
+            events = merged_events([request], _STATUS_SECONDS)
+            told = RequestStatus("waiting", 0, request.prompt_tokens)
             yield told
             while True:
                 item = await loop.run_in_executor(self._threads, next, events)
@@ -58,7 +60,7 @@ class Replica:
                         return
                 elif (
                     not request.outcome
-                    and (now := RequestStatus(request.status, request.nfe)) != told
+                    and (now := told._replace(status=request.status, nfe=request.nfe)) != told
                 ):
                     yield (told := now)
         except EngineError as error:

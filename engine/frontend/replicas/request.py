@@ -108,7 +108,9 @@ class RemoteRequest(Request[Any]):
                 self._updates = [item] if isinstance(item, Snapshot) else [*self._updates, item]
             elif item.status != "waiting":
                 self._remote_status = item.status
-            if item != RequestStatus("waiting", 0):
+            if isinstance(item, RequestStatus):
+                self.prompt_tokens = item.prompt_tokens
+            if item != RequestStatus("waiting", 0, self.prompt_tokens):
                 self.started_at = self.started_at or time.monotonic()
             self._wake()
 

@@ -17,8 +17,6 @@ from engine.params.fields import (
 )
 from engine.text.prompter import Candidates, Prompt
 
-_MOST_GUIDED_ROWS = 256  # the search needs all of a block's logits at once
-
 
 def make_job(
     key: int, params: SamplingParams, decoding: Decoding, prompt: Prompt, info: ModelInfo
@@ -30,6 +28,7 @@ def make_job(
     template = prompt.template.ids if prompt.template else ()
     block_length = decoding.block_length or 1
     limit, limit_name = _limit(decoding.cache, info, decoding.sequences)
+    limit -= prompt.constraint.empty_thought_tokens if prompt.constraint else 0
     room = limit - len(prompt.ids)
     if template:
         length, wanted = len(template), template.count(OPEN)
@@ -44,8 +43,12 @@ def make_job(
     max_tokens = min(decoding.max_tokens or length, length)
     if decoding.min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens is above max_tokens ({max_tokens})", "min_tokens")
-    if prompt.automaton:
-        _check_room(prompt.automaton.shortest, max_tokens, block_length)
+    if prompt.constraint:
+        _check_room(len(prompt.constraint.shortest), max_tokens)
+        spare = prompt.constraint.empty_thought_tokens  # which do not count against max_tokens
+        max_tokens += spare
+        length += spare
+        room += spare
     return Job(
         key=key,
         prompt=prompt.ids,
@@ -61,7 +64,7 @@ def make_job(
         template=template,
         unsized=prompt.template.unsized if prompt.template else (),
         top_logprobs=params.top_logprobs,
-        automaton=prompt.automaton,
+        constraint=prompt.constraint,
         script=prompt.script,
     )
 
@@ -100,16 +103,11 @@ def check_ids(name: str, ids: Sequence[int], info: ModelInfo) -> None:
         raise InvalidRequest(problem, name.partition("[")[0])
 
 
-def _check_room(shortest: int, max_tokens: int, block_length: int) -> None:
+def _check_room(shortest: int, max_tokens: int) -> None:
     if shortest > max_tokens:
         raise InvalidRequest(
             f"max_tokens ({max_tokens}) cannot hold the shortest valid answer ({shortest})",
             "max_tokens",
-        )
-    if block_length > _MOST_GUIDED_ROWS:
-        raise InvalidRequest(
-            f"with json_schema, regex or tools, block_length must be at most {_MOST_GUIDED_ROWS}",
-            "block_length",
         )
 
 

@@ -13,17 +13,18 @@ from dataclasses import replace
 from typing import Any
 
 from engine.canvas import OPEN
+from engine.constraints.admission import is_valid
 from engine.errors import EngineError
 from engine.frontend.requests.admission import stop_ids
 from engine.frontend.requests.details import Details
 from engine.frontend.requests.local import Host, LocalRequest
-from engine.frontend.requests.replies import Append, Event, Reply, Snapshot
+from engine.frontend.requests.replies import Append, Event, Reply, Sent, Snapshot, appends_of
 from engine.frontend.requests.request import as_engine_error
 from engine.messages import Job, ModelInfo, Progress, Round, TokenDetail
 from engine.params.fields import SamplingParams
 from engine.text.infill import InfillTranscript
 from engine.text.prompter import Prompt
-from engine.text.reader import Passage, Reader
+from engine.text.reader import Reader
 from engine.text.transcript import Transcript
 from engine.text.turn import Call
 
@@ -49,14 +50,17 @@ class Generation(LocalRequest[Reply, Progress]):
         self._rounds: list[Round] = []
         self._last = _NO_PROGRESS  # the last report that was taken
         self._is_read = True
-        self._appended_tokens = self._appended_characters = self._appended_reasoning = 0
-        self._appended_calls, self._call_ids = 0, list[str]()
+        self._sent = Sent()
+        self._call_ids: list[str] = []
+        self.prompt_tokens = len(job.prompt)
 
     def _lay_out(self) -> None:
         reader, template = self._reader, self._prompt.template
         self._transcript = InfillTranscript(reader, template) if template else Transcript(reader)
         self._canvas = list(template.ids if template else ())
         self._details: list[TokenDetail | None] = [None] * len(self._canvas)
+        self._first_changed = 0  # since the last snapshot of changes
+        self._shown_texts: list[str | None] = []  # by position, in those snapshots
         self._speller = Details(self._prompt, self.job.top_logprobs is not None, is_parsed=True)
 
     def _note(self, report: Progress) -> bool:
@@ -69,10 +73,12 @@ class Generation(LocalRequest[Reply, Progress]):
         if report.gap_sizes and (template := self._prompt.template) and template.unsized:
             self._prompt = replace(self._prompt, template=template.resized(report.gap_sizes))
             self._lay_out()
-        place = slice(report.offset, report.offset + len(report.tokens))
+        stop = None if self.job.constraint else report.offset + len(report.tokens)
+        place = slice(report.offset, stop)
         self._canvas[place], self._last = report.tokens, report
+        self._first_changed = min(self._first_changed, report.offset)
         self._rounds += report.rounds
-        if report.details:
+        if report.details or self.job.constraint:
             self._details[place] = report.details
         if report.finished or self._transcript.has_stopped(self._canvas, report.settled):
             return True
@@ -90,13 +96,11 @@ class Generation(LocalRequest[Reply, Progress]):
         return "drafting" if self._host.is_drafting() else "verifying"
 
     def _result(self, aborted: bool) -> Reply | EngineError:
-        reply, schema = self._reply(aborted), self._params.json_schema
-        if schema is None or aborted or reply.tool_calls or self._params.is_forced:
-            return reply
-        from engine.constraints.drafts import violation  # jsonschema is slow to import
-
-        problem = violation(schema, reply.text)
-        return EngineError(f"the reply breaks its schema: {problem}") if problem else reply
+        reply = self._reply(aborted)
+        schema = self.job.constraint and self.job.constraint.schema
+        if schema and not aborted and not reply.tool_calls and not is_valid(schema, reply.text):
+            return EngineError("the reply breaks its schema")
+        return reply
 
     def _reply(self, aborted: bool) -> Reply:
         canvas, last = self._canvas, self._last
@@ -140,6 +144,7 @@ class Generation(LocalRequest[Reply, Progress]):
             reasoning_tokens=self._reader.count_reasoning(answer.ids) if answer.reasoning else 0,
             tool_calls=self._named(answer.calls, 0),
             stop_reason=answer.stop_string,
+            segments=self._transcript.segments(canvas, answer),
         )
 
     def _named(self, calls: Sequence[Call], first: int) -> list[dict[str, str]] | None:
@@ -157,7 +162,8 @@ class Generation(LocalRequest[Reply, Progress]):
         return speller.of(self._canvas[:length], self._details[:length], is_final)
 
     def _read(self) -> Sequence[Event]:
-        make = self._snapshot if self._params.stream_mode == "denoise" else self._append
+        makers = {"denoise": self._snapshot, "denoise_changes": self._changes}
+        make = makers.get(str(self._params.stream_mode), self._append)
         if not self.outcome and not self._is_read:
             try:
                 with self._working:
@@ -183,28 +189,57 @@ class Generation(LocalRequest[Reply, Progress]):
         start = len(self.job.prompt)
         return [Snapshot(self.id, 0, text, ids, nfe, bool(reply), start, start + len(ids), tokens)]
 
-    def _append(self, reply: Reply | None) -> list[Event]:
-        offset = self._appended_tokens
+    def _changes(self, reply: Reply | None) -> list[Event]:
+        """Give a snapshot that begins at the first character that may have changed."""
         if reply:
-            new = Passage(reply.token_ids[offset:], reply.text[self._appended_characters :])
-            reasoning = (reply.reasoning or "")[self._appended_reasoning :]
-            calls = (reply.tool_calls or [])[self._appended_calls :] or None
-        else:
-            new = self._transcript.next_append(self._canvas, self._last.settled)
-            reasoning, calls = new.reasoning, self._named(new.calls, self._appended_calls)
-        if not (reply or new.text or reasoning or calls):
-            return []
-        self._appended_tokens += len(new.ids)
-        self._appended_characters += len(new.text)
-        self._appended_reasoning += len(reasoning)
-        self._appended_calls += len(calls or ())
-        tokens = None
-        if self.job.token_details:
-            tokens = self._speller.of(
-                new.ids, self._details[offset : offset + len(new.ids)], bool(reply)
+            return self._snapshot(reply)
+        decode = self._prompt.decode_more
+        first = min(self._first_changed, len(self._shown_texts))
+        while first and self._shown_texts[first - 1] == "" and decode([self._canvas[first - 1]]):
+            first -= 1
+        stop = self.job.max_tokens
+        speller = Details(self._prompt, self.job.top_logprobs is not None, is_parsed=False)
+        tokens = speller.of(self._canvas[first:stop], self._details[first:stop], is_last=False)
+        self._shown_texts[first:] = [each["text"] for each in tokens]
+        self._first_changed = len(self._canvas)
+        shown = replace(self._reader, decode=decode).picture(self._canvas[first:stop])
+        start = len(self.job.prompt) + first
+        snapshot = Snapshot(
+            id=self.id,
+            token_offset=first,
+            text=shown.text,
+            token_ids=shown.ids,
+            nfe=self._last.nfe,
+            finished=False,
+            absolute_start=start,
+            absolute_end=start + len(shown.ids),
+            tokens=tokens if self.job.token_details else None,
+        )
+        return [snapshot]
+
+    def _append(self, reply: Reply | None) -> list[Event]:
+        if reply:
+            return [*appends_of(reply, self._sent)]
+        appends: list[Event] = []
+        for new in self._transcript.next_appends(self._canvas, self._last.settled):
+            offset = self._sent.tokens
+            details = self._details[offset : offset + len(new.ids)]
+            append = Append(
+                id=self.id,
+                token_offset=offset,
+                text=new.text,
+                token_ids=new.ids,
+                nfe=self._last.nfe,
+                finished=False,
+                reasoning=new.reasoning or None,
+                tool_calls=self._named(new.calls, self._sent.call),
+                tokens=self._speller.of(new.ids, details, False)
+                if self.job.token_details
+                else None,
             )
-        fields = self.id, offset, new.text, new.ids, self._last.nfe, bool(reply)
-        return [Append(*fields, reasoning or None, calls, tokens)]
+            self._sent.add(append)
+            appends.append(append)
+        return appends
 
 
 def _reader_for(job: Job, params: SamplingParams, prompt: Prompt, info: ModelInfo) -> Reader:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 
@@ -29,6 +29,9 @@ class Reply:
     reasoning_tokens: int = 0  # of the completion's
     tool_calls: list[dict[str, str]] | None = None  # each has an id, a name and arguments in JSON
     stop_reason: str | None = None  # the stop string, if one ended it
+    # With reasoning or calls, the order of all the parts. Each has a `type` (reasoning, text or
+    # call), a `length` in characters, which for a call is 1, and its number of `tokens`.
+    segments: list[dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Append(Update):
-    """An append is newly settled text. The appends join to the reply's `text` and `token_ids`."""
+    """An append is newly settled text, reasoning or one call. The appends join to the reply."""
 
     event: ClassVar[str] = "append"
 
@@ -87,3 +90,47 @@ class Snapshot(Update):
 
 
 Event = Update | Reply
+
+
+@dataclass
+class Sent:
+    """This counts how much of a reply has been given in appends."""
+
+    tokens: int = 0
+    text: int = 0
+    reasoning: int = 0
+    call: int = 0
+
+    def add(self, append: Append) -> None:
+        self.tokens += len(append.token_ids)
+        self.text += len(append.text)
+        self.reasoning += len(append.reasoning or "")
+        self.call += len(append.tool_calls or ())
+
+
+def appends_of(reply: Reply, already: Sent | None = None) -> list[Append]:
+    """Give a reply, or what is not `already` sent of it, as one append for each segment."""
+    whole = {"type": "text", "length": len(reply.text), "tokens": len(reply.token_ids)}
+    segments = reply.segments or [whole]
+    sent = replace(already) if already else Sent()
+    end = Sent()
+    appends = []
+    for number, segment in enumerate(segments, 1):
+        end.tokens += segment["tokens"]
+        setattr(end, segment["type"], getattr(end, segment["type"]) + segment["length"])
+        tokens = slice(sent.tokens, end.tokens)
+        append = Append(
+            id=reply.id,
+            token_offset=sent.tokens,
+            text=reply.text[sent.text : end.text],
+            token_ids=reply.token_ids[tokens],
+            nfe=reply.nfe,
+            finished=number == len(segments),
+            reasoning=(reply.reasoning or "")[sent.reasoning : end.reasoning] or None,
+            tool_calls=(reply.tool_calls or [])[sent.call : end.call] or None,
+            tokens=None if reply.tokens is None else reply.tokens[tokens],
+        )
+        if append.finished or append.text or append.reasoning or append.tool_calls:
+            appends.append(append)
+            sent.add(append)
+    return appends

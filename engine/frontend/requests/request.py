@@ -24,6 +24,7 @@ class Request(Generic[Result]):
         self._listeners: list[threading.Event] = []
         self.outcome: Result | EngineError | None = None
         self.nfe = 0
+        self.prompt_tokens = 0
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.first_text_at: float | None = None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.canvas import OPEN
+from engine.constraints.vocabulary import Vocabulary
 from engine.messages import Job, ScoreJob
 from engine.worker.lanes.base import Lane
 from engine.worker.lanes.caching import (
@@ -15,6 +16,7 @@ from engine.worker.lanes.caching import (
     StoredContext,
 )
 from engine.worker.lanes.causal import CausalLane
+from engine.worker.lanes.constrained import ConstrainedLane
 from engine.worker.lanes.diffusion import DiffusionLane
 from engine.worker.lanes.gaps import SizingLane
 from engine.worker.lanes.guidance import Guidance
@@ -33,21 +35,31 @@ class LaneFactory:
     family: Family
     mask_id: int | None
     draftable: frozenset[int] | None = None  # the ids that a proposer may offer, if there is one
+    vocabulary: Vocabulary | None = None  # for constraints
 
     def __call__(self, job: Job | ScoreJob) -> Lane:
         if isinstance(job, ScoreJob):
             return ScoreLane(job, self.mask_id, self.family)
-        if self.family.method == "causal":
-            return CausalLane(job, self._sampling(job, None), self.draftable)
         if job.unsized:
             return SizingLane(job, self.mask_id or 0, self.family.shifted, self._infill)
+        if not job.constraint:
+            return self._generating(job)
+        assert self.vocabulary
+        lane = self._generating(replace(job, report_steps=True))
+        # A model that redraws its canvas returns its likeliest tokens, and not its samples.
+        sampling = GREEDY if self.family.method == "renoising" else lane.sampling
+        return ConstrainedLane(job, lane, self.vocabulary, sampling)
+
+    def _generating(self, job: Job) -> CausalLane | DiffusionLane:
+        if self.family.method == "causal":
+            return CausalLane(job, self._sampling(job, None), self.draftable)
         if self.family.method == "diffusion":
             return self._infill(job) if job.template else self._diffusion(job)
         return self._by_blocks(job)
 
     def _diffusion(self, job: Job) -> DiffusionLane:
         prompt = len(job.prompt)
-        layout = Blocks(job.block_length, prompt + job.length, job.decoding.suffix_window)
+        layout = Blocks(job.block_length, prompt, prompt + job.length, job.decoding.suffix_window)
         return self._unmasking(job, layout, _bidirectional_cache(job, []), prompt + job.max_tokens)
 
     def _infill(self, job: Job) -> DiffusionLane:
@@ -97,8 +109,10 @@ class LaneFactory:
         )
 
     def _sampling(self, job: Job, uncertainty: str | None) -> Sampling:
-        decoding, when = job.decoding, self.family.tempered
-        tempered = when == "always" or (when == "when sampling" and decoding.temperature > 0)
+        decoding = job.decoding
+        # With greedy decoding, only some families' own code applies the filters to confidence.
+        is_filtered = decoding.temperature > 0 or self.family.tempered != "when sampling"
+        tempered = decoding.confidence == "tempered" and is_filtered
         filters = decoding.temperature, decoding.top_p, decoding.top_k
         return Sampling(*filters, decoding.seed, tempered, uncertainty, min_p=decoding.min_p)
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from engine.messages import Job, Progress, Scored, TokenDetail
+from engine.messages import Progress, Scored, TokenDetail
 from engine.worker.pages import PageTable
 from model.spans import Prediction, Span
-
-if TYPE_CHECKING:
-    from engine.constraints.cursor import Cursor
 
 
 class Acceptance(NamedTuple):
@@ -48,7 +45,10 @@ class Lane(Protocol):
     def cache(self) -> Cache: ...
 
     def spans(self, draft_length: int) -> list[Span]:
-        """Give the work that it needs next. Asking changes nothing."""
+        """Give the work that it needs next. Asking changes nothing.
+
+        With no spans, it has only work of its own to go on with.
+        """
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
@@ -64,16 +64,11 @@ class Runner(Protocol):
 
 def require_finite(predictions: Iterable[Prediction]) -> None:
     if math.isnan(sum(map(attrgetter("odds_against"), predictions))):
-        raise FloatingPointError("the model's logits are not finite; try another --dtype")
+        raise FloatingPointError(
+            "the model's logits are not finite: one of its weights is NaN or infinite, or an "
+            "activation is too large for float16"
+        )
 
 
 def detail_of(prediction: Prediction, step: int) -> TokenDetail:
     return TokenDetail(prediction.confidence, step, prediction.logprob, prediction.top_logprobs)
-
-
-def cursor_for(job: Job) -> Cursor | None:
-    if not job.automaton:
-        return None
-    from engine.constraints.cursor import Cursor  # the mock runs without NumPy
-
-    return Cursor(job.automaton, job.automaton.start, job.max_tokens)

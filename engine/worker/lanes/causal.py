@@ -12,10 +12,10 @@ from itertools import takewhile
 
 from engine.messages import Job, Progress, Round, TokenDetail
 from engine.proposers.base import Draft, DraftRequest
-from engine.worker.lanes.base import Acceptance, cursor_for, detail_of, require_finite
+from engine.worker.lanes.base import Acceptance, detail_of, require_finite
 from engine.worker.lanes.caching import ExactCache
 from engine.worker.lanes.penalties import adjustment
-from model.spans import Grid, Guide, Prediction, Sampling, Span
+from model.spans import Grid, Prediction, Sampling, Span
 
 _REPORT_EVERY = 32  # tokens, when nobody is watching each one
 _NO_DRAFT = Acceptance(0, 0)
@@ -28,8 +28,8 @@ class CausalLane:
         self.cache = ExactCache(list(job.prompt), Grid(1), len(job.prompt) + job.max_tokens)
         self.table = self.cache.table
         self.table.settled = len(job.prompt) - 1  # the last token is run for its logits
-        self.left = min(job.max_tokens, job.decoding.max_nfe or job.max_tokens)
-        self.cursor, self.is_cut = cursor_for(job), False
+        self.most_tokens = min(job.max_tokens, job.decoding.max_nfe or job.max_tokens)
+        self.is_steered = False
         self.passes = self.reported = 0
         self.details: list[TokenDetail] = []  # these and `rounds` are since the last report
         self.rounds: list[Round] = []
@@ -37,6 +37,20 @@ class CausalLane:
         self.acceptance: Acceptance | None = None
         self.draft: Draft | None = None  # from when it is received until it is verified
         self.drafting_seconds = self.drafted_at = 0.0
+
+    @property
+    def left(self) -> int:
+        return self.most_tokens - (len(self.table.tokens) - len(self.job.prompt))
+
+    def rewind(self, kept: int, more: Sequence[int]) -> None:
+        """Keep that many tokens of the reply, and go on after `more`."""
+        table = self.table
+        table.settled = len(self.job.prompt) + kept - (0 if more else 1)
+        table.drop_unsettled()
+        table.tokens[len(self.job.prompt) + kept :] = more
+        table.settled = len(table.tokens) - 1
+        self.reported = kept + len(more)
+        self.finished = self.left <= 0
 
     def draft_request(self, length: int) -> DraftRequest | None:
         """There is none while the prompt is not cached, or the last draft is not verified."""
@@ -55,16 +69,14 @@ class CausalLane:
     def spans(self, draft_length: int) -> list[Span]:
         start, stop, pages, keep, grid = self.cache.part()
         tokens, draft = self.table.tokens[start:stop], self.draft.tokens if self.draft else ()
-        guide = None
-        if (cursor := self.cursor) and not cursor.is_free:  # which cuts a draft that leaves it
-            guide = cursor.automaton.for_rows(cursor.state, draft, cursor.left)
-            draft = draft[: len(guide.states) - 1]
         wanted = range(stop - 1, stop + len(draft))
         if draft:
             tokens = [*tokens, *draft]
             pages = self.table.pages[: wanted.stop]
             grid = self.cache.grid
-        span = Span(tokens, start, wanted, pages, keep, grid, self.sampling, guide=guide)
+        span = Span(tokens, start, wanted, pages, keep, grid, self.sampling)
+        if self.is_steered and stop == len(self.table.tokens):
+            span.logits_row = 0
         span.top_logprobs = self.job.top_logprobs
         if self.job.decoding.is_adjusted:
             job, count = self.job, len(self.table.tokens) - len(self.job.prompt)
@@ -78,10 +90,10 @@ class CausalLane:
     ) -> list[Progress]:
         self.passes, self.acceptance = self.passes + 1, None
         if self.draft:
-            self._verify(self.draft, results[0], spans[0].guide)
+            self._verify(self.draft, results[0])
         elif spans[0].stop == len(self.table.tokens):  # or it was a piece of a long prompt
             self.acceptance = _NO_DRAFT if self.draftable and self._is_decoding else None
-            self._commit(results[0][0], spans[0].guide, 0)
+            self._commit(results[0][0])
         self.cache.ran(spans[0].stop)  # which leaves out the K/V of a rejected draft
         is_due = len(self.details) >= (_REPORT_EVERY if self.reported else 1)
         is_reported = self.details and (self.finished or self.job.report_steps or is_due)
@@ -91,36 +103,24 @@ class CausalLane:
     def _is_decoding(self) -> bool:
         return self.table.cached >= max(self.table.settled, len(self.job.prompt))
 
-    def _verify(self, draft: Draft, predictions: Sequence[Prediction], guide: Guide | None) -> None:
+    def _verify(self, draft: Draft, predictions: Sequence[Prediction]) -> None:
         accepted, self.draft, guesses = 0, None, draft.tokens[: len(predictions) - 1]
         for row, guess in enumerate([*guesses, None]):
-            token = self._commit(predictions[row], guide, row)
+            token = self._commit(predictions[row])
             accepted += token == guess
-            # Where a call opens or closes, the next row has the wrong guide.
-            if (
-                self.finished
-                or token != guess
-                or (self.cursor and self.cursor.is_free == bool(guide))
-            ):
+            if self.finished or token != guess:
                 break
         self.acceptance = Acceptance(len(guesses), accepted)
         lookahead = draft.lookahead_reused, draft.lookahead_dropped
         seconds = self.drafting_seconds, time.perf_counter() - self.drafted_at
         self.rounds.append(Round(*self.acceptance, *lookahead, *seconds))
 
-    def _commit(self, prediction: Prediction, guide: Guide | None, row: int) -> int:
+    def _commit(self, prediction: Prediction) -> int:
         require_finite([prediction])
-        token, detail = prediction.token, detail_of(prediction, self.passes)
-        if self.cursor:
-            self.is_cut |= self.cursor.is_forced(guide, row, token)
-            settled = self.cursor.settle(token, is_guided=True)
-            assert settled
-            token, self.cursor = settled
-            detail = detail if token == prediction.token else TokenDetail(0.0, self.passes)
+        token = prediction.token
         self.table.tokens.append(token)
         self.table.settled += 1
-        self.details.append(detail)
-        self.left -= 1
+        self.details.append(detail_of(prediction, self.passes))
         self.finished = token in self.job.stop_ids or not self.left
         return token
 
@@ -135,8 +135,6 @@ class CausalLane:
             cached_tokens=self.table.reused or 0,
             details=tuple(self.details) if self.job.token_details else (),
             rounds=tuple(self.rounds),
-            is_whole=bool(self.finished and self.cursor and self.cursor.is_whole),
-            is_cut=bool(self.cursor and (self.is_cut or self.cursor.is_cut)),
         )
         self.reported, self.details, self.rounds = progress.settled, [], []
         return progress

@@ -8,14 +8,13 @@ from functools import cached_property
 
 from engine.canvas import OPEN
 from engine.messages import Job, Progress, TokenDetail
-from engine.worker.lanes.base import Acceptance, cursor_for, detail_of, require_finite
+from engine.worker.lanes.base import Acceptance, detail_of, require_finite
 from engine.worker.lanes.caching import CachePolicy, Part
 from engine.worker.lanes.guidance import Guidance
-from engine.worker.lanes.holding import Holder
 from engine.worker.lanes.layouts import Layout
 from engine.worker.lanes.penalties import adjustment
 from engine.worker.lanes.rules import Block, UpdateRule, commit
-from model.spans import Guide, Prediction, Sampling, Span
+from model.spans import Prediction, Sampling, Span
 
 
 @dataclass(eq=False)
@@ -37,8 +36,7 @@ class DiffusionLane:
 
     def __post_init__(self) -> None:
         self.key, self.canvas = self.job.key, self.cache.table.tokens
-        job, cursor = self.job, cursor_for(self.job)
-        self.holder = cursor and Holder(cursor, len(job.prompt), job.stop_ids, self.mask_id)
+        self.is_steered = False  # if so, each step settles the first position that is not
         self.step = self.passes = 0
         self.finished = self.is_leading = False
         self.acceptance: Acceptance | None = None
@@ -55,7 +53,7 @@ class DiffusionLane:
         for step in range(self.step, self.step + draft_length) if self._can_guess else ():
             if any(at not in self.predictions for at in block.wanted):
                 break
-            block = self._next(block, step)
+            block = self.rule(block, self.predictions, step)
             if not block.wanted:
                 break
             spans.append(self._span(part, block, step + 1))
@@ -71,30 +69,27 @@ class DiffusionLane:
         self.cache.ran(spans[0].stop)
         if self._is_prefill(spans[0].stop):
             return []
-        events = self._take_step(results[0], spans[0].guide)
+        events = self._take_step(results[0])
         for accepted, guess in enumerate(guesses, 1):
             is_over = self.finished or not self.predictions
             if is_over or guess != self._span(self.cache.part(), self.block, self.step):
                 break
-            events += self._take_step(results[accepted], guess.guide)
+            events += self._take_step(results[accepted])
             self.acceptance = Acceptance(len(guesses), accepted)
         return events
 
     @property
     def _can_guess(self) -> bool:
         """A step that is conditioned on the one before it cannot run beside that one."""
-        return bool(self.predictions) and not self.guidance and not self.rule.conditions
+        return bool(self.predictions) and not (
+            self.guidance or self.rule.conditions or self.is_steered
+        )
 
     def _is_prefill(self, stop: int) -> bool:
         """Say whether a part that ends there only fills the cache."""
         return stop < (self.block.start if self.is_leading else self.block.stop)
 
-    def _next(self, block: Block, step: int) -> Block:
-        if self.holder and self.holder.is_guided:
-            block = block._replace(is_guided=True)
-        return self.rule(block, self.predictions, step)
-
-    def _take_step(self, result: Sequence[Prediction], guide: Guide | None) -> list[Progress]:
+    def _take_step(self, result: Sequence[Prediction]) -> list[Progress]:
         require_finite(result)
         job, before = self.job, self.block
         self.predictions = dict(zip(before.wanted, result, strict=True))
@@ -102,18 +97,15 @@ class DiffusionLane:
             block = commit(before, self.predictions, before.wanted)._replace(steps=0)
             block = self.rule.open(block, self.step + 1) if block.wanted else block
         else:
-            block = self._next(before, self.step)
+            block = self.rule(before, self.predictions, self.step)
+        if self.is_steered and block.settled == before.settled:
+            block = self.rule.settle_next(block, self.predictions[block.settled], self.step)
         self.step, self.is_leading = self.step + 1, False
         if self.step == job.decoding.max_nfe:  # so nothing will change again
             block = block._replace(settled=block.masked[0] if block.masked else block.stop)
         self.block = block
         if job.token_details:
             self._note_details(before)
-        if self.holder:
-            self.holder.note(block, self.predictions, guide)
-            if rewound := self.holder.check(block):
-                self._rewind(rewound)
-        block = self.block
         self.canvas[block.start : block.stop] = block.tokens
 
         # A stop token counts only once it is settled, because these models fill the tail first.
@@ -127,36 +119,44 @@ class DiffusionLane:
             self._begin_block(block.stop)
         return events
 
-    def _rewind(self, block: Block) -> None:
-        for at, (old, new) in enumerate(
-            zip(self.block.tokens, _shown(block), strict=True), block.start
-        ):
-            if new == OPEN:
-                self.details.pop(at, None)
-            elif new != old:
-                self.details[at] = TokenDetail(0.0, self.step)
-        if self.rule.conditions:  # what it has come to believe is what could not stand
-            block = block._replace(steps=0)
-        self.block = self.rule.open(block, self.step) if block.masked else block
-        self.predictions = {}
+    def rewind(self, kept: int, more: Sequence[int]) -> None:
+        """Keep that many tokens of the reply, and go on after `more`. All else is masked again."""
+        first = len(self.job.prompt) + kept
+        position = first + len(more)
+        self.finished = position >= self.end or self.step == self.job.decoding.max_nfe
+        if self.finished:
+            return
+        self.canvas[first:] = [*more, *[self.mask_id] * (len(self.canvas) - position)]
+        block = self.block
+        if block.start <= first and block.start < position < block.stop and not self.is_leading:
+            # The cache stays. A model that conditions itself forgets the tokens that were rejected.
+            self._open_block(block.start, range(position, block.stop))
+            if not self.rule.conditions:
+                self.block = self.block._replace(steps=block.steps)
+            return
+        del self.canvas[position:]
+        start = max(self.layout.start_of(position), len(self.job.prompt))
+        self._begin_block(start, kept=position - start)
+        self.cache.table.drop_unsettled()
 
-    def _begin_block(self, start: int) -> None:
+    def _begin_block(self, start: int, kept: int = 0) -> None:
+        """Its first `kept` positions already have their tokens."""
         positions, length = self.layout.next_block(start)
         self.canvas += [self.mask_id] * (length - len(self.canvas))
+        self.is_leading = self.lead is not None and self.layout.opens_at(positions[kept])
+        self._open_block(positions[0], positions[kept:])
+        self.cache.begin_block(range(self.block.start, self.block.stop), self.is_leading)
+
+    def _open_block(self, start: int, positions: Sequence[int]) -> None:
         masked = tuple(positions)  # by position, because the prompt may hold a mask too
-        extent = range(masked[0], masked[-1] + 1)
-        tokens = tuple(self.canvas[extent.start : extent.stop])
-        block = Block(extent.start, tokens, masked, wanted=masked, settled=extent.start)
-        self.is_leading = self.lead is not None and self.layout.opens_at(extent.start)
-        self.block = (
-            block._replace(wanted=masked[:1])
-            if self.is_leading
-            else self.rule.open(block, self.step)
-        )
-        self.cache.begin_block(extent, self.is_leading)
-        self.predictions, self.details = {}, {}
-        if self.holder:
-            self.holder.anchor_here()
+        tokens = tuple(self.canvas[start : masked[-1] + 1])
+        block = Block(start, tokens, masked, wanted=masked, settled=masked[0])
+        if self.is_leading:
+            self.block = block._replace(wanted=masked[:1])
+        else:
+            self.block = self.rule.open(block, self.step)
+        self.predictions = {}
+        self.details = {}
 
     def _span(self, part: Part, block: Block, step: int) -> Span:
         tokens = self.canvas[part.start : part.stop]
@@ -168,7 +168,8 @@ class DiffusionLane:
         )
         span.sampling = self.lead if self.is_leading and self.lead else self.sampling
         job, span.step = self.job, step
-        span.guide = self.holder.guide(block) if self.holder else None
+        if self.is_steered:
+            span.logits_row = block.wanted.index(block.settled)
         span.top_logprobs = job.top_logprobs
         if job.decoding.is_adjusted:
             places = [at - len(job.prompt) for at in block.wanted]
@@ -202,7 +203,7 @@ class DiffusionLane:
         for at, prediction in self.predictions.items():
             token = new[at - before.start]
             has_changed = token != old[at - before.start]
-            if has_changed or (token == prediction.token and at >= before.settled):
+            if at >= before.settled and (has_changed or token == prediction.token):
                 step = self.step if has_changed else self.details[at].step
                 self.details[at] = detail_of(prediction, step)
 
@@ -218,8 +219,6 @@ class DiffusionLane:
             finished=self.finished,
             cached_tokens=self.cache.table.reused or 0,
             details=tuple(map(self.details.get, positions)),
-            is_whole=bool(self.finished and self.holder and self.holder.cursor.is_whole),
-            is_cut=bool(self.holder and self.holder.is_cut),
         )
 
 

@@ -19,5 +19,5 @@ class Guidance:
         numbered = enumerate(span.tokens, span.start)
         tokens = [self.mask_id if at in self.given else token for at, token in numbered]
         own = pages[span.keys : 2 * span.keys] if span.pages else None
-        twin = replace(span, tokens=tokens, pages=own, guide=None)
+        twin = replace(span, tokens=tokens, pages=own, logits_row=None)
         return [replace(span, cfg_scale=self.scale), twin]

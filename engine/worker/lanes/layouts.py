@@ -13,6 +13,10 @@ class Layout:
         """Give the positions to decode from `start` on, and the canvas's length meanwhile."""
         raise NotImplementedError
 
+    def start_of(self, position: int) -> int:
+        """Give the start of the block that has that position."""
+        raise NotImplementedError
+
     def opens_at(self, start: int) -> bool:
         """Say whether the block from `start` on holds nothing of what came before."""
         return True
@@ -23,12 +27,16 @@ class Blocks(Layout):
     """Equal blocks follow the prompt, on a canvas that is fixed or reaches `window` past each."""
 
     size: int
+    start: int
     end: int
     window: int | None = None
 
     def next_block(self, start: int) -> tuple[Sequence[int], int]:
         block = range(start, min(start + self.size, self.end))
         return block, self.end if self.window is None else min(self.end, block.stop + self.window)
+
+    def start_of(self, position: int) -> int:
+        return position - (position - self.start) % self.size
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,9 @@ class GridBlocks(Layout):
     def next_block(self, start: int) -> tuple[Sequence[int], int]:
         stop = min(self.grid.ceiling(start + 1), self.end)
         return range(start, stop), stop
+
+    def start_of(self, position: int) -> int:
+        return self.grid.floor(position)
 
     def opens_at(self, start: int) -> bool:
         return self.grid.floor(start) == start

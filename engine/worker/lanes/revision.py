@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from engine.params.fields import Decoding
-from engine.worker.lanes.rules import Block, Unmask, UpdateRule, within_bound
+from engine.worker.lanes.rules import Block, Unmask, UpdateRule, commit, within_bound
 from model.noise import noise_key
 from model.spans import Prediction
 
@@ -17,11 +17,7 @@ MOST_EDITING_STEPS = 16  # after a block's last mask is filled
 
 @dataclass(frozen=True)
 class Edit(UpdateRule):
-    """LLaDA2.1 fills masks as usual, and also replaces each token that it is sure is wrong.
-
-    Under a constraint the candidates form one valid path, of which a part may not suit the old
-    tokens. So all that differ are taken, or none. If none, the next step keeps to the old ones.
-    """
+    """LLaDA2.1 fills masks as usual, and also replaces each token that it is sure is wrong."""
 
     fill: Unmask
     threshold: float
@@ -33,10 +29,6 @@ class Edit(UpdateRule):
             at: p for at, p in candidates.items() if p.token != block.tokens[at - block.start]
         }
         edits = {at: p for at, p in others.items() if p.confidence > self.threshold}
-        if block.is_guided and others:
-            if not edits and block.masked:
-                return block._replace(wanted=block.masked)
-            edits = others if edits else {}
         after = self.fill(block, predictions, step) if block.masked else block
         tokens, editing_steps = list(after.tokens), block.streak + (not block.masked)
         for position, prediction in edits.items():
@@ -48,6 +40,12 @@ class Edit(UpdateRule):
             settled=block.stop if is_done else block.settled,
             streak=editing_steps,
         )
+
+    def settle_next(self, block: Block, prediction: Prediction, step: int) -> Block:
+        position = block.settled
+        if position in block.masked:
+            block = commit(block, {position: prediction}, [position])._replace(steps=block.steps)
+        return block._replace(settled=position + 1, wanted=tuple(range(position + 1, block.stop)))
 
 
 @dataclass(frozen=True)
@@ -87,6 +85,13 @@ class Renoise(UpdateRule):
             return Block(block.start, likeliest, (), (), block.stop, steps)
         progress = block.settled, steps, likeliest, streak, self._temperature(steps)
         return Block(block.start, (*kept, *tokens), (), block.wanted, *progress)
+
+    def settle_next(self, block: Block, prediction: Prediction, step: int) -> Block:
+        tokens = list(block.tokens)
+        tokens[block.settled - block.start] = prediction.token
+        settled = block.settled + 1
+        wanted = block.wanted if settled < block.stop else ()
+        return block._replace(tokens=tuple(tokens), wanted=wanted, settled=settled)
 
     def noise(self, block: Block, step: int) -> list[int]:
         """Give a random token for each position. A greedy reply does not depend on its seed."""

@@ -29,7 +29,6 @@ class Block(NamedTuple):
     likeliest: tuple[int, ...] = ()  # what a reader is shown, if not `tokens`
     streak: int = 0  # steps in a row that count towards the block's end
     schedule_temperature: float = 1.0  # of the next step's logits
-    is_guided: bool = False  # whether its predictions are one path through an automaton
 
     @property
     def stop(self) -> int:
@@ -47,6 +46,11 @@ class UpdateRule:
     def __call__(self, block: Block, predictions: Mapping[int, Prediction], step: int) -> Block:
         """`predictions` covers the wanted positions, and `step` counts from the job's start."""
         raise NotImplementedError
+
+    def settle_next(self, block: Block, prediction: Prediction, step: int) -> Block:
+        """After a step, settle the leftmost open position, so that a constraint can check it."""
+        filled = commit(block, {block.settled: prediction}, [block.settled])
+        return self.open(filled._replace(steps=block.steps), step)
 
 
 def commit(block: Block, predictions: Mapping[int, Prediction], chosen: Iterable[int]) -> Block:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from engine.proposers.base import Draft, DraftRequest, Proposer
 from engine.worker.lanes.base import Lane
 from engine.worker.lanes.causal import CausalLane
+from engine.worker.lanes.constrained import ConstrainedLane
 
 log = logging.getLogger("unmask.worker")
 
@@ -20,9 +21,10 @@ def hand_out_drafts(proposer: Proposer, running: Iterable[Lane], length: int) ->
         proposer.sit_out()
         return 0.0
     began = time.perf_counter()
+    decoding = (lane.ready_lane if isinstance(lane, ConstrainedLane) else lane for lane in running)
     asking = [
         (lane, request)
-        for lane in running
+        for lane in decoding
         if isinstance(lane, CausalLane) and (request := lane.draft_request(length))
     ]
     drafts = _drafts(proposer, [request for _, request in asking if request.length])

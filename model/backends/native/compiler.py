@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -53,10 +54,15 @@ def native_library(target: str = HOST) -> ctypes.CDLL | None:
         output = error.stderr if isinstance(error, subprocess.CalledProcessError) else ""
         lines = (output.strip() or str(error)).splitlines()
         detail = next((line for line in lines if "error" in line), lines[0])
+        advice = "Install gcc to get them"
+        if full := re.search("No space left|quota exceeded|No usable temp", "".join(lines)):
+            detail = next(line for line in lines if full[0] in line)
+            advice = f"Make room in {os.environ.get('TMPDIR', '/tmp')} to get them"
         log.warning(
             "the CPU kernels could not be compiled (%s), so torch's slower ones are used. "
-            "Install gcc to get them, or pass --kernels torch to silence this",
+            "%s, or pass --kernels torch to silence this",
             detail,
+            advice,
         )
         return None
     for name, signature in SIGNATURES.items():
@@ -78,23 +84,32 @@ def _load(command: list[str]) -> ctypes.CDLL:
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = [file.read_text() for file in sorted(SOURCE.parent.glob("*.[ch]"))]
     recipe = _digest(repr((command, sorted(macros.splitlines()), sources)).encode())
-    home = cache_folder()
     # A damaged library can kill the process that loads it, so its name holds its own digest too.
-    for cached in home.glob(f"native-{recipe}-*.so"):
+    for cached in cache_folder().glob(f"native-{recipe}-*.so"):
         with suppress(OSError):
             if cached.stem.endswith(_digest(cached.read_bytes())):
                 return ctypes.CDLL(str(cached))
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=home)
-    except OSError:  # a read-only home: build at every start
-        scratch = tempfile.TemporaryDirectory()
-    with scratch as folder:
+    with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "native.so")
         _run([*command, str(SOURCE), "-o", str(built), "-lm"])
-        if built.parent.parent == home:
-            built = built.replace(home / f"native-{recipe}-{_digest(built.read_bytes())}.so")
-        return ctypes.CDLL(str(built))
+        return ctypes.CDLL(str(_kept(built, f"native-{recipe}")))
+
+
+def _kept(built: Path, name: str) -> Path:
+    """Copy a library to the cache, and return the copy if that works."""
+    content = built.read_bytes()
+    kept = cache_folder() / f"{name}-{_digest(content)}.so"
+    partial = kept.with_suffix(f".{os.getpid()}")
+    try:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        return partial.replace(kept)
+    except OSError as error:
+        problem = "the CPU kernels cannot be kept in %s (%s), so each start compiles them"
+        log.warning(problem, kept.parent, error.strerror)
+        with suppress(OSError):
+            partial.unlink()
+        return built
 
 
 def _digest(content: bytes) -> str:

@@ -14,8 +14,8 @@ from torch import Tensor
 from model.backends.torch.adjustments import adjust, capped, guided, with_logprobs
 from model.batch import Batch
 from model.noise import noise_key
-from model.sampling import COLDEST, Chunk, Head, Part, Samples, fields_in_use
-from model.spans import GREEDY, Sampling
+from model.sampling import Chunk, Head, Part, Samples, fields_in_use
+from model.spans import COLDEST, GREEDY, Sampling
 
 _TINY = torch.finfo(torch.float32).tiny
 _AT_ONCE = 2**22  # logits of a model that conditions itself, whose float32 copies are large
@@ -105,17 +105,15 @@ class TorchSampler:
                 tables.append(self.choose(own, self.scores(own, group), group))
         return torch.cat(tables)
 
-    def draw_and_soften(
-        self, logits: Tensor, rows: Sequence[Row], softcap: float, barred: Tensor | None = None
-    ) -> Tensor:
+    def draw_and_soften(self, logits: Tensor, rows: Sequence[Row], softcap: float) -> Tensor:
         """Predict the likeliest token beside the sample, and leave the probabilities."""
         sampling = rows[0].sampling
         z = scheduled(logits, softcap, sampling)
         logits.copy_(torch.threshold_(z.softmax(-1), 1e-20, 0))  # no slow subnormals
         greedy = GREEDY._replace(uncertainty=sampling.uncertainty)
         likeliest = [row._replace(sampling=greedy) for row in rows]
-        table = self.choose(z.clone(), self.scores(z, likeliest), likeliest, barred)
-        table[:, -1] = self.choose(z, self.scores(z, rows), rows, barred)[:, 0]
+        table = self.choose(z.clone(), self.scores(z, likeliest), likeliest)
+        table[:, -1] = self.choose(z, self.scores(z, rows), rows)[:, 0]
         return table
 
     def scores(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
@@ -123,18 +121,13 @@ class TorchSampler:
         scores = self._perturbed(logits, rows) if rows[0].sampling.temperature else logits.clone()
         return scores.index_fill_(1, self.banned, -math.inf)
 
-    def choose(
-        self, logits: Tensor, scores: Tensor, rows: Sequence[Row], barred: Tensor | None = None
-    ) -> Tensor:
-        """Consume both. `barred` is minus infinity for the tokens that a constraint rules out."""
+    def choose(self, logits: Tensor, scores: Tensor, rows: Sequence[Row]) -> Tensor:
+        """Consume both, and return the table of samples."""
         sampling = rows[0].sampling
         logprobs = _logprobs(logits, rows)
-        if barred is not None:
-            scores += barred
         floor = None
         if (sampling.temperature or sampling.tempered) and sampling.has_filter:
-            candidates = logits.index_fill(1, self.banned, -math.inf)
-            floor = _floor(candidates if barred is None else candidates.add_(barred), sampling)
+            floor = _floor(logits.index_fill(1, self.banned, -math.inf), sampling)
         if sampling.temperature and floor is not None:
             scores.masked_fill_(logits < floor, -math.inf)
         tokens = _argmax(scores)

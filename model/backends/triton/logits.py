@@ -9,7 +9,8 @@ import triton.language as tl
 
 from model import settings
 from model.backends.triton.card import offsets_of
-from model.sampling import BARRED_LOGIT, COLDEST
+from model.sampling import BARRED_LOGIT
+from model.spans import COLDEST
 
 NOTHING = tl.constexpr(-1e30)  # a logit with no weight, with which arithmetic stays finite
 _COLDEST = tl.constexpr(COLDEST)

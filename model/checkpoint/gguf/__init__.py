@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from model.checkpoint import choice
 from model.checkpoint.gguf import config, names
 from model.checkpoint.gguf.header import read_parts
 from model.checkpoint.gguf.tokenizer import describe_tokenizer
@@ -24,6 +25,10 @@ class GgufFile:
         self._kind = keys.get("general.architecture", "")
         self.config, self.generation = config.describe(keys, self._tensors)
         self.tokenizer: Path | Mapping[str, Any] = describe_tokenizer(keys)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path.with_name(name) for name in choice.parts_of(self.path.name)]
 
     def download(self, report: Callable[[str], None]) -> None:
         """It had to be here to be described."""

@@ -82,11 +82,7 @@ def _text_rows(file: TextIO, columns: Columns, options: BatchOptions) -> Rows:
     head = file.read(2**16).lstrip()
     format_ = _guess_format(head, columns, options) if options.format == "auto" else options.format
     if format_ == "jsonl" and re.match(r"\[|\{\s*\n", head):
-        each = ".[]" if head[0] == "[" else "."
-        raise InvalidRequest(
-            f"{options.input} is JSON, but not one object on each line. "
-            f"Convert it with: jq -c '{each}'"
-        )
+        return lines.read_document(file, columns)
     if format_ == "csv" and head:
         return delimited.read(file, columns)
     return lines.read(file, columns, is_json=format_ == "jsonl")

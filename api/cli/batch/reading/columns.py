@@ -68,8 +68,20 @@ class Columns:
         for name in [name for name in self.needed if name not in {*given, *self._seen_empty}]:
             self._seen_empty.add(name)
             note(f"some rows have no {name}, so its place in their prompts is empty")
-        prompt = _PLACEHOLDER.sub(lambda m: m[1] or given.get(plain_name(m[2]), ""), self.template)
-        return {"prompt": prompt} | {name: given[name] for name in LABELS if name in given}
+        labels = {name: given[name] for name in LABELS if name in given}
+        return {"prompt": self._filled(given)} | labels
+
+    def shown_prompt(self, cells: Mapping[str, Cell]) -> str | None:
+        """Return the prompt with its cells as the sheet shows them, if any has a format."""
+        own = {name: cells[name] for name in self.needed if name in cells}
+        if not any(cell.shown for cell in own.values()):
+            return None
+        texts = {name: cell.shown or cell.text for name, cell in own.items()}
+        return self._filled(texts) if self.template else texts[self._prompt]
+
+    def _filled(self, texts: Mapping[str, str]) -> str:
+        assert self.template
+        return _PLACEHOLDER.sub(lambda m: m[1] or texts.get(plain_name(m[2]), ""), self.template)
 
 
 def _value(name: str, cell: str) -> Any:

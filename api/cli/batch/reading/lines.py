@@ -1,8 +1,9 @@
-"""This module reads JSON Lines and plain text, in which each line is a row."""
+"""This module reads JSON Lines and plain text, in which each line is a row, and JSON arrays."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
@@ -10,6 +11,8 @@ from api.cli.batch.reading.columns import Columns, plain_name
 from api.cli.batch.rows import Cell, Json, Row
 from engine import InvalidRequest
 from engine.params.kinds import show, without_conflicts
+
+_VALUE_START = re.compile(r"[^\s,]")
 
 
 def read(file: TextIO, columns: Columns, is_json: bool) -> Callable[[], Iterator[Row]]:
@@ -20,6 +23,44 @@ def read(file: TextIO, columns: Columns, is_json: bool) -> Callable[[], Iterator
             if line := line.lstrip("\ufeff").strip():
                 yield _row(number, line, columns, is_json)
 
+    return _with_its_columns(rows, columns)
+
+
+def read_document(file: TextIO, columns: Columns) -> Callable[[], Iterator[Row]]:
+    """Read the items of an array, or objects that follow each other and may span lines."""
+    file.seek(0)
+    text = file.read().lstrip("\ufeff")
+    found: list[tuple[int, str]] = []  # each row's line and JSON
+    decoder = json.JSONDecoder()
+    is_array = text.lstrip().startswith("[")
+    stop = text.index("[") + 1 if is_array else 0
+    line = 1
+    last_start = 0
+    while (start := _next_value(text, stop)) < len(text):
+        if is_array and text[start] == "]" and not text[start + 1 :].strip():
+            is_array = False
+            break
+        try:
+            value, stop = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"{columns.source} is not valid JSON: {error}") from None
+        line += text.count("\n", last_start, start)
+        last_start = start
+        written = text[start:stop]
+        found.append((line, f'{{"prompt": {written}}}' if isinstance(value, str) else written))
+    if is_array:
+        raise InvalidRequest(f"{columns.source} is not valid JSON: its array is never closed")
+    return _with_its_columns(lambda: (_row(*each, columns, True) for each in found), columns)
+
+
+def _next_value(text: str, start: int) -> int:
+    found = _VALUE_START.search(text, start)
+    return found.start() if found else len(text)
+
+
+def _with_its_columns(
+    rows: Callable[[], Iterator[Row]], columns: Columns
+) -> Callable[[], Iterator[Row]]:
     if not columns.template:
         return rows
     first = next((row for row in rows() if ("unread", 0) not in row.cells), None)

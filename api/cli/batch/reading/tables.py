@@ -61,10 +61,11 @@ class Table:
             if "".join(texts) in ("", "```") and not any(cell.fault for cell in cells):
                 continue
             own = dict(zip(self._keys, cells, strict=False))
+            by_name = dict(zip(self._names, cells, strict=False))
             try:
                 if fault:
                     raise InvalidRequest(fault, code="invalid_csv")
-                fields = self._columns.fields(dict(zip(self._names, cells, strict=False)))
+                fields = self._columns.fields(by_name)
             except InvalidRequest as error:
                 yield Row(line, {"unread": texts}, error, own)
                 continue
@@ -72,4 +73,4 @@ class Table:
             if self._may_warn and cells[1:] and any(map(_TOTAL.fullmatch, words)):
                 self._may_warn = False
                 note(f"line {line} looks like a row of totals, but is run as a prompt")
-            yield Row(line, fields, None, own)
+            yield Row(line, fields, None, own, self._columns.shown_prompt(by_name))

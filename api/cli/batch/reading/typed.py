@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from api.cli.batch.reading.columns import Columns
+from api.cli.batch.reading.number_formats import as_shown
 from api.cli.batch.reading.tables import HEADER_WITHIN, Header, Record, Table, choose_header
 from api.cli.batch.rows import Cell, Row
 from api.cli.console import note
@@ -112,7 +113,6 @@ def _sheet(sheet: Any, formulas: Any, header: Header, name: str) -> list[Record]
 
 
 def _cell(cell: Any, written: Any = None) -> Cell:
-    """Give its text as the sheet shows it, where the bare number would say something else."""
     from openpyxl.utils.escape import unescape
 
     value, style = cell.value, cell.number_format
@@ -121,7 +121,8 @@ def _cell(cell: Any, written: Any = None) -> Cell:
         return own._replace(fault=f"has the error {value}")
     if value is None and written and written.data_type == "f" and cell.data_type != "str":
         return own._replace(fault="is a formula with no saved value. Open and save the workbook")
-    if type(value) in (int, float):
+    own = own._replace(shown=as_shown(value, style) or None)
+    if type(value) in (int, float):  # for which the bare number would say something else
         if "%" in re.sub(r'"[^"]*"|\\.', "", style):  # which multiplies, unless it is quoted
             return own._replace(text=f"{value * 100:.15g}%")
         if re.fullmatch("0+", style) and own.text.isdigit():

@@ -1,4 +1,4 @@
-"""This package holds the HTTP server, the gRPC service and the command line."""
+"""The HTTP server, the gRPC service and the command line."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ __all__ = ["create_app"]
 
 
 def create_app(engine: LLMEngine | None = None) -> Flask:
-    """Make the WSGI app from the UNMASK_* variables. With no `engine`, it starts its own."""
+    """Build the WSGI app from the UNMASK_* variables. Start an engine if none is passed."""
     # Imported here so that `unmask bench` runs without Flask.
     from api.http.app import app_from_environment
 

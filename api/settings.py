@@ -1,4 +1,4 @@
-"""This module has the server's options, and reads any options from flags and the environment."""
+"""The server's options, and parsing of any options class from flags and environment variables."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ _ORIGIN = matching(r"\*|[\w.+-]+://[^/\s]+/?", "an origin like http://localhost:
 
 def _check_key(name: str, value: Any) -> str:
     if not (isinstance(value, str) and value.isascii() and value.isprintable() and value.strip()):
-        raise InvalidRequest(f"{name} must be printable ASCII, and not empty", name)  # never shown
+        # The value is a secret, so the message does not quote it.
+        raise InvalidRequest(f"{name} must be printable ASCII, and not empty", name)
     return value.strip()
 
 
@@ -72,54 +73,66 @@ def start_logging(level: str) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser, table: type[Options], title: str) -> None:
-    """Add a flag for each option, which may be `positional`, or have `short` or `argparse` keys."""
+    """Add a flag for each option.
+
+    A field's metadata may set `positional`, `short` (a short flag) or `argparse` (extra keywords).
+    """
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(table):
-        kind, about = field.metadata["kind"], field.metadata["about"]
-        names = [*filter(None, [field.metadata.get("short")]), _flag(field.name)]
-        how: dict[str, Any] = {"action": "append"}
+        kind = field.metadata["kind"]
+        about = field.metadata["about"]
+        names = [_flag(field.name)]
+        if short := field.metadata.get("short"):
+            names.insert(0, short)
+        keywords: dict[str, Any] = {"action": "append"}
         if field.metadata.get("positional"):
-            names, how = [field.name], {}
+            names = [field.name]
+            keywords = {}
         elif kind is BOOLEAN:
-            how = {"action": "append_const", "const": "true"}
+            keywords = {"action": "append_const", "const": "true"}
         else:
-            about += f" (default: {field.default})" if field.default else ""
-            how["metavar"] = "|".join(kind.schema.get("enum", [])) or None
-        how |= field.metadata.get("argparse", {})
-        group.add_argument(*names, help=about.replace("%", "%%"), **how)
+            if field.default:
+                about += f" (default: {field.default})"
+            keywords["metavar"] = "|".join(kind.schema.get("enum", [])) or None
+        keywords |= field.metadata.get("argparse", {})
+        group.add_argument(*names, help=about.replace("%", "%%"), **keywords)
 
 
 def read_options(table: type[Table], flags: argparse.Namespace | None = None) -> Table:
-    """Read each option from its flag, or else its variable. An error names the one at fault."""
+    """Read each option from its flag, or else from its UNMASK_* environment variable.
+
+    A validation error names the flag or variable that had the bad value.
+    """
     values = {}
     for field in dataclasses.fields(table):
-        kind, variable = field.metadata["kind"], f"UNMASK_{field.name.upper()}"
-        given = getattr(flags, field.name, None)
+        kind = field.metadata["kind"]
+        variable = f"UNMASK_{field.name.upper()}"
+        flag_value = getattr(flags, field.name, None)
         if field.metadata.get("positional"):
-            values[field.name] = given
-        elif given and field.metadata.get("verbatim"):  # a list whose items may hold commas
-            values[field.name] = kind.check(_flag(field.name), given)
-        elif given:
-            values[field.name] = kind.check(_flag(field.name), _joined(field, given))
+            values[field.name] = flag_value
+        elif flag_value and field.metadata.get("verbatim"):  # a list whose items may hold commas
+            values[field.name] = kind.check(_flag(field.name), flag_value)
+        elif flag_value:
+            values[field.name] = kind.check(_flag(field.name), _merge_repeats(field, flag_value))
         elif field.name == "port" and os.environ.get(variable, "").startswith("tcp://"):
-            _note_service_link()
+            _warn_of_service_link()
         elif value := os.environ.get(variable, "").strip():
             values[field.name] = kind.check(variable, kind.parse(value))
     return table(**values)
 
 
-def _joined(field: dataclasses.Field[Any], given: list[str]) -> Any:
-    """A flag that is repeated adds to a list or an object. Of any other, the last counts."""
-    *earlier, last = map(field.metadata["kind"].parse, given)
-    if all(isinstance(each, list) for each in (*earlier, last)):
-        return [item for each in (*earlier, last) for item in each]
-    if all(isinstance(each, dict) for each in (*earlier, last)) and field.name != "json_schema":
-        return {key: value for each in (*earlier, last) for key, value in each.items()}
-    return last
+def _merge_repeats(field: dataclasses.Field[Any], occurrences: list[str]) -> Any:
+    """Combine a repeated flag. Lists concatenate and objects merge; otherwise the last wins."""
+    values = [field.metadata["kind"].parse(occurrence) for occurrence in occurrences]
+    if all(isinstance(value, list) for value in values):
+        return [item for value in values for item in value]
+    if all(isinstance(value, dict) for value in values) and field.name != "json_schema":
+        return {key: item for value in values for key, item in value.items()}
+    return values[-1]
 
 
 @functools.cache
-def _note_service_link() -> None:
+def _warn_of_service_link() -> None:
     cause = "it is an address, as Kubernetes sets for a service named unmask"
     print(f"unmask: UNMASK_PORT is passed over: {cause}", file=sys.stderr)
 

@@ -1,4 +1,4 @@
-"""This benchmark sets speed against accuracy on seeded demo tasks, one request at a time."""
+"""Measure the trade-off of speed and accuracy on seeded demo tasks, one request at a time."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from engine.text.tokenizer import Tokenizer
 from model.baseline import Baseline
 from model.checkpoint.locate import BUNDLED
 from model.demo import tasks
+from tests.support.fixtures import ROOT
 
 Answer = Callable[[str], tuple[str, int]]  # prompt -> (text, passes)
 
 SERVERS = {
-    "float32": ["--self-speculation", "off"],
+    "float32": ["--self-speculation", "off", "--plugin", str(ROOT / "docs" / "localleap.py")],
     "depth 4": ["--self-speculation", "4"],
     "default": [],
     "bfloat16": ["--dtype", "bfloat16"],
@@ -39,6 +40,7 @@ SETTINGS: dict[str, tuple[str, Json | None]] = {
     "/v1 int4": ("int4", None),
     "speculation depth 4": ("depth 4", {}),
     "threshold 0.7": ("float32", {"threshold": 0.7}),
+    "LocalLeap": ("float32", {"rule": "localleap"}),
     "factor 1": ("float32", {"factor": 1}),
     "entropy_bound 0.1": ("float32", {"entropy_bound": 0.1}),
     "32 steps": ("float32", {"steps": 32}),
@@ -52,7 +54,8 @@ def main() -> None:
     options = parser.parse_args()
     rng = random.Random(0)
     examples = [tasks.draw(rng) for _ in range(options.tasks)]
-    tokenizer, baseline = Tokenizer(BUNDLED["demo"]), Baseline(BUNDLED["demo"])
+    tokenizer = Tokenizer(BUNDLED["demo"])
+    baseline = Baseline(BUNDLED["demo"])
 
     def text_of(canvas: list[int]) -> str:
         end = next((n for n, token in enumerate(canvas) if token in (1, 4)), None)
@@ -70,7 +73,9 @@ def main() -> None:
         reply = client.post({"prompt": prompt} | fields)
         return text_of(reply["token_ids"]), reply["nfe"]
 
-    seconds, passes, right = Counter[str](), Counter[str](), Counter[str]()
+    seconds = Counter[str]()
+    passes = Counter[str]()
+    right = Counter[str]()
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(Server("--model", "demo", "--device", "cpu", *flags))

@@ -31,11 +31,14 @@ VARYING = ("timings", "nfe")  # self-speculation follows the clock, and changes 
 def run_command(
     source: Path, output: Path, kill_at: int | None = None, root: Path = ROOT
 ) -> tuple[float, int]:
-    """Give the seconds from a loaded model to the last row, and the parent's peak memory."""
+    """Return the seconds from a loaded model to the last row, and the parent's peak memory."""
     flags = [f"--{name}={value}".replace("_", "-") for name, value in (ENGINE | DECODING).items()]
     command = [sys.executable, "run.py", "batch", str(source), "-o", str(output), *flags]
     output.touch()
-    lines, peak, first_at, last_at = 0, 0, 0.0, 0.0
+    lines = 0
+    peak = 0
+    first_at = 0.0
+    last_at = 0.0
     with (
         subprocess.Popen(command, cwd=root) as process,
         output.open("rb") as written,
@@ -43,7 +46,8 @@ def run_command(
         while process.poll() is None:
             time.sleep(0.02)
             if new := written.read().count(b"\n"):
-                lines, last_at = lines + new, time.perf_counter()
+                lines = lines + new
+                last_at = time.perf_counter()
                 first_at = first_at or last_at
                 peak = _peak(process.pid) or peak
             if kill_at and lines >= kill_at:
@@ -57,7 +61,8 @@ def run_command(
 def run_engine(prompts: list[str], rows: list[Json]) -> float:
     """Run the rows through the Python API, with as many requests submitted as it admits."""
     with LLMEngine(**ENGINE, max_queue=4096) as engine:
-        began, requests = time.perf_counter(), deque[Request[Reply]]()
+        began = time.perf_counter()
+        requests = deque[Request[Reply]]()
         for prompt, row in zip(prompts, rows, strict=True):
             if len(requests) == engine.options.request_limit:
                 requests.popleft().result()
@@ -87,14 +92,16 @@ def main(count: int = 5000) -> None:
     with tempfile.TemporaryDirectory() as folder:
         source, whole, broken = (Path(folder, name) for name in ("in.txt", "whole", "broken"))
         source.write_text("\n".join(prompts))
-        ours, theirs = [], []
+        ours = []
+        theirs = []
         for _ in range(ROUNDS):  # in turns, since the machine's speed drifts
             whole.unlink(missing_ok=True)
             seconds, peak = run_command(source, whole)
             expected = _rows(whole)
             ours.append(seconds)
             theirs.append(run_engine(prompts, expected))
-        seconds, engine_seconds = statistics.median(ours), statistics.median(theirs)
+        seconds = statistics.median(ours)
+        engine_seconds = statistics.median(theirs)
         for share in KILL_AT:
             run_command(source, broken, kill_at=int(share * count))
         run_command(source, broken)

@@ -1,6 +1,6 @@
-"""This test sends 20,000 requests over every protocol from 32 clients, beside others that stall.
+"""Chaos test: send 20,000 requests over every protocol from 32 clients, while others stall.
 
-Meanwhile it kills or freezes the worker 20 times.
+Meanwhile, kill or freeze the worker 20 times.
 """
 
 from __future__ import annotations
@@ -24,7 +24,10 @@ from benchmarks.timing import Json
 from model.demo import tasks
 from tests.support.stalls import STALLS, allow_many_files, stall
 
-REQUESTS, CLIENTS, BLOWS, STALLED = 20_000, 32, 20, 200
+REQUESTS = 20_000
+CLIENTS = 32
+BLOWS = 20
+STALLED = 200
 PATIENCE_SECONDS = 120  # a request that takes longer has hung
 
 
@@ -73,7 +76,8 @@ def judge(path: str, status: int, body: str, expected: Answer, may_abort: bool) 
 
 
 def attempt(server: Server, number: int, path: str, body: Json, expected: Answer) -> str:
-    rng, name = random.Random(number), f"chaos-{number}"
+    rng = random.Random(number)
+    name = f"chaos-{number}"
     body = body | {"request_id": name, "stream": rng.random() < 0.5}
     fate = rng.choices(["wait", "drop", "delete"], [8, 1, 1])[0]
     deadline = time.monotonic() + PATIENCE_SECONDS
@@ -81,7 +85,9 @@ def attempt(server: Server, number: int, path: str, body: Json, expected: Answer
         with Client(server.port) as client, Client(server.port) as other:
             client.connection.timeout = PATIENCE_SECONDS
             client.send("POST", path, body)
-            time.sleep(rng.random() * 0.1 * (fate != "wait"))
+            delay = rng.random() * 0.1
+            if fate != "wait":
+                time.sleep(delay)
             if fate == "drop":
                 return "dropped"
             if fate == "delete":
@@ -98,7 +104,8 @@ def attempt(server: Server, number: int, path: str, body: Json, expected: Answer
 
 def keep_stalling(port: int, is_over: threading.Event) -> int:
     held: deque[Any] = deque()
-    count, ways = 0, itertools.cycle(STALLS.values())
+    count = 0
+    ways = itertools.cycle(STALLS.values())
     while not is_over.wait(0.25):
         held.append(stall(port, next(ways)))
         count += 1
@@ -111,7 +118,9 @@ def keep_stalling(port: int, is_over: threading.Event) -> int:
 
 def main() -> None:
     allow_many_files()
-    asked, seen, is_over = catalogue(), set(), threading.Event()
+    asked = catalogue()
+    seen = set()
+    is_over = threading.Event()
     flags = ("--model", "demo", "--dtype", "float32", "--stall-timeout", 3, "--max-batch", 16)
     with Server(*flags) as server, ThreadPoolExecutor(CLIENTS + 1) as pool:
         solo = [PROTOCOLS[path].whole(server.post(body, path).json()) for path, body in asked]

@@ -20,7 +20,7 @@ HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unmas
 
 
 def smol(size: str) -> Path:
-    """Give SmolLM2's own checkpoint, which is causal. `size` is 135M, 360M or 1.7B."""
+    """Return SmolLM2's own checkpoint, which is causal. `size` is 135M, 360M or 1.7B."""
     checkpoint = Locator().checkpoint(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     checkpoint.open(print)
     return checkpoint.path
@@ -44,7 +44,7 @@ def smol_llada() -> Path:
 
 
 def random_weights(model: str = "LLaDA-8B", layers: int | None = None) -> Path:
-    """Give a real model's shape in bfloat16, in shards, with a tokenizer of its size."""
+    """Return a real model's shape in bfloat16, in shards, with a tokenizer of its size."""
 
     def make(folder: Path) -> None:
         real_shape(folder, model, layers)
@@ -54,7 +54,8 @@ def random_weights(model: str = "LLaDA-8B", layers: int | None = None) -> Path:
         vocabulary |= {f"spare{n}": n for n in range(len(vocabulary), architecture.vocab_size)}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
         tensors = list(architecture.tensors().items())
-        generator, files = torch.Generator().manual_seed(0), {}
+        generator = torch.Generator().manual_seed(0)
+        files = {}
         # Slices of one long draw: eight billion draws would take minutes.
         draws = torch.randn(3 * 2**28, generator=generator, dtype=torch.bfloat16).mul_(0.02)
         for first in range(0, len(tensors), 30):
@@ -62,18 +63,21 @@ def random_weights(model: str = "LLaDA-8B", layers: int | None = None) -> Path:
             for name, shape in tensors[first : first + 30]:
                 size = torch.Size(shape).numel()
                 start = int(torch.randint(len(draws) - size, (), generator=generator))
-                shard[name] = draws[start : start + size].view(shape) + (len(shape) == 1)
+                mean = 1 if len(shape) == 1 else 0  # norm weights are near 1
+                shard[name] = draws[start : start + size].view(shape) + mean
                 files[name] = f"model-{first // 30:02}.safetensors"
             save_file(shard, folder / files[name])
         (folder / "model.safetensors.index.json").write_text(
             json.dumps({"metadata": {}, "weight_map": files})
         )
 
-    return cached(f"random-{model}" + f"-{layers}" * bool(layers), make)
+    suffix = f"-{layers}" if layers else ""
+    return cached(f"random-{model}{suffix}", make)
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
-    folder, partial = HOME / name, HOME / f"{name}.partial"
+    folder = HOME / name
+    partial = HOME / f"{name}.partial"
     if not folder.exists():
         print(f"making {folder}", flush=True)
         shutil.rmtree(partial, ignore_errors=True)

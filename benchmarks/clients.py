@@ -21,7 +21,8 @@ def main() -> None:
     bodies: list[Json]
     if options.model == "demo":
         rng = random.Random(0)
-        model, bodies = "demo", [{"prompt": tasks.draw(rng).prompt} for _ in range(160)]
+        model = "demo"
+        bodies = [{"prompt": tasks.draw(rng).prompt} for _ in range(160)]
         loads = {1: range(160), 16: range(160)}
     else:  # the first block; all are the same work, so one client need not send all sixteen
         model = str(smol_llada())

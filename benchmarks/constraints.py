@@ -1,7 +1,7 @@
-"""What tools and schemas cost while the model's own tokens are valid.
+"""Measure the overhead of tools and schemas when the model's tokens are already valid.
 
-The checker's share is measured with a model that writes a script and takes no time. It is then
-set against a real step of SmolLM2-135M.
+The checker is timed with a scripted model that takes no time itself. That time is then compared
+with a real step of SmolLM2-135M.
 """
 
 from __future__ import annotations
@@ -21,16 +21,17 @@ from benchmarks.harness import machine
 from engine import SamplingParams
 from engine.constraints.vocabulary import Vocabulary
 from engine.frontend.requests.admission import make_job
-from engine.messages import Job, ModelInfo
+from engine.messages import Job
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
-from engine.worker.lanes import LaneFactory
+from engine.worker.factory import LaneFactory
+from engine.worker.methods.causal import Causal
 from model.families.family import Family
 from tests.support.families import FAMILIES, written
 from tests.support.models import load_runner
 from tests.support.schemas import PERSON, array, realistic_tools
-from tests.support.worker import Loop, Scripted
+from tests.support.worker import Loop, Scripted, model_info
 
 _END = 2
 _ARGUMENTS = {
@@ -57,16 +58,12 @@ class Bench:
         self.tokenizer = Tokenizer(smol("135M"), chat_template=template, context=2**17)
         size = len(self.tokenizer.ids())
         self.prompter = Prompter(self.tokenizer, size)
-        self.info = ModelInfo("smol", None, "cpu", "float32", 2**17, size, None, (_END,), 2**17)
-        self.lanes = LaneFactory(
-            Family("smol", None, method="causal"),
-            None,
-            None,
-            Vocabulary(self.tokenizer.spelling, size),
-        )
+        method = Causal(Family("smol", None), None)
+        self.info = model_info(method, size, context=2**17, stop_ids=(_END,))
+        self.lanes = LaneFactory(method, vocabulary=Vocabulary(self.tokenizer.spelling, size))
 
     def job(self, **fields: Any) -> Job:
-        info = replace(self.info, method="causal")
+        info = self.info
         asked = SamplingParams(prompt="hi", max_tokens=512, open_ended=True, **fields)
         params, decoding = resolve(asked, {}, info)
         return make_job(0, params, decoding, self.prompter.encode(params, decoding), info)

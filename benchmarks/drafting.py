@@ -1,4 +1,4 @@
-"""This benchmark times speculative decoding. No server sees a request twice, so no cache helps."""
+"""Time speculative decoding. No server sees a request twice, so caching does not help."""
 
 from __future__ import annotations
 
@@ -91,7 +91,8 @@ def compare(
         f"\n{title}\n{'':14} tokens/s  in all  median  tokens a pass  equal  ahead reused/dropped"
     )
     for name, own in replies.items():
-        tokens, seconds = sum(len(r["full_token_ids"]) for r in own), sum(t[name] for t in times)
+        tokens = sum(len(r["full_token_ids"]) for r in own)
+        seconds = sum(t[name] for t in times)
         overall = sum(t["none"] for t in times) / seconds
         median = statistics.median(t["none"] / t[name] for t in times)
         pairs = zip(own, replies["none"], strict=True)
@@ -121,7 +122,8 @@ def quoting() -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(TARGET)
-    model, passes = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32), list[Any]()
+    model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
+    passes = list[Any]()
     model.register_forward_hook(lambda *_: passes.append(1))
 
     def prompt_lookup(body: Json) -> Json:

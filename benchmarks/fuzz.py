@@ -1,6 +1,6 @@
-"""This test runs schemathesis on /openapi.json, against the demo model with a short context.
+"""Fuzz the API with schemathesis and /openapi.json, on the demo model with a short context.
 
-With its own 4,096, a request for 64 whole contexts is valid, and takes minutes.
+With the model's usual context of 4,096, a request for 64 full contexts is valid and takes minutes.
 """
 
 from __future__ import annotations

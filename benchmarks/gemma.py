@@ -1,7 +1,7 @@
-"""This benchmark sets our DiffusionGemma, over HTTP, against transformers' `generate`.
+"""Compare our DiffusionGemma, over HTTP, with transformers' `generate`.
 
-`accuracy` asks the tests' tiny trained model. `speed` times one canvas on random weights of the
-real width, with one period of the real model's layers: five with a window and one without.
+`accuracy` uses the tests' tiny trained model. `speed` times one canvas on random weights of the
+real width, with one repeat of the real layer pattern: five sliding-window layers and a full one.
 """
 
 from __future__ import annotations
@@ -36,7 +36,8 @@ def load(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def accuracy(count: int = 200) -> None:
-    rng, model = random.Random(2), load(GEMMA, torch.float32)
+    rng = random.Random(2)
+    model = load(GEMMA, torch.float32)
     examples = [draw(rng) for _ in range(count)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(GEMMA)
     torch.manual_seed(0)
@@ -89,7 +90,8 @@ def speed(rounds: int = 2) -> None:
                 request = {"prompt": prompt, "max_denoising_steps": steps, "ignore_eos": True}
                 assert post(server, request)["nfe"] == 1 + steps
 
-            seconds, peak = median(run), peak_bytes(server.worker().pid) / 1e9
+            seconds = median(run)
+            peak = peak_bytes(server.worker().pid) / 1e9
             print(
                 f"{name:18} {seconds:6.1f} s, {reference / seconds:.2f}x generate; "
                 f"ready in {server.start_seconds:.0f} s, peak {peak:.1f} GB",

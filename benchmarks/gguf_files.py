@@ -1,6 +1,6 @@
-"""This benchmark runs GGUF files of SmolLM2 through us and through llama.cpp.
+"""Run GGUF files of SmolLM2 through both unmask and llama.cpp.
 
-Make them with llama.cpp's own converter and `llama-quantize`.
+Make the files with llama.cpp's own converter and `llama-quantize`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ _PIECES = [
 
 def varied_strings(count: int) -> list[str]:
     """Mix cuts of prose and code with whitespace, numbers, other scripts and any characters."""
-    rng, text = random.Random(0), "".join(topics.values())
+    rng = random.Random(0)
+    text = "".join(topics.values())
 
     def piece() -> str:
         at = rng.randrange(len(text))
@@ -38,7 +39,9 @@ def varied_strings(count: int) -> list[str]:
 
 
 def compare_speed(file: Path, peer: LlamaCpp, rounds: int) -> None:
-    runner, ours, theirs = load_runner(file, cache_tokens=256), [], []
+    runner = load_runner(file, cache_tokens=256)
+    ours = []
+    theirs = []
     for _ in range(rounds):
         ours.append([statistics.median(pass_seconds(runner, n) for _ in range(3)) for n in ROWS])
         theirs.append(list(map(peer.passes(file, "").seconds.__getitem__, ROWS)))
@@ -48,7 +51,7 @@ def compare_speed(file: Path, peer: LlamaCpp, rounds: int) -> None:
 
 
 def peak_of(model: Path | str) -> tuple[int, float]:
-    """Give the worker's peak memory after one request, and the seconds until it was ready."""
+    """Return the worker's peak memory after one request, and the seconds until it was ready."""
     with Server("--model", model, "--device", "cpu") as server:
         post(server, {"prompt": "Tell me a story about a fox.", "max_tokens": 32})
         return peak_bytes(server.worker().pid), server.start_seconds
@@ -61,10 +64,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-perplexity", action="store_true")
     options = parser.parse_args()
-    peer, original, (own, _) = LlamaCpp(options.llama_cpp), Tokenizer(smol("135M")), peak_of("demo")
+    peer = LlamaCpp(options.llama_cpp)
+    original = Tokenizer(smol("135M"))
+    (own, _) = peak_of("demo")
     print(f"{machine()}\nthe worker takes {own / 1e9:.2f} GB with the demo")
     for file in options.files:
-        tokenizer, (peak, seconds) = Tokenizer(Checkpoint(file).tokenizer), peak_of(file)
+        tokenizer = Tokenizer(Checkpoint(file).tokenizer)
+        (peak, seconds) = peak_of(file)
         same = sum(tokenizer.encode(text) == original.encode(text) for text in varied_strings(1000))
         print(
             f"{file.name}: ready in {seconds:.0f} s, and the peak is {peak / 1e9:.2f} GB, "

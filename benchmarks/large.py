@@ -22,7 +22,8 @@ def measure(folder: Path, quantize: str) -> list[int]:
     flags = f"--device cpu --quantize {quantize} --self-speculation off --timeout 3600".split()
     with Server("--model", folder, *flags, load_seconds=3600) as server:
         reply = post(server, workload() | {"max_tokens": 32, "steps": 32, "ignore_eos": True})
-        health, peak = server.health(), peak_bytes(server.worker().pid)
+        health = server.health()
+        peak = peak_bytes(server.worker().pid)
         print(
             f"{folder.name} ({health['dtype']}, {health['kernels']} kernels): ready in "
             f"{server.start_seconds:.0f} s, {reply['timings']['tokens_per_second']} tokens/s, "
@@ -34,7 +35,8 @@ def measure(folder: Path, quantize: str) -> list[int]:
 
 def measure_saved(folder: Path) -> list[int]:
     with tempfile.TemporaryDirectory(dir=HOME) as scratch:
-        saved, began = Path(scratch, "saved"), time.perf_counter()
+        saved = Path(scratch, "saved")
+        began = time.perf_counter()
         subprocess.run(
             [*RUN, "quantize", "--device=cpu", "--model", folder, "-o", saved], check=True
         )
@@ -44,7 +46,8 @@ def measure_saved(folder: Path) -> list[int]:
 
 if __name__ == "__main__":
     print(machine())
-    model, tokens = random_weights(), {}
+    model = random_weights()
+    tokens = {}
     for how in sys.argv[1:] or ["none", "int8", "int4", "saved"]:
         tokens[how] = measure_saved(model) if how == "saved" else measure(model, how)
     if {"int4", "saved"} <= tokens.keys():

@@ -22,7 +22,8 @@ class Passes(NamedTuple):
 
 class LlamaCpp:
     def __init__(self, programs: Path) -> None:
-        self.programs, self.threads = programs, torch.get_num_threads()
+        self.programs = programs
+        self.threads = torch.get_num_threads()
 
     def passes(self, folder: Path, kind: str) -> Passes:
         """Time passes of 1, 32 and 256 rows, with its flash attention on or off as is faster."""
@@ -30,7 +31,8 @@ class LlamaCpp:
         runs = json.loads(self._run("llama-bench", folder, kind, *flags).stdout)
         seconds: dict[int, float] = {}
         for run in runs:
-            rows, time = run["n_prompt"] or 1, run["avg_ns"] / 1e9 / (run["n_gen"] or 1)
+            rows = run["n_prompt"] or 1
+            time = run["avg_ns"] / 1e9 / (run["n_gen"] or 1)
             seconds[rows] = min(time, seconds.get(rows, time))
         return Passes(seconds, runs[0]["model_size"])
 
@@ -41,7 +43,7 @@ class LlamaCpp:
             return _figure(r"PPL = ([\d.]+)", self._run("llama-perplexity", folder, kind, *flags))
 
     def workload_seconds(self, folder: Path, kind: str) -> float:
-        """Give its own time for the standard workload, without loading."""
+        """Return its own time for the standard workload, without loading."""
         # It shares its steps among the blocks of prompt and canvas together, so 256 gives each of
         # the four real blocks 32. -ub is the length of both, and " the" is one token.
         flags = "-ub 256 -b 256 -c 256 --diffusion-block-length 32 --diffusion-steps 256 --temp 0"

@@ -1,7 +1,7 @@
-"""This benchmark times one pass in every format, beside llama.cpp and the CPU's own limits.
+"""Time one forward pass in every format, and compare with llama.cpp and the CPU's peak rates.
 
-A pass starts from an empty cache and wants one row of logits, as in llama-bench. The single rows
-are 16 steps of a causal reply.
+A pass starts from an empty KV cache and computes one row of logits, as in llama-bench. The
+single-row case is 16 steps of a causal reply.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ from benchmarks.harness import machine
 from benchmarks.llama_cpp import LlamaCpp
 from model.backends.native import compiler
 from model.checkpoint.files import Checkpoint
-from model.runtime.plan import Plan, make_plan
+from model.runtime.footprint import Footprint
+from model.runtime.plan import Plan
+from model.runtime.planner import make_plan
 from model.runtime.runner import DecoderRunner
 from model.spans import Grid, Span
 from tests.support.models import load_runner, pages
@@ -82,7 +84,10 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    folder, limits, peaks, reads = smol(options.size), Limits(), [], []
+    folder = smol(options.size)
+    limits = Limits()
+    peaks = []
+    reads = []
     shape = Checkpoint(folder).architecture
     plan = Plan(shape, True, torch.device("cpu"))
     print(f"{machine()}\n--dtype auto is {make_plan('smol', plan).dtype_name}")
@@ -90,7 +95,9 @@ def main() -> None:
         LlamaCpp(options.llama_cpp).file(folder, kind)
     runners = {name: load_runner(folder, cache_tokens=256, **each) for name, each in OURS.items()}
     size = {
-        name: Plan(shape, True, plan.device, quantize=each.get("quantize", "none")).step_bytes
+        name: Footprint(
+            Plan(shape, True, plan.device, quantize=each.get("quantize", "none"))
+        ).step_bytes
         for name, each in OURS.items()
     }
 

@@ -22,7 +22,8 @@ from model.spans import Grid, Span
 from tests.support.models import load_runner
 
 CHAPTERS = ("execmodel", "objects", "exceptions", "import", "comparisons", "calls", "types")
-WINDOW, WINDOWS = 512, 12
+WINDOW = 512
+WINDOWS = 12
 
 
 def prose() -> str:
@@ -32,8 +33,10 @@ def prose() -> str:
 def score(
     folder: Path, ids: list[int], quantize: str = "none", kernels: str = "auto"
 ) -> tuple[float, Tensor]:
-    """Give the perplexity, and the likeliest token at each scored position."""
-    runner, losses, tops = load_runner(folder, quantize=quantize, kernels=kernels), [], []
+    """Return the perplexity, and the likeliest token at each scored position."""
+    runner = load_runner(folder, quantize=quantize, kernels=kernels)
+    losses = []
+    tops = []
     for first in range(0, min(WINDOWS, len(ids) // WINDOW) * WINDOW, WINDOW):
         window = ids[first : first + WINDOW]
         logits = runner.logits([Span(window, 0, range(WINDOW // 2, WINDOW - 1), grid=Grid(1))])

@@ -13,7 +13,8 @@ from benchmarks.prompts import OPEN_ENDED, TOPICS
 from benchmarks.timing import interleaved
 
 BERT = "answerdotai/ModernBERT-base"
-ONE, TWO = {"tokens": 1}, {"tokens": 2}
+ONE = {"tokens": 1}
+TWO = {"tokens": 2}
 GAPPED = (
     ["The capital of France is ", ONE, "."],
     [

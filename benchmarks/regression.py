@@ -1,7 +1,7 @@
-"""This benchmark sets the workloads of docs/performance.md beside another checkout of unmask.
+"""Compare this checkout of unmask with another, on the workloads of docs/performance.md.
 
-Both servers run at once. Each small piece of work goes to one and then the other, in alternating
-order, and the figure is the median ratio of their times, so that a drifting machine cancels out.
+Both servers run at once. Each small piece of work is sent to both, in alternating order. The result
+is the median ratio of their times, so that drift in the machine's speed cancels out.
 """
 
 from __future__ import annotations
@@ -136,7 +136,8 @@ def large() -> Group:
 def batch(checkout: Path, rows: int = 2000, pairs: int = 5) -> None:
     """A batch is a command and no server, so each piece of work is one run of it."""
     with tempfile.TemporaryDirectory() as folder:
-        source, ratios = Path(folder, "in.txt"), []
+        source = Path(folder, "in.txt")
+        ratios = []
         source.write_text("\n".join(f"Count from {n % 90} to {n % 90 + 5}." for n in range(rows)))
         for n in range(pairs):
             roots = [ROOT, checkout][:: (-1) ** n]

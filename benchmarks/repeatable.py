@@ -1,4 +1,4 @@
-"""This benchmark counts the replies that stay the same on a reused prefix, and in a batch."""
+"""Count the replies that stay identical with a prefix cache hit, and in a batch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ if __name__ == "__main__":
     for setting in SETTINGS:
         flags = "--model", SMOL, "--device", "cpu", *setting.split()
         with Server(*flags) as server:
-            first, others = replies(server, 1), {"again": replies(server, 1)}
+            first = replies(server, 1)
+            others = {"again": replies(server, 1)}
         with Server(*flags) as server:  # a new one, which has no prefixes
             others["all at once"] = replies(server, len(BODIES))
         with Server(*flags, "--draft", "ngram", "--draft-length", 3) as server:

@@ -13,12 +13,15 @@ from benchmarks.protocols import PROTOCOLS
 from benchmarks.timing import Json
 from model.demo import tasks
 
-ROUNDS, REQUESTS, CLIENTS = 10, 2000, 8
+ROUNDS = 10
+REQUESTS = 2000
+CLIENTS = 8
 
 
 def send(port: int, number: int) -> int | str:
     rng = random.Random(number)
-    prompt, path = tasks.draw(rng).prompt, "/generate"
+    prompt = tasks.draw(rng).prompt
+    path = "/generate"
     body: Json = {
         "prompt": prompt,
         "max_tokens": 32,
@@ -39,7 +42,8 @@ def send(port: int, number: int) -> int | str:
 
 if __name__ == "__main__":
     with Server("--model", "demo") as server, ThreadPoolExecutor(CLIENTS) as pool:
-        worker, statuses = server.worker(), Counter[int | str]()
+        worker = server.worker()
+        statuses = Counter[int | str]()
         for done in range(0, ROUNDS * REQUESTS, REQUESTS):
             statuses.update(pool.map(partial(send, server.port), range(done, done + REQUESTS)))
             time.sleep(0.5)

@@ -31,7 +31,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs")
     options = parser.parse_args()
-    folder, request = smol_llada(), workload()
+    folder = smol_llada()
+    request = workload()
     baseline = Baseline(folder)
     baseline.generate(request["prompt"], 4, 4, 4)
     tokens: dict[str, list[int]] = {}

@@ -1,4 +1,4 @@
-"""This benchmark times requests to the mock beside 300 clients that stall in each way."""
+"""Time requests to the mock model while 300 other clients stall, for each kind of stall."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a step's time goes, and how time and memory grow with the request. On smol-llada."""
+"""Profile a step of smol-llada, and measure how time and memory grow with the request."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ def profile(quantize: str) -> None:
     shape = runner.network.architecture
     qkv = torch.randn(32, shape.heads + 2 * shape.kv_heads, shape.head_size)
     description = Description([step], runner.cache.shape)
-    batch, backend = description.batch(description.values), runner.network.backend
+    batch = description.batch(description.values)
+    backend = runner.network.backend
     runs: dict[str, Callable[[], object]] = {
         "step": lambda: runner.run([step]),
         "matmuls": lambda: [kind._multiply(*arguments) for arguments in calls],

@@ -1,6 +1,6 @@
-"""Constraints and scores: whether every reply is valid, and how scores rank.
+"""Measure how often constrained replies are valid, and how well /score ranks answers.
 
-Given files of collected schemas, it measures those instead.
+With files of collected schemas as arguments, measure those schemas instead.
 """
 
 from __future__ import annotations
@@ -73,19 +73,22 @@ def collected(server: Server, path: Path) -> None:
 
 def ranking(server: Server) -> None:
     """The wrong answer is the right one with one word replaced by one from another task's."""
-    rng, wins = random.Random(0), 0
+    rng = random.Random(0)
+    wins = 0
     for _ in range(100):
         example = tasks.draw(rng)
         wrong = example.answer
         while tasks.is_correct(example, wrong):
-            words, other = example.answer.split(), tasks.draw(rng)
+            words = example.answer.split()
+            other = tasks.draw(rng)
             while other.task != example.task:
                 other = tasks.draw(rng)
             words[rng.randrange(len(words))] = rng.choice(other.answer.split())
             wrong = " ".join(words)
         body = {"prompt": example.prompt, "continuations": [example.answer, wrong], "seed": 0}
         right, worse = (each["log_likelihood"] for each in post(server, body, "/score")["scores"])
-        wins += right > worse
+        if right > worse:
+            wins += 1
     print(f"demo: /score ranks the right answer first in {wins} of 100 tasks", flush=True)
 
 

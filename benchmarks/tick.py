@@ -1,8 +1,8 @@
-"""Time the worker's own share of a GPU tick: all of it but the graph's replay.
+"""Time the worker's CPU overhead in a GPU tick: everything except the CUDA graph replay.
 
-That is the scheduler, the lane and its rule, describing the batch, reading the predictions and
-pickling the report. It runs on the CPU with a replay that returns at once, so it leaves out the
-pinned copy, the launch and the wait, which only a GPU can time.
+That covers the scheduler, the lane and its update rule, building the batch, reading the predictions
+and pickling the report. It runs on the CPU with a replay that returns at once, so it leaves out the
+pinned-memory copy, the launch and the synchronization, which need a GPU to time.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""How often SmolLM2-1.7B calls the right tool, or rightly none. The labels are model-labelled."""
+"""Measure how often SmolLM2-1.7B calls the right tool, or correctly calls none.
+
+The expected tools are model-labelled.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,8 @@ if __name__ == "__main__":
                 body = {"prompt": prompt, "tools": tools, "temperature": 0, "max_tokens": 96}
                 reply = post(server, body)
                 calls = reply["tool_calls"] or []
-                is_right = [call["name"] for call in calls] == [wanted] * bool(wanted)
+                expected = [wanted] if wanted else []
+                is_right = [call["name"] for call in calls] == expected
                 tally[f"{'a tool' if wanted else 'none'}: {'right' if is_right else 'wrong'}"] += 1
                 for call in calls:
                     checker = Draft202012Validator(TOOLS[call["name"]][1])

@@ -1,7 +1,7 @@
 """Train the tests' tiny DiffusionGemma: python -m benchmarks.train_gemma FOLDER STEPS.
 
-It is transformers' own class, and learns two of the demo's tasks in Gemma's chat format. Like the
-real model, it opens each reply with an empty thought.
+The model is transformers' own class, and learns two of the demo's tasks in Gemma's chat format.
+Like the real model, it begins each reply with an empty reasoning section.
 """
 
 from __future__ import annotations
@@ -19,10 +19,14 @@ from tokenizers import Tokenizer
 
 from model.checkpoint.locate import BUNDLED
 from model.demo import tasks
-from model.demo.train import SPECIALS, Muon, descend
+from model.demo.train import SPECIALS, Muon, optimizer_step
 
 NAMES = ["<bos>", "<eos>", "<|turn>", "<|channel>", "<turn|>", "<channel|>"]  # for the demo's
-EOS, END_OF_TURN, VOCABULARY, CANVAS, BATCH = 1, 4, 800, 16, 48
+EOS = 1
+END_OF_TURN = 4
+VOCABULARY = 800
+CANVAS = 16
+BATCH = 48
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn>{{ m['role'] | replace('assistant', 'model') }}\n"
     "{{ m['content'] | trim }}<turn|>\n{% endfor %}"
@@ -58,8 +62,9 @@ def make_tokenizer() -> Any:
 
 
 def canvases_by_context(tokenizer: Any) -> list[torch.Tensor]:
-    """Give rows of a context and its next canvas, grouped by length so that none is padded."""
-    rng, groups = random.Random(1), defaultdict(list)
+    """Return rows of a context and its next canvas, grouped by length so that none is padded."""
+    rng = random.Random(1)
+    groups = defaultdict(list)
     for example in (draw(rng) for _ in range(40_000)):
         prompt = f"<bos><|turn>user\n{example.prompt}<turn|>\n<|turn>model\n"
         reply = f"<|channel>thought\n<channel|>{example.answer}<turn|>"
@@ -71,7 +76,8 @@ def canvases_by_context(tokenizer: Any) -> list[torch.Tensor]:
 
 
 def loss_on(model: Any, rows: torch.Tensor) -> torch.Tensor:
-    context, clean = rows[:, :-CANVAS], rows[:, -CANVAS:]
+    context = rows[:, :-CANVAS]
+    clean = rows[:, -CANVAS:]
     is_noise = torch.rand(clean.shape) < torch.rand(len(rows), 1) * 1.4
     noisy = torch.where(is_noise, torch.randint(VOCABULARY, clean.shape), clean)
     with torch.no_grad():
@@ -96,7 +102,8 @@ def main(folder: Path, steps: int) -> None:
         "bos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1,
     }  # fmt: skip
     model = transformers.DiffusionGemmaForBlockDiffusion(configure(text, CANVAS))
-    tokenizer, rng = make_tokenizer(), random.Random(0)
+    tokenizer = make_tokenizer()
+    rng = random.Random(0)
     groups = canvases_by_context(tokenizer)
     matrices = [p for n, p in model.model.decoder.layers.named_parameters() if p.ndim == 2]
     others = [p for p in model.parameters() if all(p is not m for m in matrices)]
@@ -106,7 +113,7 @@ def main(folder: Path, steps: int) -> None:
         chosen = rng.choices(groups, [len(rows) for rows in groups], k=2)
         batches = (rows[torch.randint(len(rows), (BATCH // 2,))] for rows in chosen)
         loss = torch.stack([loss_on(model, rows) for rows in batches]).mean()
-        descend(loss, model, rates, min(step / 50, 1, (1 - step / steps) / 0.6))
+        optimizer_step(loss, model, rates, min(step / 50, 1, (1 - step / steps) / 0.6))
         if step % 100 == 0:
             print(f"step {step}  loss {loss.item():.4f}", flush=True)
     model.generation_config = transformers.DiffusionGemmaGenerationConfig(

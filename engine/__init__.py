@@ -15,11 +15,13 @@ from engine.frontend.requests.replies import Append, Reply, Score, Scores, Snaps
 from engine.frontend.requests.request import Request
 from engine.params.fields import SamplingParams, ScoreParams
 from engine.params.resolution import validate_params
+from engine.plugins import BlockView, register_rule
 from engine.proposers.base import BlockProposal
 
 __all__ = [
     "Append",
     "BlockProposal",
+    "BlockView",
     "EngineError",
     "EngineUnavailable",
     "InvalidRequest",
@@ -35,6 +37,7 @@ __all__ = [
     "ScoreParams",
     "Scores",
     "Snapshot",
+    "register_rule",
     "validate_params",
 ]
 

@@ -1,7 +1,7 @@
-"""Start child processes that never import from the working folder.
+"""Start child processes that never import from the working directory.
 
-People run unmask inside repositories, where a stranger's `re.py` or `model.py` may lie. By default
-Python would put that folder first on a child's import path.
+Users run unmask inside repositories, which may contain an untrusted `re.py` or `model.py`. By
+default Python would put that directory first on a child's import path.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from typing import Any
 
 PACKAGE_ROOT = Path(__file__).resolve().parents[1]
 
-_spawning = threading.Lock()
+_spawn_lock = threading.Lock()
 
 
 def import_path() -> list[str]:
-    """Return `sys.path` without the working folder, unless unmask itself is in that folder."""
+    """Return `sys.path` without the working directory, unless unmask itself lives there."""
     folders = [Path(entry).resolve() for entry in sys.path]
     working_folder = Path.cwd()
-    return [str(each) for each in folders if each != working_folder or each == PACKAGE_ROOT]
+    return [str(path) for path in folders if path != working_folder or path == PACKAGE_ROOT]
 
 
 def command_for(module: str) -> tuple[list[str], dict[str, str]]:
@@ -35,27 +35,28 @@ def command_for(module: str) -> tuple[list[str], dict[str, str]]:
 
 @contextmanager
 def isolated_spawn(name: str) -> Iterator[None]:
-    """Make multiprocessing start the process `name`, and its resource tracker, in the same way.
+    """Keep the working directory off the import path of the process `name` and its tracker.
 
-    That process does not run the caller's `__main__` again either, so a script needs no guard.
+    This patches multiprocessing's spawn, which also starts the resource tracker. The process does
+    not re-run the caller's `__main__` either, so a script needs no `__main__` guard.
     """
-    spawn: Any = multiprocessing.spawn  # which has no setting for either
-    with _spawning:
-        usual_flags = spawn.util._args_from_interpreter_flags
-        usual_preparation = spawn.get_preparation_data
+    spawn: Any = multiprocessing.spawn  # multiprocessing has no option for either behaviour
+    with _spawn_lock:
+        original_flags = spawn.util._args_from_interpreter_flags
+        original_preparation = spawn.get_preparation_data
 
         def preparation(process_name: str) -> dict[str, Any]:
-            data = usual_preparation(process_name)
+            data = original_preparation(process_name)
             if process_name == name:
                 data.pop("init_main_from_name", None)
                 data.pop("init_main_from_path", None)
                 data["sys_path"] = import_path()
             return data
 
-        spawn.util._args_from_interpreter_flags = lambda: [*usual_flags(), "-P"]
+        spawn.util._args_from_interpreter_flags = lambda: [*original_flags(), "-P"]
         spawn.get_preparation_data = preparation
         try:
             yield
         finally:
-            spawn.util._args_from_interpreter_flags = usual_flags
-            spawn.get_preparation_data = usual_preparation
+            spawn.util._args_from_interpreter_flags = original_flags
+            spawn.get_preparation_data = original_preparation

@@ -1,4 +1,4 @@
-"""These errors are the ways in which a request can fail."""
+"""The errors with which a request can fail."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 
 
 class EngineError(Exception):
-    """This is the base of all errors. By itself it means a fault in the engine, not the request."""
+    """The base class of all errors. Raised directly, it means the engine itself is at fault."""
 
     code = "internal_error"
-    # `Engine.generate` sets these: the item at fault, each item's reply or None, and every failure.
+    # Set by `Engine.generate`: the index of the first failed item, each item's reply (None if it
+    # failed), and every error by index.
     index: int | None = None
     replies: Sequence[Any] = ()
     errors: Mapping[int, EngineError] = MappingProxyType({})
@@ -23,7 +24,7 @@ class EngineError(Exception):
 
 
 class InvalidRequest(EngineError, ValueError):
-    """The request is at fault, and `param` names the field."""
+    """The request is invalid. `param` names the offending field."""
 
     code = "invalid_value"
 
@@ -43,4 +44,8 @@ class RequestTimeout(EngineError, TimeoutError):
 
 
 class RemoteProposerError(EngineError):
-    """A call to a proposer failed. `code` is gRPC's status by name, or WRONG_LENGTH."""
+    """A call to a proposer failed. `code` is the name of the gRPC status, or WRONG_LENGTH."""
+
+
+class RuleError(EngineError):
+    """A plugin's rule failed in the worker. Only the request that uses the rule fails."""

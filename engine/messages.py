@@ -1,4 +1,4 @@
-"""These messages are all that crosses the queues between the parent and the worker."""
+"""All the messages that cross the queues between the parent and the worker."""
 
 from __future__ import annotations
 
@@ -19,24 +19,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
-    """A job is a request for text, tokenized, with the sizes that admission worked out."""
+    """A tokenized generation request, with the sizes computed at admission."""
 
-    key: int  # never used twice, unlike a request's id
+    key: int  # never reused, unlike a request id
     prompt: tuple[int, ...]
     decoding: Decoding
-    max_tokens: int  # positions that are wanted after the prompt
-    length: int  # positions that are laid out for them, which is more in an open-ended request
-    room: int  # positions that the context and the cache leave
+    max_tokens: int  # positions requested after the prompt
+    length: int  # positions laid out after the prompt; can exceed max_tokens if open-ended
+    room: int  # positions after the prompt that fit in the context and the KV cache
     block_length: int = 1
     steps_per_block: int = 1
     stop_ids: tuple[int, ...] = ()
     report_steps: bool = False  # send progress after every step, not only after every block
     token_details: bool = False
+    trajectory: bool = False
+    vocab_size: int = 2**31  # bounds the token ids that a plugin's rule may write
     template: tuple[int, ...] = ()  # for infill, the canvas after the prompt, OPEN in its gaps
-    unsized: tuple[range, ...] = ()  # those of its gaps that may shrink to a size of their own
+    unsized: tuple[range, ...] = ()  # the template's gaps whose size the worker chooses
     top_logprobs: int | None = None
-    constraint: Constraint | None = None  # that the reply must follow
-    script: tuple[int, ...] = ()  # what the mock model is to say
+    constraint: Constraint | None = None  # the schema, regex or tools that the reply must follow
+    script: tuple[int, ...] = ()  # the tokens that the mock model outputs
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ class ScoreJob:
     key: int
     prompt: tuple[int, ...]
     continuations: tuple[tuple[int, ...], ...]
-    closing: tuple[int, ...]  # what the model expects at the end of any text
+    closing: tuple[int, ...]  # tokens that the model expects at the end of any text
     samples: int
     seed: int
-    block_length: int  # of a block-causal model's attention
+    block_length: int  # the attention block size of a block-causal model
     cfg_scale: float | None = None
 
 
@@ -67,12 +69,12 @@ Command = Job | ScoreJob | Abort | Stop
 
 
 class Heartbeat(ctypes.Structure):
-    """The heartbeat is in shared memory, because it changes too often for messages."""
+    """The worker's liveness state, kept in shared memory since it changes too often to send."""
 
     _fields_ = (
         ("beats", ctypes.c_uint64),
         ("is_drafting", ctypes.c_bool),
-        ("suspect", ctypes.c_char * 32),  # the kernel to go without if the worker crashes now
+        ("suspect", ctypes.c_char * 32),  # the kernel to exclude if the worker crashes now
     )
 
     def beat(self) -> None:
@@ -82,7 +84,24 @@ class Heartbeat(ctypes.Structure):
         self.suspect = kernel.encode()
 
 
-@dataclass(frozen=True)
+class MethodInfo(NamedTuple):
+    """What the parent needs to know about the model's decoding method."""
+
+    fields: frozenset[str]  # the `by_method` request fields that this method accepts
+    unsupported_reason: str  # explains, in error messages, why it rejects the others
+    block_unit: int = 1  # `block_length` must be a multiple of this
+
+
+class RuleInfo(NamedTuple):
+    """What the parent knows of a rule that a plugin has registered."""
+
+    parameters: Mapping[str, Any]  # name -> default value
+    required: tuple[str, ...]
+    takes_any: bool  # whether it accepts **kwargs
+    source_hash: str  # of the file that defines it, so that a batch notices an edit
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     name: str
     folder: str | None  # or a GGUF file; None for the mock
@@ -93,25 +112,28 @@ class ModelInfo:
     mask_id: int | None  # a causal model has none
     stop_ids: tuple[int, ...]
     cache_tokens: int  # 0 if the model cannot use a cache
+    method: MethodInfo
+    rules: Mapping[str, RuleInfo] = field(default_factory=dict)  # by name
     kernels: str = "none"
     kernel_choices: tuple[Mapping[str, str], ...] = ()  # each has an operation, kernel and reason
-    threads: int = 0  # that compute on the CPU
-    draft: str | None = None  # what drafts for it
+    threads: int = 0  # CPU compute threads
+    draft: str | None = None  # the drafter for speculative decoding, if any
     draft_folder: str | None = None
-    adapters: tuple[str, ...] = ()  # their folders
-    fingerprint: str | None = None  # of the weights, the config and the adapters
-    tokenizer: Path | Mapping[str, Any] | None = field(default=None, repr=False)  # its source
-    chat_template: str | None = field(default=None, repr=False)  # in the place of the model's
+    adapters: tuple[str, ...] = ()  # the folders of the LoRA adapters
+    fingerprint: str | None = None  # a hash of the weights, the config and the adapters
+    # The tokenizer's folder, or its settings from a GGUF file.
+    tokenizer: Path | Mapping[str, Any] | None = field(default=None, repr=False)
+    chat_template: str | None = field(default=None, repr=False)  # overrides the model's own
     weight_bytes: int = 0
-    step_bytes: int = 0  # those of them that a step reads
+    step_bytes: int = 0  # the bytes of weights that one step reads
     cache_bytes: int = 0
-    row_bytes: int = 0  # the activations for each token in a pass, worked out from the shape
-    # As in the model's `Family`.
+    row_bytes: int = 0  # activation bytes per token in a pass, computed from the model's shape
+    # Copied from the model's `Family`.
     family: str = "LLaDA"
-    method: str = "diffusion"
     attention: str = "full"
     stop_strings: tuple[str, ...] = ()
     needs_bos: bool = False
+    has_baseline: bool = False
     is_tempered: bool = False
     template_options: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -137,22 +159,39 @@ class Ready:
 
 @dataclass(frozen=True)
 class Started:
-    """This precedes their first pass, so that a job that kills the worker is not run again."""
+    """Sent before these jobs' first pass, so that a job that kills the worker is not rerun."""
 
     keys: tuple[int, ...]
 
 
 class TokenDetail(NamedTuple):
-    """This says how a token was committed."""
+    """The confidence, step and logprobs with which a token was committed."""
 
-    confidence: float
+    confidence: float | None  # None if a rule wrote a token whose probability it did not read
     step: int  # from 1
-    logprob: float = -9999.0  # with `top_logprobs`, unless a schema has put the token there
+    logprob: float = -9999.0  # set with `top_logprobs`, unless a constraint inserted the token
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
+class Candidate(NamedTuple):
+    position: int  # counted from the end of the prompt
+    token: int
+    confidence: float
+    top_logprobs: tuple[tuple[int, float], ...]
+    is_committed: bool
+
+
+class Step(NamedTuple):
+    """One denoising step, for a trajectory."""
+
+    number: int  # from 1
+    offset: int  # where the block starts, counted from the end of the prompt
+    tokens: tuple[int, ...]  # the block's tokens after the step
+    candidates: tuple[Candidate, ...]
+
+
 class Round(NamedTuple):
-    """A round is one draft and its verification. A reply's `speculation` sums each field."""
+    """One draft and its verification. A reply's `speculation` sums each field over its rounds."""
 
     drafted: int
     accepted: int
@@ -165,19 +204,19 @@ class Round(NamedTuple):
 @dataclass(frozen=True)
 class Progress:
     key: int
-    offset: int  # of `tokens`, counted from the end of the prompt
-    tokens: tuple[int, ...]  # the current block, or the newest. Under a constraint, all the rest
+    offset: int  # where `tokens` starts, counted from the end of the prompt
+    # The current or newest block. Under a constraint, everything from `offset` on.
+    tokens: tuple[int, ...]
     settled: int  # leading positions of the reply that will never change again
     nfe: int
     finished: bool
-    cached_tokens: int = 0  # of the prompt, whose K/V an earlier request had left
+    cached_tokens: int = 0  # prompt tokens served from the prefix cache
     details: tuple[TokenDetail | None, ...] = ()  # one for each of `tokens`, with `token_details`
-    rounds: tuple[Round, ...] = ()  # since its last report
-    gap_sizes: tuple[int, ...] = ()  # that the unsized gaps have found
+    rounds: tuple[Round, ...] = ()  # since the last report
+    gap_sizes: tuple[int, ...] = ()  # the sizes chosen for the unsized gaps
     is_whole: bool = False  # whether a constraint leaves nothing more to write
-    is_cut: bool = (
-        False  # whether the reply has ended before the model could complete its constraint
-    )
+    is_cut: bool = False  # whether the reply ended before the model completed its constraint
+    steps: tuple[Step, ...] = ()  # since the last report, with `trajectory`
 
 
 class Estimate(NamedTuple):
@@ -188,7 +227,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Scored:
-    """There is one of these for each continuation, in order."""
+    """The score of one continuation. The worker sends one per continuation, in order."""
 
     key: int
     estimate: Estimate
@@ -206,7 +245,7 @@ Event = Progress | Scored | Failed
 
 @dataclass
 class Counters:
-    """These count the work done since the last report."""
+    """The work done since the last report."""
 
     passes: int = 0
     lane_passes: int = 0  # the sum of the passes' batch sizes
@@ -218,11 +257,11 @@ class Counters:
 
 @dataclass
 class Gauges:
-    """These say how things stand, and the highest that they have stood."""
+    """Current and peak values of the worker's state."""
 
     cache_used: int = 0
     draft_length: int = 0
-    acceptance: float = 0.0  # the share of recent drafts that passed
+    acceptance: float = 0.0  # the acceptance rate of recent drafts
     peak_verifications: int = 0
     peak_branches: int = 0
 

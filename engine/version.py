@@ -1,3 +1,3 @@
-"""The package's version is here, so that a clone which is not installed knows it too."""
+"""The package version, defined here so that it is also known in an uninstalled clone."""
 
 VERSION = "0.2.0"

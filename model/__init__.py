@@ -1,1 +1,1 @@
-"""This package has the checkpoints, networks and kernels. Only the worker process imports it."""
+"""Checkpoints, networks and kernels. Only the worker process imports this package."""

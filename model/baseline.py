@@ -1,7 +1,7 @@
-"""The baseline for speed and tokens is LLaDA's published decoding algorithm in plain PyTorch.
+"""LLaDA's published decoding algorithm in plain PyTorch, as a baseline for speed and output.
 
-It works as the research code does: one request, separate projections, the vocabulary head and
-a float64 softmax at every position, and no early exit. It decodes greedily.
+Like the research code, it runs one request, uses unfused projections, computes the LM head and a
+float64 softmax at every position, and never exits early. It decodes greedily.
 """
 
 from __future__ import annotations
@@ -31,12 +31,13 @@ class Baseline:
         exponents = torch.arange(0, self.head_size, 2, device=device) / self.head_size
         positions = torch.arange(self.config["max_sequence_length"], device=device)
         angles = (positions[:, None] / self.config["rope_theta"] ** exponents).repeat(1, 2)
-        self.cos, self.sin = angles.cos(), angles.sin()
+        self.cos = angles.cos()
+        self.sin = angles.sin()
 
     def norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        wide = x.float()
-        scale = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.config["rms_norm_eps"])
-        return self.weights[name] * (wide * scale).to(x.dtype)
+        x_float = x.float()
+        scale = torch.rsqrt(x_float.pow(2).mean(-1, keepdim=True) + self.config["rms_norm_eps"])
+        return self.weights[name] * (x_float * scale).to(x.dtype)
 
     def heads(self, x: torch.Tensor, name: str) -> torch.Tensor:
         return F.linear(x, self.weights[name]).unflatten(-1, (-1, self.head_size)).transpose(0, 1)
@@ -46,7 +47,7 @@ class Baseline:
         return (x * self.cos[span] + torch.cat([-second, first], -1) * self.sin[span]).to(x.dtype)
 
     def forward(self, canvas: torch.Tensor, span: slice, cache: Cache) -> torch.Tensor:
-        """Give the logits [span, vocabulary] for a span of `canvas` [positions].
+        """Return the logits [span, vocabulary] for a span of `canvas` [positions].
 
         The span's keys and values fill an empty cache, or overwrite their part of a full one.
         """
@@ -60,7 +61,8 @@ class Baseline:
             if layer == len(cache):
                 cache.append((k, v))
             else:
-                cache[layer][0][:, span], cache[layer][1][:, span] = k, v
+                cache[layer][0][:, span] = k
+                cache[layer][1][:, span] = v
             k, v = cache[layer]
             attended = F.scaled_dot_product_attention(q[None], k[None], v[None], enable_gqa=True)[0]
             x = x + F.linear(attended.transpose(0, 1).flatten(1), self.weights[block + "attn_out"])
@@ -80,26 +82,27 @@ class Baseline:
         cache: str = "dual",
         threshold: float | None = None,
     ) -> tuple[list[int], int]:
-        """Give the filled canvas after the prompt, and the number of forward passes."""
+        """Return the filled canvas after the prompt, and the number of forward passes."""
         mask = self.config["mask_token_id"]
         canvas = torch.tensor(prompt + [mask] * max_tokens, device=self.device)
         quota, remainder = divmod(block_length, steps // (max_tokens // block_length))
-        whole, passes = slice(0, len(canvas)), 0
+        whole = slice(0, len(canvas))
+        passes = 0
         for start in range(len(prompt), len(canvas), block_length):
             block = slice(start, start + block_length)
-            later = {"none": whole, "prefix": slice(start, len(canvas)), "dual": block}[cache]
-            kept: Cache = []
+            later_span = {"none": whole, "prefix": slice(start, len(canvas)), "dual": block}[cache]
+            kv_cache: Cache = []
             for step in range(block_length):
-                is_open = canvas[block] == mask
-                if not is_open.any():
+                is_masked = canvas[block] == mask
+                if not is_masked.any():
                     break
-                span = later if step else whole
-                logits = self.forward(canvas, span, kept)
+                span = later_span if step else whole
+                logits = self.forward(canvas, span, kv_cache)
                 rows = slice(start - span.start, block.stop - span.start)
                 confidence, candidates = logits.double().softmax(-1).max(-1)
-                confidence = confidence[rows].masked_fill(~is_open, -1)
+                confidence = confidence[rows].masked_fill(~is_masked, -1)
                 if threshold is None:
-                    count = quota + (step < remainder)
+                    count = quota + 1 if step < remainder else quota
                 else:
                     count = max(1, int((confidence >= threshold).sum()))
                 chosen = confidence.topk(count).indices

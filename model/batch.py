@@ -1,4 +1,4 @@
-"""A batch describes one pass as flat tensors. Every back end and every graph reads the same one."""
+"""A forward pass as flat tensors. All back ends and CUDA graphs read the same `Batch`."""
 
 from __future__ import annotations
 
@@ -16,51 +16,51 @@ from model.settings import Settings, describe_sampling
 from model.spans import BLANK_PAGE, FIRST_PAGE, SINK_PAGE, Span
 
 STEP_ROWS = 32  # the usual block length
-MOST_GRAPH_SPANS = 128
+MAX_GRAPH_SPANS = 128
 
 
 class Bucket(NamedTuple):
-    """A graph has a fixed shape, to which a batch is padded at its end."""
+    """The fixed shape of a CUDA graph. A batch is padded at the end to fit it."""
 
     rows: int
     wanted: int
 
     @property
     def spans(self) -> int:
-        return min(self.rows, MOST_GRAPH_SPANS)
+        return min(self.rows, MAX_GRAPH_SPANS)
 
 
 class CacheShape(NamedTuple):
-    """A batch is described for a cache with this many pages, and with these parts."""
+    """The size and the optional parts of the KV cache that a batch is built for."""
 
     capacity: int
-    window_capacity: int | None = None  # if some layers have a window
-    has_soft: bool = False  # if the model conditions itself
+    window_capacity: int | None = None  # if some layers use a sliding window
+    has_step_state: bool = False  # if the network carries state between denoising steps
 
 
 class Extent(NamedTuple):
-    """An extent says where one span lies in a batch."""
+    """The location of one span within a batch."""
 
     row: int  # its first row
     rows: int
-    start: int  # it brings fresh K/V for the positions from `start` to `stop`
+    start: int  # the span computes new K/V for the positions from `start` to `stop`
     stop: int
     table: int  # where its page table begins in `tables`
     keys: int  # the length of that table
-    is_masked: int  # whether some row sees fewer keys than that
-    first_wanted: int  # its wanted rows lie between these two, counted from its first
+    is_masked: int  # whether some row attends to fewer than `keys` positions
+    first_wanted: int  # its wanted rows are in [first_wanted, end_wanted), relative to `row`
     end_wanted: int
 
 
 @dataclass
 class Batch:
-    """The tensors are int64 views of one buffer, so a pass uploads them at once."""
+    """The inputs of a pass. The tensors are int64 views of one buffer, uploaded in one copy."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     slot_mapping: Tensor  # [rows]: the page that gets the row's K/V
-    block_start: Tensor  # [rows]: where the row's block begins, from which a window counts back
-    kv_end: Tensor  # [rows]: the row sees the positions below this
+    block_start: Tensor  # [rows]: the start of the row's block, which anchors a sliding window
+    kv_end: Tensor  # [rows]: the row attends to the positions below this
     wanted: Tensor  # [wanted]: the rows whose logits are needed
     extent_table: Tensor  # [spans * fields of Extent]
     live: Tensor  # [2]: how many of the rows, and of the wanted rows, are not padding
@@ -68,23 +68,24 @@ class Batch:
     settings: Tensor  # [spans * fields of Settings]
     sampled_spans: Tensor  # [wanted]
     targets: Tensor  # [wanted]
-    # These are empty unless some layers have a window.
+    # These are empty unless some layers use a sliding window.
     window_slot_mapping: Tensor
     window_extent_table: Tensor
-    # These are empty unless the model conditions itself. The last two are rows of `KVCache.soft`.
+    # These are empty unless the network has step state. The last two index `KVCache.step_state`.
     is_canvas: Tensor  # [rows]: 1 if the row is being denoised, and 0 if it is context
-    soft_reads: Tensor  # [rows]
-    soft_writes: Tensor  # [wanted]
-    tables: Tensor  # the spans' page tables end to end, then those for windows, then adjustments
-    # The rest is on the host, and so is not the same in every replay of a graph.
+    state_reads: Tensor  # [rows]
+    state_writes: Tensor  # [wanted]
+    tables: Tensor  # concatenated: page tables, sliding-window page tables, then adjustments
+    # The fields below live on the host. They differ between replays of one CUDA graph.
     extents: list[Extent]
     window_extents: list[Extent]
-    keeps: bool  # whether any row may be stored
+    keeps: bool  # whether any row may write its K/V to the cache
     embedded: Tensor | None = None  # [rows, width], if the embedding is not on the device
-    memo: dict[Any, Any] = field(default_factory=dict)  # what a back end derives once for a pass
+    # Per-pass cache for values derived from the batch.
+    memo: dict[Any, Any] = field(default_factory=dict)
 
     def windowed(self) -> Batch:
-        """Return this batch as the layers with a window see it, which is on pages of their own."""
+        """Return the view of this batch for sliding-window layers, which have their own pages."""
         return replace(
             self,
             slot_mapping=self.window_slot_mapping,
@@ -103,7 +104,7 @@ def _words(value: int = 0, count: int = 0) -> array[int]:
 
 
 class Description:
-    """A description is a batch's numbers on the host, before they are uploaded."""
+    """The host-side contents of a batch, before they are uploaded to the device."""
 
     def __init__(
         self,
@@ -113,36 +114,37 @@ class Description:
         with_sampling: bool = False,
         embed: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """Kernels trust these numbers, so each is checked against the cache.
+        """Build the batch and bounds-check it against the cache, since the kernels do not.
 
-        `embed` looks tokens up in an embedding that is on the host.
+        `embed` looks up token embeddings, for an embedding table that is kept on the host.
         """
         self.extents: list[Extent] = []
         self.window_extents: list[Extent] = []
         self.keeps = bucket is not None or any(span.keep and span.pages for span in spans)
         tables = _words()
         by_row = _describe_rows(spans, self.extents, tables)
+        row_count = len(by_row[0])
+        wanted_count = len(by_row[-1])
         _check_pages(tables, cache.capacity)
         window_slot_mapping = _words()
         if cache.window_capacity is not None:
             window_slot_mapping = self._describe_windows(spans, cache.window_capacity, tables)
-        soft = _describe_soft(spans) if cache.has_soft else (_words(),) * 3
+        step_state = _describe_step_state(spans) if cache.has_step_state else (_words(),) * 3
         sampling = describe_sampling(spans, tables) if with_sampling else (_words(),) * 3
         columns = [
             *by_row,
             array("q", list(chain.from_iterable(self.extents))),
-            array("q", [len(by_row[0]), len(by_row[-1])]),
+            array("q", [row_count, wanted_count]),
             *sampling,
             window_slot_mapping,
             array("q", list(chain.from_iterable(self.window_extents))),
-            *soft,
+            *step_state,
         ]
         if bucket:
             columns = _padded(columns, bucket, cache, with_sampling)
-        self.sizes = [len(column) for column in columns]  # of all but the tables
-        self.values = torch.from_numpy(
-            np.frombuffer(bytearray().join([*columns, tables]), np.int64)
-        )
+        self.sizes = [len(column) for column in columns]  # excluding `tables`
+        joined = bytearray().join([*columns, tables])
+        self.values = torch.from_numpy(np.frombuffer(joined, np.int64))
         self.embedded = None
         if embed:
             self.embedded = embed(self.values[: self.sizes[0]])
@@ -151,7 +153,10 @@ class Description:
     def _describe_windows(
         self, spans: Sequence[Span], capacity: int, tables: array[int]
     ) -> array[int]:
-        """Append a table for each span, as long as its other. Return the slot mapping."""
+        """Append each span's sliding-window page table to `tables`, and return the slot mapping.
+
+        Each table is padded to the length of the span's main page table.
+        """
         slot_mapping = _words()
         first = len(tables)
         for span, extent in zip(spans, self.extents, strict=True):
@@ -170,7 +175,10 @@ class Description:
         return slot_mapping
 
     def batch(self, buffer: Tensor) -> Batch:
-        """View `buffer`, which begins with a copy of `values`. Its rest is room for more tables."""
+        """Return a batch of views into `buffer`, which must start with a copy of `values`.
+
+        Any space after that becomes part of `tables`, so that a graph can replay longer ones.
+        """
         embedded = None
         if self.embedded is not None:
             words = self.embedded.nbytes // 8
@@ -186,7 +194,7 @@ class Description:
         )  # type: ignore[misc]
 
     def upload(self, buffer: Tensor) -> None:
-        """Copy `values` to the start of `buffer`. From pinned memory, the host need not wait."""
+        """Copy `values` to the start of `buffer`. Pinned memory makes a GPU copy asynchronous."""
         values = self.values.pin_memory() if buffer.is_cuda else self.values
         buffer[: len(values)].copy_(values, non_blocking=True)
 
@@ -222,12 +230,14 @@ def _describe_rows(
             slot_mapping += _words(SINK_PAGE, rows)
         if grid := span.grid:
             block_start.extend(map(grid.floor, range(start, stop)))
-            kv_end.fromlist([min(keys, grid.ceiling(at + 1)) for at in range(start, stop)])
+            kv_end.fromlist(
+                [min(keys, grid.ceiling(position + 1)) for position in range(start, stop)]
+            )
         else:
             block_start += _words(start, rows)
             kv_end += _words(keys, rows)
-        to_row = row - start
-        wanted.fromlist([position + to_row for position in span.wanted])
+        row_offset = row - start
+        wanted.fromlist([position + row_offset for position in span.wanted])
         extent = Extent(
             row=row,
             rows=rows,
@@ -249,44 +259,52 @@ def _check_pages(tables: array[int], capacity: int, first: int = 0) -> None:
         raise ValueError("a span's pages lie outside the cache")
 
 
-def _describe_soft(spans: Sequence[Span]) -> tuple[array[int], ...]:
-    """Steps take turns with a page's two rows, so that a pass which fails can be repeated."""
+def _describe_step_state(spans: Sequence[Span]) -> tuple[array[int], ...]:
+    """Return the `is_canvas`, `state_reads` and `state_writes` columns.
+
+    Each page has two state rows, which steps use alternately, so a failed pass can be retried.
+    """
     is_canvas = _words()
     reads = _words()
     writes = _words()
     for span in spans:
         rows = len(span.tokens)
-        turn = span.step % 2
-        is_canvas += _words(0 if span.grid else 1, rows)
-        if span.grid or not span.pages:
+        parity = span.step % 2
+        is_canvas += _words(0 if span.is_context else 1, rows)
+        if span.is_context or not span.pages:
             reads += _words(2 * BLANK_PAGE, rows)
             writes += _words(2 * SINK_PAGE, len(span.wanted))
             continue
-        own = 2 * np.array(span.pages[span.start : span.stop], np.int64)
-        if span.conditioned:
-            reads.frombytes((own + (1 - turn)).tobytes())
+        state_rows = 2 * np.array(span.pages[span.start : span.stop], np.int64)
+        if span.reads_step_state:
+            reads.frombytes((state_rows + (1 - parity)).tobytes())
         else:
             reads += _words(2 * BLANK_PAGE, rows)
-        writes.frombytes((own[np.array(span.wanted, np.int64) - span.start] + turn).tobytes())
+        writes.frombytes(
+            (state_rows[np.array(span.wanted, np.int64) - span.start] + parity).tobytes()
+        )
     return is_canvas, reads, writes
 
 
 def _padded(
     columns: list[array[int]], bucket: Bucket, cache: CacheShape, with_sampling: bool
 ) -> list[array[int]]:
-    """A padding row belongs to no span, is not stored, goes to no expert and is not sampled."""
+    """Pad each column to the bucket's size.
+
+    A padding row belongs to no span. It is not cached, routed to an expert or sampled.
+    """
     rows, wanted = bucket
     extents = bucket.spans * len(Extent._fields)
     sampling = [(0, bucket.spans * len(Settings._fields)), (-1, wanted), (-1, wanted)]
     windows = [(SINK_PAGE, rows), (0, extents)]
-    soft = [(0, rows), (2 * BLANK_PAGE, rows), (2 * SINK_PAGE, wanted)]
+    step_state = [(0, rows), (2 * BLANK_PAGE, rows), (2 * SINK_PAGE, wanted)]
     absent = (0, 0)
-    paddings = [  # the value and the length, for each tensor of a batch
+    paddings = [  # (fill value, length) for each tensor of a batch
         *[(0, rows), (0, rows), (SINK_PAGE, rows), (0, rows), (0, rows), (0, wanted)],
         *[(0, extents), (0, 2)],
         *(sampling if with_sampling else [absent] * 3),
         *(windows if cache.window_capacity is not None else [absent] * 2),
-        *(soft if cache.has_soft else [absent] * 3),
+        *(step_state if cache.has_step_state else [absent] * 3),
     ]
     return [
         column + _words(value, length - len(column))

@@ -1,2 +1,2 @@
 class LoadError(Exception):
-    """The model cannot be loaded. The text names the cause and the way out."""
+    """The model cannot be loaded. The message gives the cause and the fix."""

@@ -1,4 +1,4 @@
-"""The K/V cache owns the tensors behind the pages. The page manager hands the pages out."""
+"""The KV cache tensors. The engine's page manager allocates the pages within them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from model.spans import BLANK_PAGE, FIRST_PAGE, window_capacity
 
 def cache_shape(architecture: Architecture, capacity: int) -> CacheShape:
     windows = window_capacity(capacity, architecture.window) if architecture.window else None
-    return CacheShape(capacity, windows, architecture.conditions_itself)
+    return CacheShape(capacity, windows, architecture.step_state_width > 0)
 
 
 class KVCache:
-    """On a CPU, a page takes memory only once it has been written."""
+    """The paged KV cache. On a CPU, a page takes physical memory only once it is written."""
 
     def __init__(
         self,
@@ -28,20 +28,28 @@ class KVCache:
         device: torch.device,
         taps: Sequence[int] = (),
     ) -> None:
-        """The pages also keep the outputs of the layers in `taps`, for a drafter to read."""
-        self.capacity, self.taps, self.shape = capacity, taps, cache_shape(architecture, capacity)
-        pages, window_pages = FIRST_PAGE + capacity, FIRST_PAGE + (self.shape.window_capacity or 0)
+        """`taps` lists the layers whose outputs are also cached per page, for a drafter to read."""
+        self.capacity = capacity
+        self.taps = taps
+        self.shape = cache_shape(architecture, capacity)
+        pages = FIRST_PAGE + capacity
+        window_pages = FIRST_PAGE + (self.shape.window_capacity or 0)
         # Each is [2 * kv_heads, pages, head_size], with the keys' heads first.
         self.layers = [
             torch.empty(
-                2 * kv_heads, window_pages if window else pages, size, dtype=dtype, device=device
+                2 * kv_heads,
+                window_pages if window else pages,
+                head_size,
+                dtype=dtype,
+                device=device,
             )
-            for kv_heads, size, _, window in architecture.layer_heads
+            for kv_heads, head_size, _, window in architecture.layer_heads
         ]
-        # A model that conditions itself has two rows for each page, for a step's mean embedding.
-        soft_rows = 2 * pages * architecture.conditions_itself
-        self.soft = torch.empty(soft_rows, architecture.width, dtype=dtype, device=device)
-        self.soft[2 * BLANK_PAGE : 2 * BLANK_PAGE + 2].zero_()
+        # Per-position state that is carried between denoising steps. Each page has two rows, which
+        # steps use alternately.
+        width = architecture.step_state_width
+        self.step_state = torch.empty(2 * pages if width else 0, width, dtype=dtype, device=device)
+        self.step_state[2 * BLANK_PAGE : 2 * BLANK_PAGE + 2].zero_()
         for layer in self.layers:
             layer[:, BLANK_PAGE].zero_()
         self.outputs = {
@@ -51,8 +59,10 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.layers, self.soft, *self.outputs.values()))
+        return sum(
+            tensor.nbytes for tensor in (*self.layers, self.step_state, *self.outputs.values())
+        )
 
     def read_outputs(self, pages: Tensor) -> Tensor:
-        """Give the tapped layers' outputs in those pages, as [pages, taps * width]."""
+        """Return the `taps` layers' cached outputs for `pages`, as [pages, taps * width]."""
         return torch.cat([self.outputs[layer].index_select(0, pages) for layer in self.taps], 1)

@@ -1,11 +1,14 @@
-"""Noise is a function of seed, position and step, so no schedule can change a seeded reply."""
+"""Stateless random numbers, derived from seed, position and step.
+
+There is no RNG state, so scheduling cannot change a seeded reply.
+"""
 
 import hashlib
 import struct
 
 
 def noise_key(purpose: bytes, seed: int, position: int, step: int) -> int:
-    """Give 63 well-mixed bits. Draws for different purposes are independent."""
+    """Return 63 well-mixed bits. Draws for different purposes are independent."""
     digest = hashlib.blake2b(struct.pack("<3q", seed, position, step), digest_size=8, key=purpose)
     return int.from_bytes(digest.digest(), "little") >> 1
 

@@ -1,4 +1,4 @@
-"""Each span's sampling settings as numbers in a batch, for a sampler that runs on the device."""
+"""Encode each span's sampling settings into the batch, for samplers that run on the device."""
 
 from __future__ import annotations
 
@@ -12,13 +12,26 @@ import numpy as np
 from model.spans import Adjustment, Span
 
 UNCERTAINTIES = (None, "entropy", "margin")
-# An adjusted token's facts are one word: these two flags, and above them its count in the reply.
-IS_BARRED, IS_IN_PROMPT, ONE_COUNT = 1, 2, 4
-_UNADJUSTED = Adjustment((), (), (), 0.0, 0.0, 1.0, (), (), 0)
+# Each adjusted token has one word of flags: these two bits, and above them the number of times that
+# the token occurs in the output.
+IS_SUPPRESSED = 1
+IS_IN_PROMPT = 2
+COUNT_UNIT = 4
+_UNADJUSTED = Adjustment(
+    written=(),
+    draft=(),
+    prompt=(),
+    presence=0.0,
+    frequency=0.0,
+    repetition=1.0,
+    bias=(),
+    barred=(),
+    suppressed_rows=0,
+)
 
 
 class Settings(NamedTuple):
-    """Each is one 64-bit word. The floats come first."""
+    """One span's sampling settings. Each field is a 64-bit word, and the floats come first."""
 
     temperature: float
     top_p: float
@@ -32,13 +45,13 @@ class Settings(NamedTuple):
     seed: int
     step: int
     tempered: int
-    uncertainty: int  # its place in UNCERTAINTIES
+    uncertainty: int  # an index into UNCERTAINTIES
     top_logprobs: int  # or -1 for no logprobs at all
-    first_wanted: int  # the place of its first wanted row among all of the pass
-    wanted: int  # how many it has
-    barred_rows: int
-    # From this word of the batch's tables on lie the adjusted tokens in ascending order, then their
-    # facts, then their biases, and then the draft.
+    first_wanted: int  # the index of the span's first wanted row within the pass
+    wanted: int  # the number of wanted rows
+    suppressed_rows: int
+    # An offset into `Batch.tables`. Stored there in order: the adjusted tokens (ascending), their
+    # flag words, their biases, and the draft tokens.
     adjustments: int
     adjusted_tokens: int
     draft_tokens: int
@@ -51,27 +64,28 @@ _WORDS = struct.Struct(f"{FLOAT_SETTINGS}d{len(Settings._fields) - FLOAT_SETTING
 def describe_sampling(
     spans: Sequence[Span], tables: array[int]
 ) -> tuple[array[int], array[int], array[int]]:
-    """Return the settings, and each wanted row's span and target. Append adjustments to `tables`.
+    """Return the settings, and each wanted row's span index and target token.
 
-    The span is -1 for a row that is not sampled, and so is the target of one that has none.
+    The span index is -1 for a row that is not sampled, and the target is -1 for a row without one.
+    Adjustments are appended to `tables`.
     """
     settings = array("q")
     sampled_spans = array("q")
     targets = array("q")
     for number, span in enumerate(spans):
         sampling = span.sampling
-        how = span.adjustment or _UNADJUSTED
-        adjustments = len(tables)
-        adjusted_tokens = _describe_adjustment(how, tables) if span.adjustment else 0
-        own = Settings(
+        adjustment = span.adjustment or _UNADJUSTED
+        adjustments_offset = len(tables)
+        adjusted_tokens = _describe_adjustment(adjustment, tables) if span.adjustment else 0
+        span_settings = Settings(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             min_p=sampling.min_p,
             schedule_temperature=sampling.schedule_temperature,
             cfg_scale=span.cfg_scale,
-            presence=how.presence,
-            frequency=how.frequency,
-            repetition=how.repetition,
+            presence=adjustment.presence,
+            frequency=adjustment.frequency,
+            repetition=adjustment.repetition,
             top_k=sampling.top_k,
             seed=sampling.seed,
             step=span.step,
@@ -80,30 +94,33 @@ def describe_sampling(
             top_logprobs=-1 if span.top_logprobs is None else span.top_logprobs,
             first_wanted=len(targets),
             wanted=len(span.wanted),
-            barred_rows=how.barred_rows,
-            adjustments=adjustments,
+            suppressed_rows=adjustment.suppressed_rows,
+            adjustments=adjustments_offset,
             adjusted_tokens=adjusted_tokens,
-            draft_tokens=len(how.draft),
+            draft_tokens=len(adjustment.draft),
         )
-        settings.frombytes(_WORDS.pack(*own))
+        settings.frombytes(_WORDS.pack(*span_settings))
         is_unconditional = number > 0 and spans[number - 1].cfg_scale
         sampled_spans += array("q", [-1 if is_unconditional else number]) * len(span.wanted)
-        targets += array("q", span.targets) or array("q", [-1]) * len(span.wanted)
+        if len(span.targets):
+            targets += array("q", span.targets)
+        else:
+            targets += array("q", [-1]) * len(span.wanted)
     return settings, sampled_spans, targets
 
 
-def _describe_adjustment(how: Adjustment, tables: array[int]) -> int:
-    """Append it to `tables`, and return the number of tokens that it changes."""
-    bias = dict(how.bias)
-    lists = how.written, how.prompt, how.barred, tuple(bias)
-    written, prompt, barred, biased = (np.array(each, np.int64) for each in lists)
+def _describe_adjustment(adjustment: Adjustment, tables: array[int]) -> int:
+    """Append the adjustment to `tables`, and return the number of tokens that it affects."""
+    bias = dict(adjustment.bias)
+    id_lists = adjustment.written, adjustment.prompt, adjustment.barred, tuple(bias)
+    written, prompt, barred, biased = (np.array(ids, np.int64) for ids in id_lists)
     tokens = np.unique(np.concatenate([written, prompt, barred, biased]))
-    facts = ONE_COUNT * np.bincount(tokens.searchsorted(written), minlength=len(tokens))
-    facts[tokens.searchsorted(prompt)] |= IS_IN_PROMPT
-    facts[tokens.searchsorted(barred)] |= IS_BARRED
+    flags = COUNT_UNIT * np.bincount(tokens.searchsorted(written), minlength=len(tokens))
+    flags[tokens.searchsorted(prompt)] |= IS_IN_PROMPT
+    flags[tokens.searchsorted(barred)] |= IS_SUPPRESSED
     biases = np.zeros(len(tokens))
     biases[tokens.searchsorted(biased)] = list(bias.values())
-    for column in (tokens, facts, biases):
+    for column in (tokens, flags, biases):
         tables.frombytes(column.tobytes())
-    tables.extend(how.draft)
+    tables.extend(adjustment.draft)
     return len(tokens)

@@ -1,5 +1,5 @@
 def as_size(count: float) -> str:
-    """Write a number of bytes in the unit that suits it."""
+    """Format a byte count in GB, MB or kB."""
     for unit, name in ((1e9, "GB"), (1e6, "MB")):
         if count >= unit:
             return f"{count / unit:.1f} {name}"

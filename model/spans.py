@@ -1,4 +1,4 @@
-"""A span asks for part of a forward pass, and predictions answer it. This is free of torch."""
+"""Spans, the inputs of a forward pass, and predictions, its outputs. Does not import torch."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import numpy as np
 
-# A page of the K/V cache holds one token. The first two belong to no request: padding reads the
-# blank one, which holds zeros, and K/V that are not kept may be written to the sink.
+# A KV cache page holds one token. The first two pages are reserved. Padding reads BLANK_PAGE, which
+# holds zeros. K/V that should not be cached may be written to SINK_PAGE.
 BLANK_PAGE, SINK_PAGE, FIRST_PAGE = range(3)
-PREFILL = 1024  # rows of a long prompt in one pass, so that other streams keep moving
-COLDEST = 1e-6  # the least temperature to divide by, so that nothing overflows
-WINDOW_SHARE = 4  # pages for each one of the layers with a window, beyond what one request needs
+PREFILL_CHUNK = 1024  # chunked prefill: prompt tokens per pass, so that other streams keep moving
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
+MIN_TEMPERATURE = 1e-6  # the minimum temperature to divide by, so that logits do not overflow
+# Full-attention pages per sliding-window page, beyond what one request needs.
+PAGES_PER_WINDOW_PAGE = 4
 
 
 def window_capacity(capacity: int, window: int) -> int:
-    """Count the pages of the layers that have a window, where the others have `capacity`."""
-    return min(capacity, window + PREFILL + capacity // WINDOW_SHARE)
+    """Return the page count of sliding-window layers, given that of full-attention layers."""
+    return min(capacity, window + PREFILL_CHUNK + capacity // PAGES_PER_WINDOW_PAGE)
 
 
 class Sampling(NamedTuple):
-    """These settings say how a row's logits become a prediction."""
+    """The settings that turn a row of logits into a prediction."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -31,7 +33,7 @@ class Sampling(NamedTuple):
     seed: int = 0
     tempered: bool = False  # confidence is measured after temperature and filters, not before
     uncertainty: str | None = None  # entropy or margin, if one is needed
-    schedule_temperature: float = 1.0  # divides the logits of a model that conditions itself
+    schedule_temperature: float = 1.0  # divides the logits of a self-conditioning model
     min_p: float = 0.0
 
     @property
@@ -43,23 +45,23 @@ GREEDY = Sampling()
 
 
 class Adjustment(NamedTuple):
-    """These are a request's changes to the logits of one span."""
+    """A request's penalties, logit bias and suppressed tokens, for one span."""
 
-    written: tuple[int, ...]  # the tokens that the penalties count
-    draft: tuple[int, ...]  # of which row n also counts the first n
-    prompt: tuple[int, ...]  # which only `repetition` counts
+    written: tuple[int, ...]  # the output tokens that the penalties count
+    draft: tuple[int, ...]  # draft tokens: row n also counts the first n of them
+    prompt: tuple[int, ...]  # prompt tokens, which only `repetition` counts
     presence: float
     frequency: float
     repetition: float
     bias: tuple[tuple[int, float], ...]
-    barred: tuple[int, ...]  # in the first `barred_rows`
-    barred_rows: int
+    barred: tuple[int, ...]  # tokens to suppress in the first `suppressed_rows` rows
+    suppressed_rows: int
 
 
 class Grid(NamedTuple):
-    """A grid cuts positions into blocks, of which the first is `offset` short.
+    """The blocks of block-causal attention. The first block is shorter by `offset` positions.
 
-    A position sees its own block and all earlier ones, so a size of 1 is causal attention.
+    A position attends to its own block and all earlier ones, so a size of 1 is causal attention.
     """
 
     size: int
@@ -74,30 +76,32 @@ class Grid(NamedTuple):
 
 @dataclass(slots=True)  # not frozen, which would make each one several times slower to build
 class Span:
-    """A span is consecutive tokens of one sequence, to be run through the model.
+    """Consecutive tokens of one sequence, to be run through the model.
 
-    `pages[p]` holds the K/V of position p. A span attends to its own fresh K/V, and to the pages
-    for every other position that the table covers. It writes its own pages only with `keep`, so
-    several spans of a pass may share a table.
+    `pages[p]` holds the K/V of position p. A span attends to its own newly computed K/V, and to the
+    cached K/V of every other position in its page table. It writes to the cache only if `keep` is
+    set, so several spans of a pass may share a page table.
     """
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]
     wanted: Sequence[int]  # the positions whose logits are needed
-    pages: Sequence[int] | None = None  # with none, the span is a whole sequence
+    pages: Sequence[int] | None = None  # the page table; None if the span is a whole sequence
     keep: bool = False
-    grid: Grid | None = None  # with none, every position sees all
+    grid: Grid | None = None  # None means full bidirectional attention
     sampling: Sampling = GREEDY
-    step: int = 0  # with the seed and the position, it decides the noise
+    step: int = 0  # determines the sampling noise, together with the seed and the position
     targets: Sequence[int] = ()  # for scoring: a token for each wanted position
-    logits_row: int | None = None  # the index in `wanted` of a prediction that has its logits
-    # The table for layers with a window. It may end early, and is blank where nothing is seen.
+    with_logits: Sequence[int] = ()  # indices into `wanted` whose predictions include logits
+    # The page table for sliding-window layers. It may be shorter than `pages`, and holds BLANK_PAGE
+    # for positions outside the window.
     window_pages: Sequence[int] = ()
-    conditioned: bool = False  # on the probabilities that the last step left in its pages
-    # Classifier-free guidance: with a scale, the next span is this one's unconditional span.
+    is_context: bool = False  # whether this is a prefill that runs separately from the next block
+    reads_step_state: bool = False  # whether to read the state that the previous step saved
+    # Classifier-free guidance. If nonzero, the next span is this one's unconditional span.
     cfg_scale: float = 0.0
     adjustment: Adjustment | None = None
-    top_logprobs: int | None = None  # with a number, its predictions have logprobs
+    top_logprobs: int | None = None  # how many top logprobs to return; None for no logprobs at all
 
     @property
     def stop(self) -> int:
@@ -110,14 +114,14 @@ class Span:
 
 class Prediction(NamedTuple):
     token: int
-    # (1 - p) / p, which unlike a probability next to one keeps its precision in float32.
+    # (1 - p) / p. Unlike p itself, this keeps its float32 precision when p is close to 1.
     odds_against: float
-    uncertainty: float = 0.0  # if asked for: the entropy in nats, or the top two's margin negated
-    logprob: float = 0.0  # of its position's target if there is one, or of its token if asked for
-    # In a model that conditions itself, `token` is the likeliest, and this is the sample.
+    uncertainty: float = 0.0  # if requested: the entropy in nats, or the negated top-2 margin
+    logprob: float = 0.0  # of the target token if there is one, else of `token` if requested
+    # For self-conditioning models, `token` is the argmax and this is the sampled token.
     draw: int = 0
     top_logprobs: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, each with its logprob
-    logits: np.ndarray | None = None  # after penalties and biases, for a constraint to choose from
+    logits: np.ndarray | None = None  # after penalties and biases, for constrained decoding
 
     @property
     def confidence(self) -> float:

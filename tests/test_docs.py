@@ -58,7 +58,8 @@ def test_every_field_flag_and_name_is_documented():
 
 def test_the_adaptive_config_that_is_shown_is_the_built_in_one():
     shown = re.search(r"```json(.*?)```", (ROOT / "docs" / "drafting.md").read_text(), re.DOTALL)[1]
-    ours, theirs = AdaptiveController(), AdaptiveController(check_config("it", json.loads(shown)))
+    ours = AdaptiveController()
+    theirs = AdaptiveController(check_config("it", json.loads(shown)))
     assert ours.slots == theirs.slots
 
 

@@ -1,6 +1,10 @@
-"""Imports run one way and never in a circle, and each process loads only what it needs."""
+"""Imports run one way and never in a circle, and each process loads only what it needs.
+
+Only methods and families tell one way of decoding from another.
+"""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -8,6 +12,9 @@ from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
+from engine.worker.methods import METHODS
+from model.networks import NETWORKS
+from model.networks.dflash import DFlash
 from tests.support.fixtures import ROOT
 
 PACKAGES = ["api", "engine", "model"]
@@ -88,10 +95,8 @@ def test_imports_run_one_way_but_for_the_start_of_the_worker(graph):
 
 def test_torch_stays_in_the_worker_and_the_web_stack_in_the_api():
     for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
-        path, libraries = (
-            str(file.relative_to(ROOT)),
-            {n.partition(".")[0] for n in imported_names(file)},
-        )
+        path = str(file.relative_to(ROOT))
+        libraries = {n.partition(".")[0] for n in imported_names(file)}
         assert path.startswith("api") or libraries.isdisjoint({"flask", "pydantic"}), path
         assert path.startswith(("model", "engine/worker")) or "torch" not in libraries, path
 
@@ -120,6 +125,63 @@ def test_planted_faults_are_found(tmp_path):
         ("engine.worker.f", "engine.frontend.e"),
         ("tests.h", "benchmarks.g"),
     ]
+
+
+def names_compared(source):
+    """Return the lines that branch on the name of a method or a family, or on a network's class."""
+    names = {*METHODS, *NETWORKS}
+    classes = {each.__name__ for each in (*NETWORKS.values(), *METHODS.values(), DFlash)}
+
+    def is_a_name(node):
+        text = ast.unparse(node)
+        return bool(re.search(r"(family\.(name|method)|method\.name|\.network)$", text))
+
+    def holds_one(node):
+        return any(
+            getattr(each, "value", None) in names for each in ast.walk(node) if is_text(each)
+        )
+
+    def is_text(node):
+        return isinstance(node, ast.Constant) and isinstance(node.value, str)
+
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare):
+            sides = [node.left, *node.comparators]
+            is_attention = any(ast.unparse(side).endswith("attention") for side in sides)
+            if any(map(is_a_name, sides)) or (any(map(holds_one, sides)) and not is_attention):
+                yield node.lineno
+        elif isinstance(node, ast.Match) and is_a_name(node.subject):
+            yield node.lineno
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass"):
+            named = re.findall(r"\w+", ast.unparse(node.args[1]))
+            if classes.intersection(named):
+                yield node.lineno
+
+
+def test_only_methods_and_families_know_one_from_another():
+    found = [
+        f"{file.relative_to(ROOT)}:{line}"
+        for package in PACKAGES
+        for file in (ROOT / package).rglob("*.py")
+        if file.parent.name not in ("methods", "families", "demo")
+        for line in names_compared(file.read_text())
+    ]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'kind == "renoising"',
+        'info.kind in ("causal", "editing")',
+        "self.family.name != other",
+        'shape.network == "gemma"',
+        "isinstance(network, (Decoder, Gemma))",
+        "match family.method:\n    case _: pass",
+    ],
+)
+def test_a_planted_comparison_is_found(source):
+    assert list(names_compared(source)) == [1]
 
 
 def test_the_wheel_holds_the_product_alone():

@@ -1,4 +1,4 @@
-"""The `unmask` command reads its flags here, and passes them to a subcommand's `main`."""
+"""The `unmask` command: parses the flags, and passes them to a subcommand's `main`."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from collections.abc import Sequence
 def main(arguments: Sequence[str] | None = None) -> None:
     if sys.platform == "win32":
         sys.exit("unmask does not run on Windows itself. Use WSL2: https://aka.ms/wsl")
-    from api.cli import options as own
+    from api.cli import options as cli_options
     from api.settings import ServerOptions, add_flags, read_options
     from engine import EngineError, InvalidRequest
     from engine.params.options import EngineOptions, Options
     from engine.version import VERSION
 
-    # Each command's options, the module whose `main` takes them, and what it is for.
+    # For each command: its options classes, the module whose `main` takes them, and its help text.
     commands: dict[str, tuple[list[type[Options]], str, str]] = {
         "serve": (
             [EngineOptions, ServerOptions],
@@ -26,34 +26,36 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "serve a model over HTTP (the default)",
         ),
         "chat": (
-            [own.ClientOptions, own.RequestOptions, EngineOptions],
+            [cli_options.ClientOptions, cli_options.RequestOptions, EngineOptions],
             "api.cli.chat",
             "talk to a model, and watch it fill in its answers",
         ),
         "generate": (
-            [own.GenerateOptions, own.RequestOptions, EngineOptions],
+            [cli_options.GenerateOptions, cli_options.RequestOptions, EngineOptions],
             "api.cli.generate",
             "print the answer to one prompt",
         ),
         "batch": (
-            [own.BatchOptions, own.DecodingOptions, own.BatchEngineOptions],
+            [cli_options.BatchOptions, cli_options.DecodingOptions, cli_options.BatchEngineOptions],
             "api.cli.batch.command",
             "answer a file of prompts, and resume if it was stopped",
         ),
         "bench": (
-            [EngineOptions, own.BenchOptions],
+            [EngineOptions, cli_options.BenchOptions],
             "api.cli.bench",
             "measure this machine's speed with a model",
         ),
         "quantize": (
-            [own.QuantizeOptions],
+            [cli_options.QuantizeOptions],
             "api.cli.quantize",
             "save a model in int4, int8 or fp8, so that it starts quickly",
         ),
-        "proposer": ([own.ProposerOptions], "api.cli.proposer", "serve drafts over gRPC"),
+        "proposer": ([cli_options.ProposerOptions], "api.cli.proposer", "serve drafts over gRPC"),
     }
-    titles: dict[type, str] = dict.fromkeys([EngineOptions, own.BatchEngineOptions], "engine")
-    titles |= dict.fromkeys([own.DecodingOptions, own.RequestOptions], "decoding")
+    titles: dict[type, str] = dict.fromkeys(
+        [EngineOptions, cli_options.BatchEngineOptions], "engine"
+    )
+    titles |= dict.fromkeys([cli_options.DecodingOptions, cli_options.RequestOptions], "decoding")
     parser = argparse.ArgumentParser(
         prog="unmask",
         description="A fast server for diffusion language models.",
@@ -67,15 +69,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
             help=about,
             description=f"{name}: {about}.",
             epilog="Each flag can also be set as UNMASK_<FLAG>, such as UNMASK_MAX_QUEUE=16.",
-            allow_abbrev=False,  # or a new flag could break an old command
+            allow_abbrev=False,  # otherwise a new flag could make an old abbreviation ambiguous
         )
         for table in tables:
             add_flags(subparser, table, titles.get(table, name))
 
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
-        words.insert(0, "serve")
-    flags = parser.parse_args(words)
+    argv = list(sys.argv[1:] if arguments is None else arguments)
+    if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")):
+        argv.insert(0, "serve")
+    flags = parser.parse_args(argv)
     tables, module, _ = commands[flags.command]
     try:
         options = [read_options(table, flags) for table in tables]
@@ -85,9 +87,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
-        # The reader has what it wants. Python would flush again as it exits, and complain.
+        # The reader closed the pipe. Redirect stdout, or Python's flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except OSError as error:  # such as a full disk behind standard output
+    except OSError as error:  # e.g. stdout is a file on a full disk
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         parser.exit(1, f"unmask: {error}\n")

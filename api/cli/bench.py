@@ -1,4 +1,4 @@
-"""`unmask bench` measures a model's speed on this machine, in each setting and as published."""
+"""`unmask bench` measures a model's speed per setting, and against the published algorithm."""
 
 from __future__ import annotations
 
@@ -34,35 +34,34 @@ RULES: dict[str, Json] = {"threshold 0.9": {"threshold": 0.9}, "factor 1": {"fac
 
 def main(engine_options: EngineOptions, options: BenchOptions) -> None:
     logging.getLogger("unmask.engine").setLevel(logging.CRITICAL)  # a failed load is reported below
-    formats = (
-        ["none", "int8", "int4"] if engine_options.quantize == "none" else [engine_options.quantize]
-    )
+    formats = [engine_options.quantize]
+    if engine_options.quantize == "none":
+        formats += ["int8", "int4"]
     rows: list[Json] = []
     steps: list[Json] = []
     notes: list[str] = []
-    with tqdm(
-        total=len(formats) * (len(RULES) + 1) + (not options.no_baseline), disable=None, leave=False
-    ) as bar:
-        for quantize in formats[: 1 if engine_options.mock else None]:
+    total = len(formats) * (len(RULES) + 1)
+    if not options.no_baseline:
+        total += 1
+    with tqdm(total=total, disable=None, leave=False) as bar:
+        for quantize in formats[:1] if engine_options.mock else formats:
             bar.set_description(f"loading (quantize: {quantize})")
             try:
                 with LLMEngine(**vars(replace(engine_options, quantize=quantize))) as engine:
-                    info, job = engine.model_info, _job(engine, options)
+                    info = engine.model_info
+                    job = _warm_up(engine, options)
                     weights = info.dtype if quantize == "none" else quantize
-                    steps.append(
-                        {"weights": weights}
-                        | time_a_step(engine, options.prompt, options.max_tokens)
-                    )
+                    step = time_step(engine, options.prompt, options.max_tokens)
+                    steps.append({"weights": weights} | step)
                     for rule, fields in _rules(info, options).items():
                         bar.set_description(f"{info.kernels}, {rule}")
-                        row = _time(engine, options, fields)
-                        rows.append(
-                            {"setting": f"{weights}, {rule}", "kernels": info.kernels} | row
-                        )
+                        row = _time_generation(engine, options, fields)
+                        setting = f"{weights}, {rule}"
+                        rows.append({"setting": setting, "kernels": info.kernels} | row)
                         bar.update()
             except EngineUnavailable as error:
-                may_suit_another = "memory" in str(error) or "--kernels" in str(error)
-                if not rows and (quantize == formats[-1] or not may_suit_another):
+                is_format_specific = "memory" in str(error) or "--kernels" in str(error)
+                if not rows and (quantize == formats[-1] or not is_format_specific):
                     raise
                 notes.append(f"--quantize {quantize} was left out: {error}")
         if not options.no_baseline:
@@ -74,13 +73,13 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
 
     probe: Json = {"hardware": None, "bytes_per_second": None}
     try:
-        probe = probe if engine_options.mock else run_in_child("probe", device=info.device)
+        if not engine_options.mock:
+            probe = run_in_child("probe", device=info.device)
     except RuntimeError as error:
         notes.append(f"the device's memory was not timed: {error}")
+    bandwidth = probe["bytes_per_second"]
     for step in steps:
-        step["read_seconds"] = (
-            probe["bytes_per_second"] and step["bytes"] / probe["bytes_per_second"]
-        )
+        step["read_seconds"] = bandwidth and step["bytes"] / bandwidth
     baseline = rows[0] if rows[0]["setting"].startswith("baseline") else None
     for row in rows:
         row["tokens_per_second"] = options.max_tokens / row["seconds"]
@@ -93,8 +92,11 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
         "threads": info.threads,
         "version": VERSION,
         "prompt_tokens": len(job.prompt),
+        "max_tokens": options.max_tokens,
+        "results": rows,
+        "steps": steps,
+        "notes": notes,
     }
-    report |= {"max_tokens": options.max_tokens, "results": rows, "steps": steps, "notes": notes}
     report |= probe
     print(json.dumps(report) if options.json else _table(report))
 
@@ -112,20 +114,20 @@ def machine() -> str:
 
 def _rules(info: ModelInfo, options: BenchOptions) -> dict[str, Json]:
     if "steps" in unused_fields(info):
-        return {"one token a step" if info.method == "causal" else "its own sampler": {}}
+        return {"one token a step" if info.attention == "causal" else "its own sampler": {}}
     return {"one token a step": {"steps": options.max_tokens}} | RULES
 
 
-def _job(engine: LLMEngine, options: BenchOptions) -> Job:
-    """Warm the engine up for two steps, and give the job, which has the prompt's tokens."""
+def _warm_up(engine: LLMEngine, options: BenchOptions) -> Job:
+    """Run two warm-up steps, and return their job, which has the tokenized prompt."""
     params = SamplingParams(prompt=options.prompt, max_tokens=options.max_tokens, max_nfe=2)
     request = engine.submit_request(None, params)
     request.result()
     return cast(Generation, request).job
 
 
-def time_a_step(engine: LLMEngine, prompt: Any, max_tokens: int = 32) -> Json:
-    """Time the passes of a block after its first, which runs the whole canvas."""
+def time_step(engine: LLMEngine, prompt: Any, max_tokens: int = 32) -> Json:
+    """Time a block's forward passes, excluding the first, which runs the whole canvas."""
     info = engine.model_info
     rule: Json = {} if "steps" in unused_fields(info) else {"steps": max_tokens}
 
@@ -137,8 +139,9 @@ def time_a_step(engine: LLMEngine, prompt: Any, max_tokens: int = 32) -> Json:
         seconds = engine.submit_request(None, params).result().timings["generate_s"]
         return [seconds, *(engine.stats()[name] - before[name] for name in ("passes", "rows"))]
 
-    totals(1)  # after which a cached prompt costs the same in both
-    first, whole = (min(totals(max_nfe) for _ in range(2)) for max_nfe in (1, 32))
+    totals(1)  # fill the prefix cache, so that the prompt costs the same in both timings
+    first = min(totals(1) for _ in range(2))
+    whole = min(totals(32) for _ in range(2))
     seconds, passes, rows = (after - before for before, after in zip(first, whole, strict=True))
     step = {"seconds": seconds / passes, "rows": rows / passes, "bytes": info.step_bytes}
     return step | {"kernels": info.kernels, "choices": info.kernel_choices}
@@ -149,10 +152,11 @@ def describe_step(step: Json) -> list[str]:
     line += f"{1000 * step['seconds']:.2f} ms"
     if read := step["read_seconds"]:
         line += f", {step['seconds'] / read:.2f}x the {1000 * read:.2f} ms of reading the weights"
-    return [line, *("  {operation}: {kernel}; {reason}".format(**each) for each in step["choices"])]
+    choices = ["  {operation}: {kernel}; {reason}".format(**choice) for choice in step["choices"]]
+    return [line, *choices]
 
 
-def _time(engine: LLMEngine, options: BenchOptions, rule: Json) -> Json:
+def _time_generation(engine: LLMEngine, options: BenchOptions, rule: Json) -> Json:
     params = SamplingParams(
         prompt=options.prompt, max_tokens=options.max_tokens, ignore_eos=True, **rule
     )
@@ -166,7 +170,7 @@ def _time(engine: LLMEngine, options: BenchOptions, rule: Json) -> Json:
 
 
 def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
-    if info.folder is None or info.family != "LLaDA":
+    if info.folder is None or not info.has_baseline:
         raise ValueError("it runs only LLaDA checkpoints")
     is_folder = Path(info.folder).is_dir()
     if (
@@ -175,24 +179,24 @@ def _baseline_row(info: ModelInfo, job: Job, runs: int) -> Json:
         or "quant_method" in Path(info.folder, "config.json").read_text("utf-8")
     ):
         raise ValueError("it reads only unquantized safetensors, with no adapter")
-    stored = sum(file.stat().st_size for file in Path(info.folder).glob("*.safetensors"))
-    needed = stored * (2 if info.dtype == "float32" else 1)
-    if info.device == "cpu" and needed > psutil.virtual_memory().available:
-        raise MemoryError(f"it needs about {needed / 1e9:.0f} GB")
-    arguments = {
-        "folder": os.path.abspath(info.folder),
-        "dtype": info.dtype,
-        "device": info.device,
-        "prompt": job.prompt,
-        "max_tokens": job.max_tokens,
-        "runs": runs,
-    }
-    row = run_in_child("baseline", **arguments)
+    stored_bytes = sum(file.stat().st_size for file in Path(info.folder).glob("*.safetensors"))
+    needed_bytes = stored_bytes * (2 if info.dtype == "float32" else 1)
+    if info.device == "cpu" and needed_bytes > psutil.virtual_memory().available:
+        raise MemoryError(f"it needs about {needed_bytes / 1e9:.0f} GB")
+    row = run_in_child(
+        "baseline",
+        folder=os.path.abspath(info.folder),
+        dtype=info.dtype,
+        device=info.device,
+        prompt=job.prompt,
+        max_tokens=job.max_tokens,
+        runs=runs,
+    )
     return {"setting": f"baseline: {info.dtype}, one token a step", "kernels": "torch"} | row
 
 
 def run_in_child(module: str, **arguments: Any) -> Json:
-    """Run one of the worker's modules, which need torch."""
+    """Run a module of `engine.worker` in a subprocess, since those modules import torch."""
     command, environment = command_for(f"engine.worker.{module}")
     child = subprocess.run(
         command,

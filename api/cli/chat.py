@@ -1,4 +1,4 @@
-"""`unmask chat` holds a conversation, and shows each answer as it is filled in."""
+"""`unmask chat` runs an interactive conversation, and shows each reply as it is denoised."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.text import Text
 
 from api.cli.canvas import Canvas
-from api.cli.client import Client, Json, connect, opening
+from api.cli.client import Client, Json, connect, initial_messages
 from api.cli.console import note, printable, stderr, wait_for_model
-from api.cli.options import ClientOptions, given
+from api.cli.options import ClientOptions, explicit_fields
 from engine import EngineError
 from engine.params.options import EngineOptions, Options
 
@@ -21,33 +21,38 @@ _HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or C
 
 
 def main(options: ClientOptions, decoding: Options, engine_options: EngineOptions) -> None:
-    fields = given(decoding) | {"open_ended": True, "token_details": True}
-    screen, messages, is_typed = Console(), opening(options), sys.stdin.isatty()
+    fields = explicit_fields(decoding) | {"open_ended": True, "token_details": True}
+    screen = Console()
+    messages = initial_messages(options)
+    is_interactive = sys.stdin.isatty()
     with connect(options, engine_options) as client:
-        if is_typed:
-            _aside(f"{client.health()['model']}. {_HELP}")
-        for line in _typed_lines() if is_typed else filter(None, map(str.strip, sys.stdin)):
+        if is_interactive:
+            _print_dim(f"{client.health()['model']}. {_HELP}")
+        lines = _interactive_lines() if is_interactive else filter(None, map(str.strip, sys.stdin))
+        for line in lines:
             if line in ("/exit", "/quit"):
                 return
             if line == "/help":
-                _aside(_HELP)
+                _print_dim(_HELP)
             elif line == "/clear":
-                messages = opening(options)
-                _aside("The conversation is forgotten.")
+                messages = initial_messages(options)
+                _print_dim("The conversation is forgotten.")
             else:
-                asked = [*messages, {"role": "user", "content": line}]
+                with_question = [*messages, {"role": "user", "content": line}]
                 try:
-                    answer = _answer(client, fields | {"messages": asked}, screen)
-                    messages = [*asked, {"role": "assistant", "content": answer}]
+                    answer = _answer(client, fields | {"messages": with_question}, screen)
+                    messages = [*with_question, {"role": "assistant", "content": answer}]
                 except (KeyboardInterrupt, EngineError) as error:
-                    if not is_typed:  # the lines that follow were written for an answer
+                    if (
+                        not is_interactive
+                    ):  # the remaining piped lines assume that this turn succeeded
                         raise
                     _explain(error)
 
 
-def _typed_lines() -> Iterator[str]:
+def _interactive_lines() -> Iterator[str]:
     with suppress(ImportError):
-        import readline  # which gives `input` editing and history
+        import readline  # gives `input` line editing and history
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
     while True:
@@ -55,7 +60,7 @@ def _typed_lines() -> Iterator[str]:
             if line := input("> ").strip():
                 yield line
         except KeyboardInterrupt:
-            _aside("\nCtrl-D leaves.")
+            _print_dim("\nCtrl-D leaves.")
         except EOFError:
             print()
             return
@@ -74,10 +79,10 @@ def _answer(client: Client, fields: Json, screen: Console) -> str:
             screen.print(canvas.text())
         raise
     if event.get("reasoning"):
-        _aside(event["reasoning"] + "\n")
+        _print_dim(event["reasoning"] + "\n")
     screen.print(Text(printable(event["text"])), soft_wrap=True)
     ending = {"length": ", cut short", "abort": ", aborted"}.get(event["finish_reason"], "")
-    _aside(
+    _print_dim(
         f"{event['usage']['completion_tokens']} tokens in {event['nfe']} passes, "
         f"{event['timings']['generate_s']:.2f} s{ending}"
     )
@@ -86,12 +91,12 @@ def _answer(client: Client, fields: Json, screen: Console) -> str:
 
 def _explain(error: BaseException) -> None:
     if not isinstance(error, EngineError):
-        _aside("Stopped. This turn is left out of the conversation.")
+        _print_dim("Stopped. This turn is left out of the conversation.")
     elif error.code == "context_length_exceeded":
         note(f"{error}. /clear starts a new conversation")
     else:
         note(str(error))
 
 
-def _aside(message: str) -> None:
+def _print_dim(message: str) -> None:
     stderr.print(Text(printable(message), "dim"))

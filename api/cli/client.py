@@ -1,4 +1,4 @@
-"""A client asks a model in the same way, whether it is behind `--url` or in our own engine."""
+"""One client interface for a remote server (`--url`) and for a local engine."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import requests
 
-from api.cli.console import note, own_engine, wait_for_model
+from api.cli.console import local_engine, note, wait_for_model
 from api.cli.options import ClientOptions
 from engine import (
     EngineError,
@@ -23,9 +23,9 @@ from engine import (
 from engine.params.options import EngineOptions
 
 Json = dict[str, Any]
-Events = Generator[Json, None, None]  # as `/generate` streams them; to close it is to abort
+Events = Generator[Json, None, None]  # `/generate` events; closing the generator aborts
 
-_SILENCE_SECONDS = 60  # a live stream has a keep-alive every few seconds
+_TIMEOUT_SECONDS = 60  # a healthy stream sends a keep-alive every few seconds
 _ERRORS = {400: InvalidRequest, 429: QueueFull, 503: EngineUnavailable}
 
 
@@ -47,21 +47,22 @@ class Local:
 
 class Remote:
     def __init__(self, url: str, api_key: str | None) -> None:
-        # OpenAI's clients are given the address with /v1, so that is the one people have at hand.
-        self._url, self._api_key = url.rstrip("/").removesuffix("/v1"), api_key
+        # Accept a URL that ends in /v1, since that is the form people use with OpenAI's clients.
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._api_key = api_key
 
     def health(self) -> Json:
         with self._call("GET", "/health") as response:
             if "model_loaded" not in (report := _short_body(response)):
-                raise self._refusal(response.status_code, report)
+                raise self._error_for(response.status_code, report)
         return report
 
     def events(self, fields: Json) -> Events:
         with self._call("POST", "/generate", fields | {"stream": True}) as response:
             if response.status_code != 200:
-                raise self._refusal(response.status_code, _short_body(response))
+                raise self._error_for(response.status_code, _short_body(response))
             for line in response.iter_lines(chunk_size=None):
-                event = _object(line[5:]) if line.startswith(b"data:") else {}
+                event = _parse_object(line[5:]) if line.startswith(b"data:") else {}
                 if event.get("event") == "error":
                     is_lost = event.get("code") in ("worker_lost", EngineUnavailable.code)
                     raise _error(EngineUnavailable if is_lost else EngineError, event)
@@ -75,9 +76,15 @@ class Remote:
     def _call(
         self, method: str, path: str, body: Json | None = None
     ) -> Iterator[requests.Response]:
-        options: Json = {"json": body, "stream": True, "timeout": _SILENCE_SECONDS}
         try:
-            with requests.request(method, self._url + path, auth=self._sign, **options) as response:
+            with requests.request(
+                method,
+                self._url + path,
+                json=body,
+                auth=self._authorize,
+                stream=True,
+                timeout=_TIMEOUT_SECONDS,
+            ) as response:
                 yield response
         except requests.RequestException as error:
             cause: BaseException = error
@@ -88,12 +95,12 @@ class Remote:
                 "Check --url, and that `unmask serve` runs there"
             ) from None
 
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._api_key:
             request.headers["Authorization"] = f"Bearer {self._api_key}"
         return request
 
-    def _refusal(self, status: int, body: Json) -> EngineError:
+    def _error_for(self, status: int, body: Json) -> EngineError:
         error = body.get("error")
         if status == 401:
             advice = "the server wants its API key. Set UNMASK_API_KEY or --api-key"
@@ -109,21 +116,24 @@ Client = Local | Remote
 
 @contextmanager
 def connect(options: ClientOptions, engine_options: EngineOptions) -> Iterator[Client]:
-    """Give the client that the options ask for, once its model is serving."""
+    """Yield a remote or a local client, as the options say, once its model is ready."""
     if options.url:
-        yield reach(options, engine_options)
+        yield connect_remote(options, engine_options)
         return
-    with own_engine(engine_options) as engine:
+    with local_engine(engine_options) as engine:
         yield Local(engine)
 
 
-def reach(
+def connect_remote(
     options: ClientOptions, engine_options: EngineOptions, sent: Collection[str] = ()
 ) -> Remote:
-    """Wait for the server at `--url`. Of the engine's options, only those in `sent` reach it."""
-    plain = vars(type(engine_options)())
-    given = (name for name, value in vars(engine_options).items() if value != plain[name])
-    if flags := ", ".join(f"--{name}".replace("_", "-") for name in given if name not in sent):
+    """Wait for the server at `--url`. Warn about engine options that it will not get.
+
+    `sent` names the engine options that the caller does forward.
+    """
+    defaults = vars(type(engine_options)())
+    changed = [name for name, value in vars(engine_options).items() if value != defaults[name]]
+    if flags := ", ".join(f"--{name}".replace("_", "-") for name in changed if name not in sent):
         note(f"with --url the server's own settings apply, and not {flags}")
     remote = Remote(options.url or "", options.api_key)
     if (report := remote.health())["status"] in ("loading", "restarting"):
@@ -132,7 +142,7 @@ def reach(
     return remote
 
 
-def opening(options: ClientOptions) -> list[Json]:
+def initial_messages(options: ClientOptions) -> list[Json]:
     return [{"role": "system", "content": options.system}] if options.system else []
 
 
@@ -141,11 +151,11 @@ def _error(kind: type[EngineError], body: Json) -> EngineError:
 
 
 def _short_body(response: requests.Response) -> Json:
-    """Read at most 64 KiB, since `--url` may name something whose answer never ends."""
-    return _object(b"".join(islice(response.iter_content(2**10), 2**6)))
+    """Read at most 64 KiB, since `--url` may point at something with an endless response."""
+    return _parse_object(b"".join(islice(response.iter_content(2**10), 2**6)))
 
 
-def _object(data: bytes) -> Json:
+def _parse_object(data: bytes) -> Json:
     try:
         value = json.loads(data)
     except ValueError:

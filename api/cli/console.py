@@ -1,4 +1,4 @@
-"""The commands share this module's safe text, notes on standard error, and wait for a model."""
+"""Helpers shared by the commands: terminal escaping, notes on stderr, and waiting for a model."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, with which a text could drive the terminal."""
+    """Escape control characters, so that the text cannot inject terminal escape sequences."""
     return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
 
 
@@ -46,9 +46,9 @@ def wait_for_model(health: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]
 
 
 @contextmanager
-def own_engine(options: EngineOptions) -> Iterator[LLMEngine]:
+def local_engine(options: EngineOptions) -> Iterator[LLMEngine]:
     load_log.disabled = True  # a failed load is raised below, and need not be logged too
-    # As after Ctrl-C, the worker is stopped and its queues are freed.
+    # Unwind on SIGTERM as on Ctrl-C, so that the worker is stopped and its queues are freed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     engine = LLMEngine(**vars(options))
     try:

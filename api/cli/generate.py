@@ -1,4 +1,4 @@
-"""`unmask generate` prints one answer on standard output, and all else on standard error."""
+"""`unmask generate` prints one reply on stdout, and everything else on stderr."""
 
 from __future__ import annotations
 
@@ -8,32 +8,34 @@ from contextlib import closing
 
 from rich.text import Text
 
-from api.cli.client import Json, connect, opening
+from api.cli.client import Json, connect, initial_messages
 from api.cli.console import note, printable, stderr
-from api.cli.options import GenerateOptions, given
+from api.cli.options import GenerateOptions, explicit_fields
 from engine import EngineError, InvalidRequest
 from engine.params.options import EngineOptions, Options
 
 
 def main(options: GenerateOptions, decoding: Options, engine_options: EngineOptions) -> None:
-    fields = given(decoding) | _question(options)
+    fields = explicit_fields(decoding) | _prompt_fields(options)
     fields |= {"open_ended": True, "stream_mode": "block_append"}
-    last, is_thinking = "", False
+    last_text = ""
+    is_thinking = False
     with connect(options, engine_options) as client, closing(client.events(fields)) as events:
         for event in events:
             if event["event"] != "append" or options.json:
                 continue
-            if thought := event.get("reasoning"):
-                stderr.print(Text(printable(thought), "dim"), end="", soft_wrap=True)
+            if reasoning := event.get("reasoning"):
+                stderr.print(Text(printable(reasoning), "dim"), end="", soft_wrap=True)
                 is_thinking = True
             if is_thinking and (event["text"] or event["finished"]):
                 stderr.print()
                 is_thinking = False
             if event["text"]:
-                _write(last := event["text"])
+                last_text = event["text"]
+                _write(last_text)
     if options.json:
         _write(json.dumps({name: value for name, value in event.items() if name != "event"}))
-    if not last.endswith("\n"):
+    if not last_text.endswith("\n"):
         _write("\n")
     if event["finish_reason"] == "abort":
         raise EngineError("the request was aborted on the server")
@@ -41,7 +43,7 @@ def main(options: GenerateOptions, decoding: Options, engine_options: EngineOpti
         note(f"the answer was cut at {event['usage']['completion_tokens']} tokens")
 
 
-def _question(options: GenerateOptions) -> Json:
+def _prompt_fields(options: GenerateOptions) -> Json:
     if not options.prompt and sys.stdin.isatty():
         raise InvalidRequest('give a prompt, as in: unmask generate "Count from 3 to 9."')
     words = options.prompt or ("-",)
@@ -49,7 +51,7 @@ def _question(options: GenerateOptions) -> Json:
     if not prompt.strip():
         raise InvalidRequest("the prompt is empty")
     if not options.raw:
-        return {"messages": [*opening(options), {"role": "user", "content": prompt}]}
+        return {"messages": [*initial_messages(options), {"role": "user", "content": prompt}]}
     if options.system:
         raise InvalidRequest("give --raw or --system, not both: a raw prompt has no messages")
     return {"prompt": prompt, "raw": True}
@@ -64,7 +66,7 @@ def _standard_input(raw: bool) -> str:
 
 
 def _write(text: str) -> None:
-    """Write the model's text in UTF-8. A pipe gets it exactly, and a terminal gets it escaped."""
+    """Write the model's text as UTF-8: unchanged to a pipe, and escaped to a terminal."""
     try:
         sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())
         sys.stdout.buffer.flush()

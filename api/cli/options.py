@@ -1,4 +1,4 @@
-"""Each command's own flags are declared here, so that `--help` need not import the commands."""
+"""Each command's flags. They are declared here so that `--help` need not import the commands."""
 
 from __future__ import annotations
 
@@ -27,35 +27,36 @@ from engine.params.kinds import (
 from engine.params.options import EngineOptions, Options
 
 
-def _read_schema(given: str) -> Any:
+def _read_schema(value: str) -> Any:
     try:
-        is_file = not given.lstrip().startswith("{")
-        return json.loads(Path(given).expanduser().read_bytes() if is_file else given)
+        is_file = not value.lstrip().startswith("{")
+        return json.loads(Path(value).expanduser().read_bytes() if is_file else value)
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"--json-schema must be JSON, or a file of it: {error}") from None
 
 
 def _flags_for(name: str, fields: Iterable[str]) -> type[Options]:
-    """Make flags of request fields. They have no defaults, because each model has its own."""
+    """Build an options class from request fields, with no defaults: those depend on the model."""
     columns = [(field, Any, _flag_for(field)) for field in fields]
     return dataclasses.make_dataclass(name, columns, bases=(Options,), frozen=True, kw_only=True)
 
 
 def _flag_for(field: str) -> Any:
     kind = FIELDS[field]["kind"]
-    kind = dataclasses.replace(kind, parse=_read_schema) if field == "json_schema" else kind
+    if field == "json_schema":
+        kind = dataclasses.replace(kind, parse=_read_schema)
     return column(kind, FIELDS[field]["about"], verbatim=field == "stop")
 
 
-_FOR_ONE_CHAT = ("json_schema", "show_schema", "regex", "chat_template_kwargs")
+_CHAT_FIELDS = ("json_schema", "show_schema", "regex", "chat_template_kwargs")
 DecodingOptions = _flags_for("DecodingOptions", DECODING_FIELDS)
 RequestOptions = _flags_for(
     "RequestOptions",
-    [name for name in FIELDS if name in (*DECODING_FIELDS, *_FOR_ONE_CHAT)],
+    [name for name in FIELDS if name in (*DECODING_FIELDS, *_CHAT_FIELDS)],
 )
 
 
-def given(options: Any) -> dict[str, Any]:
+def explicit_fields(options: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if value is not None}
 
 
@@ -67,7 +68,7 @@ def _check_encoding(name: str, value: Any) -> str:
     return value
 
 
-_PATH = Kind({}, lambda name, value: value)  # any bytes may name a file
+_PATH = Kind({}, lambda name, value: value)  # not validated: a file name may contain any bytes
 _URL = matching(r"https?://[!-.0-~]+(/[!-~]*)?", "an address like http://localhost:8000")
 
 
@@ -115,7 +116,8 @@ class BatchOptions(ClientOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchEngineOptions(EngineOptions):
-    # Nobody waits for one row, and in a full batch each takes many times as long as alone.
+    # Effectively no timeout: latency does not matter here, and a row takes many times longer in a
+    # full batch than alone.
     timeout: float = column(
         EngineOptions.__dataclass_fields__["timeout"].metadata["kind"],
         "seconds that a row may take",
@@ -132,7 +134,7 @@ class BenchOptions(Options):
     json: bool = column(BOOLEAN, "print JSON instead of a table", False)
 
 
-def _as_in(table: Any, name: str) -> Any:
+def _copy_option(table: Any, name: str) -> Any:
     field = table.__dataclass_fields__[name]
     return column(default=field.default, **field.metadata)
 
@@ -147,15 +149,15 @@ class ProposerOptions(Options):
     default_model: str | None = column(
         text(1), "the ID for calls that name none (default: the first)"
     )
-    host: str = _as_in(ServerOptions, "host")
+    host: str = _copy_option(ServerOptions, "host")
     port: int = column(integer(0, 65535), "the port; 0 picks a free one", 50051)
     max_block_size: int = column(integer(1, 4096), "the largest block that a call may ask for", 256)
-    log_level: str = _as_in(ServerOptions, "log_level")
-    device: str = _as_in(EngineOptions, "device")
-    dtype: str = _as_in(EngineOptions, "dtype")
-    quantize: str = _as_in(EngineOptions, "quantize")
-    kernels: str = _as_in(EngineOptions, "kernels")
-    cache_tokens: int | None = _as_in(EngineOptions, "cache_tokens")
+    log_level: str = _copy_option(ServerOptions, "log_level")
+    device: str = _copy_option(EngineOptions, "device")
+    dtype: str = _copy_option(EngineOptions, "dtype")
+    quantize: str = _copy_option(EngineOptions, "quantize")
+    kernels: str = _copy_option(EngineOptions, "kernels")
+    cache_tokens: int | None = _copy_option(EngineOptions, "cache_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,9 +167,9 @@ class QuantizeOptions(Options):
         _PATH, "the folder to make", short="-o", argparse={"metavar": "FOLDER"}
     )
     quantize: str = column(choice("int4", "int8", "fp8"), "the format", "int4")
-    revision: str | None = _as_in(EngineOptions, "revision")
-    lora: tuple[str, ...] = _as_in(EngineOptions, "lora")
-    chat_template: str | None = _as_in(EngineOptions, "chat_template")
-    attention: str = _as_in(EngineOptions, "attention")
-    device: str = _as_in(EngineOptions, "device")
-    dtype: str = _as_in(EngineOptions, "dtype")
+    revision: str | None = _copy_option(EngineOptions, "revision")
+    lora: tuple[str, ...] = _copy_option(EngineOptions, "lora")
+    chat_template: str | None = _copy_option(EngineOptions, "chat_template")
+    attention: str = _copy_option(EngineOptions, "attention")
+    device: str = _copy_option(EngineOptions, "device")
+    dtype: str = _copy_option(EngineOptions, "dtype")

@@ -1,4 +1,4 @@
-"""`unmask proposer` drafts for other servers. Each model runs in a supervised worker."""
+"""`unmask proposer` serves draft tokens to other servers, with a supervised worker per model."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ log = logging.getLogger("unmask.api")
 def main(options: ProposerOptions) -> None:
     sources = _sources(options)
     start_logging(options.log_level)
-    # A line for each proposal would be hundreds a second.
+    # Logging every proposal would write hundreds of lines per second.
     logging.getLogger("unmask.requests").disabled = options.log_level != "debug"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     shared = {
@@ -39,10 +39,11 @@ def main(options: ProposerOptions) -> None:
             if source == "ngram":
                 proposers[name] = NgramProposer()
                 continue
-            engines.append(stack.enter_context(LLMEngine(source, self_speculation="off", **shared)))
-            proposers[name] = EngineProposer(engines[-1])
+            engine = stack.enter_context(LLMEngine(source, self_speculation="off", **shared))
+            engines.append(engine)
+            proposers[name] = EngineProposer(engine)
         server.serve(proposers, options.default_model)
-        stack.callback(server.stop, 2)  # calls under way end before their engines do
+        stack.callback(server.stop, grace=2)  # let in-flight calls finish before the engines stop
         print(f"unmask is listening on grpc://{server.address}", flush=True)
         if not is_loopback(options.host) and options.host != "localhost":
             log.warning(
@@ -54,14 +55,14 @@ def main(options: ProposerOptions) -> None:
 
 
 def _sources(options: ProposerOptions) -> dict[str, str]:
-    """Give the sources by id. A source with no id is its own."""
+    """Parse `--model ID=SOURCE` into sources by id. A bare SOURCE is also its own id."""
     sources: dict[str, str] = {}
-    for each in options.model:
-        name, source = (
-            part.strip() for part in (each.split("=", 1) if "=" in each else (each, each))
-        )
+    for spec in options.model:
+        name, source = spec.split("=", 1) if "=" in spec else (spec, spec)
+        name = name.strip()
+        source = source.strip()
         if not name or not source:
-            raise InvalidRequest(f"--model must be ID=SOURCE, not {each!r}")
+            raise InvalidRequest(f"--model must be ID=SOURCE, not {spec!r}")
         if name in sources:
             raise InvalidRequest(f"--model gives the id {name!r} twice")
         sources[name] = source

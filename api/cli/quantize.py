@@ -19,4 +19,4 @@ def main(options: QuantizeOptions) -> None:
         raise InvalidRequest(f"{options.output} exists already. Choose another -o, or remove it")
     command, environment = command_for("engine.worker.quantize")
     arguments = json.dumps(vars(options) | {"output": str(output)})
-    os.execve(command[0], [*command, arguments], environment)  # so that it gets Ctrl-C itself
+    os.execve(command[0], [*command, arguments], environment)  # exec, so that Ctrl-C reaches it

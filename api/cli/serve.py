@@ -25,7 +25,7 @@ from engine.params.options import EngineOptions
 log = logging.getLogger("unmask.api")
 
 _POLL_SECONDS = 0.1
-_SPARE_CONNECTIONS = 2048  # beside those of admitted requests
+_SPARE_CONNECTIONS = 2048  # in addition to one per admitted request
 
 
 def main(engine_options: EngineOptions, options: ServerOptions) -> None:
@@ -46,26 +46,25 @@ def main(engine_options: EngineOptions, options: ServerOptions) -> None:
 
 def gunicorn_settings(engine_options: EngineOptions, options: ServerOptions) -> dict[str, Any]:
     admitted = engine_options.request_limit * (options.replicas or 1)
+    host = f"[{options.host}]" if ":" in options.host else options.host
     return {
-        "bind": f"[{options.host}]:{options.port}"
-        if ":" in options.host
-        else f"{options.host}:{options.port}",
+        "bind": f"{host}:{options.port}",
         "workers": 1,
         "worker_class": "api.http.worker.ConnectionWorker",
         "worker_connections": admitted + _SPARE_CONNECTIONS,
         "keepalive": 75,  # longer than clients and proxies keep an idle connection
         "graceful_timeout": int(options.drain_timeout) + 10,
-        "control_socket_disable": True,  # servers of one user would share its path
+        "control_socket_disable": True,  # one user's servers would all use the same path
         "loglevel": "debug" if options.log_level == "debug" else "warning",
         "post_worker_init": _after_start,
     }
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Bind the port before anything loads. Left to itself, gunicorn would retry noisily."""
+    """Bind the port before anything loads. On a busy port, gunicorn would retry noisily."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
@@ -87,26 +86,27 @@ def _after_start(worker: Any) -> None:
 def _stop_engine_with(worker: Any, engine: Engine, drain: float) -> None:
     """Stop the engine with gunicorn: up to `drain` seconds after SIGTERM, or at once on Ctrl-C."""
 
-    def hurry(*_: object) -> None:
-        # Only flags: Ctrl-C arrives twice, once by way of the master, and gunicorn's own
-        # handler takes locks and exits.
+    def skip_drain(*_: object) -> None:
+        # Only set flags here. Ctrl-C arrives twice (directly, and forwarded by the master), and
+        # gunicorn's default handler takes locks and exits.
         nonlocal drain
         drain = 0
         worker.cfg.set("graceful_timeout", 1)
         worker.handle_exit(signal.SIGTERM, None)
 
     def watch() -> None:
-        draining = 0.0
-        while worker.alive or (engine.has_requests() and draining < drain):
-            if os.getppid() != worker.ppid:  # with the master gone, nobody could end a drain
-                hurry()
+        drain_elapsed = 0.0
+        while worker.alive or (engine.has_requests() and drain_elapsed < drain):
+            if os.getppid() != worker.ppid:  # the master died, so nothing could cut a drain short
+                skip_drain()
             time.sleep(_POLL_SECONDS)
-            draining += 0 if worker.alive else _POLL_SECONDS
+            if not worker.alive:
+                drain_elapsed += _POLL_SECONDS
         engine.stop()
         if os.getppid() != worker.ppid:  # gunicorn may have noticed first, and begun a long wait
             time.sleep(2)
             os._exit(1)
 
-    signal.signal(signal.SIGINT, hurry)
-    signal.signal(signal.SIGQUIT, hurry)
+    signal.signal(signal.SIGINT, skip_drain)
+    signal.signal(signal.SIGQUIT, skip_drain)
     threading.Thread(target=watch, name="unmask-shutdown", daemon=True).start()

@@ -1,4 +1,4 @@
-"""This serves ProposerService over gRPC, with health checking and reflection."""
+"""The gRPC ProposerService, with health checking and reflection."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from engine.proposers.base import DraftRequest, Proposer, check_call
 from engine.proposers.proposer_pb2 import ProposeBlockRequest, ProposeBlockResponse
 from engine.proposers.remote import SERVICE, VOCABULARY_KEY
 
-_THREADS = 256  # each waits for an engine, so that a long proposal holds up no other
+_THREADS = 256  # a call blocks its thread on an engine, and a slow call must not delay others
 _STATUSES = {
     EngineUnavailable: grpc.StatusCode.UNAVAILABLE,
     QueueFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -22,12 +22,13 @@ _STATUSES = {
 
 
 class ProposerServer:
-    """The server binds at once. Until `serve` has the proposers, calls are UNAVAILABLE."""
+    """Binds its port immediately. Calls return UNAVAILABLE until `serve` is called."""
 
     def __init__(self, host: str, port: int, max_block_size: int) -> None:
         self._proposers: Mapping[str, Proposer] = {}
-        self._default, self._max_block_size = "", max_block_size
-        # gRPC would otherwise share a port with another server, in silence.
+        self._default = ""
+        self._max_block_size = max_block_size
+        # With SO_REUSEPORT, gRPC would silently share a port with another server.
         self._server = grpc.server(ThreadPoolExecutor(_THREADS), options=[("grpc.so_reuseport", 0)])
         method = grpc.unary_unary_rpc_method_handler(
             self._propose_block,
@@ -43,11 +44,12 @@ class ProposerServer:
         self.set_healthy(False)
         host = f"[{host.strip('[]')}]" if ":" in host else host
         try:
-            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+            bound_port = self._server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
             raise EngineError(
                 f"cannot listen on {host}, port {port}; it may be in use. Check --host and --port"
             ) from None
+        self.address = f"{host}:{bound_port}"
         self._server.start()
 
     def serve(self, proposers: Mapping[str, Proposer], default: str | None = None) -> None:
@@ -67,12 +69,14 @@ class ProposerServer:
         self, request: ProposeBlockRequest, context: grpc.ServicerContext
     ) -> ProposeBlockResponse:
         proposer = self._choose(request.model_id, context)
-        tokens, size = list(request.committed_token_ids), request.block_size
+        tokens = list(request.committed_token_ids)
+        size = request.block_size
         try:
             check_call(tokens, size, request.num_steps)
             if request.block_size > self._max_block_size:
                 raise ValueError(f"block_size must be at most {self._max_block_size}")
-            (draft,) = proposer.propose([DraftRequest(0, tokens, size, request.num_steps)])
+            draft_request = DraftRequest(key=0, tokens=tokens, length=size, steps=request.num_steps)
+            (draft,) = proposer.propose([draft_request])
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except EngineError as error:
@@ -92,9 +96,9 @@ class ProposerServer:
             context.abort(
                 grpc.StatusCode.NOT_FOUND, f"no model {model_id[:100]!r}; served: {served}"
             )
-        theirs = next(
-            (v for key, v in context.invocation_metadata() if key == VOCABULARY_KEY), None
+        target_vocabulary = next(
+            (value for key, value in context.invocation_metadata() if key == VOCABULARY_KEY), None
         )
-        if theirs and proposer.vocabulary not in (None, theirs):
+        if target_vocabulary and proposer.vocabulary not in (None, target_vocabulary):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "its tokenizer is not the target's")
         return proposer

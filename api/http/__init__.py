@@ -1,5 +1,5 @@
-"""This package is the HTTP server.
+"""The HTTP server.
 
-`routes/` has the endpoints, `protocols/` adapts other servers' bodies to the engine, and `static/`
+`routes/` has the endpoints, `protocols/` adapts other servers' APIs to the engine, and `static/`
 is the playground. The modules beside them are shared by all routes.
 """

@@ -1,4 +1,4 @@
-"""This module builds the Flask app, and starts the engine that it serves."""
+"""Builds the Flask app, and starts the engine that it serves."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def build_app(engine: Engine, options: ServerOptions) -> Flask:
     )
     app.before_request(guards.check_request)
     app.after_request(guards.add_headers)
-    app.teardown_request(bodies.end_turn)
+    app.teardown_request(bodies.release_slot)
     app.register_error_handler(Exception, errors.respond)
     app.register_blueprint(playground.routes)
     app.register_blueprint(native.routes)
@@ -49,7 +49,7 @@ def build_app(engine: Engine, options: ServerOptions) -> Flask:
 def app_from_environment(engine: Engine | None) -> Flask:
     options = read_options(ServerOptions)
     if engine is None:
-        _refuse_unfit_gunicorn()
+        _check_gunicorn_settings()
         engine = start_engine(read_options(EngineOptions), options)
     return build_app(engine, options)
 
@@ -61,7 +61,8 @@ def start_engine(engine_options: EngineOptions, options: ServerOptions) -> Engin
     if options.replicas:
         from engine.frontend.replicas.engine import ReplicatedEngine
 
-        # A server that was killed leaves its replicas, and the next on its port replaces them.
+        # A killed server leaves its replicas running. The next server on the same port gets the
+        # same name, and so replaces them.
         name = f"unmask-{socket.gethostname()}-{options.port or os.getpid()}"
         engine = ReplicatedEngine(engine_options, options.replicas, options.ray_address, name)
     else:
@@ -77,27 +78,30 @@ def require_ray(options: ServerOptions) -> None:
         raise InvalidRequest("--replicas needs Ray Serve. In a clone, run: pip install -e '.[ray]'")
 
 
-def _refuse_unfit_gunicorn() -> None:
+def _check_gunicorn_settings() -> None:
     """Exit if gunicorn's settings cannot serve this app.
 
-    They are read from the stack, since a check in our config would miss those who do not use it.
+    The settings are found on the call stack, because a check in `api.gunicorn_config` would not run
+    for users who have their own config.
     """
     frame = inspect.currentframe()
     while frame and not frame.f_globals.get("__name__", "").startswith("gunicorn.app"):
         frame = frame.f_back
-    config = frame and getattr(frame.f_back and frame.f_back.f_locals.get("self"), "cfg", None)
+    caller = frame.f_back if frame else None
+    config = getattr(caller.f_locals.get("self"), "cfg", None) if caller else None
     if not config:
         return
-    faults = {
+    is_threaded = issubclass(config.worker_class, ThreadWorker)
+    problems = {
         "--preload would start the engine before the fork": config.preload_app,
         "several --workers would each load the model": config.workers > 1,
-        "a sync or async worker cannot serve it, only gthread": not issubclass(
-            config.worker_class, ThreadWorker
-        ),
+        "a sync or async worker cannot serve it, only gthread": not is_threaded,
     }
-    for fault in (fault for fault, present in faults.items() if present):
+    for problem, is_present in problems.items():
+        if not is_present:
+            continue
         print(
-            f"unmask: {fault}. Run: gunicorn -c python:api.gunicorn_config 'api:create_app()'",
+            f"unmask: {problem}. Run: gunicorn -c python:api.gunicorn_config 'api:create_app()'",
             file=sys.stderr,
         )
-        sys.exit(3)  # gunicorn's status for a worker that cannot boot, so it is not tried again
+        sys.exit(3)  # gunicorn's WORKER_BOOT_ERROR, after which it does not respawn the worker

@@ -1,4 +1,4 @@
-"""A request's body is read as JSON, whatever its Content-Type says."""
+"""Reads a request's body as JSON, regardless of its Content-Type."""
 
 from __future__ import annotations
 
@@ -13,18 +13,21 @@ from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from engine import InvalidRequest
-from engine.params.kinds import show, without_conflicts
+from engine.params.kinds import reject_conflicting_keys, show
 
 MAX_BODY_BYTES = 4 * 2**20
-_SMALL_BYTES, _LARGE_BYTES, _MOST_DIGITS = 2**16, 2**18, 4000
-# To parse and tokenize one takes many times its size, and the interpreter from everyone else.
-_LARGE_TURNS = threading.Semaphore(2)
+_SMALL_BYTES = 2**16
+_LARGE_BYTES = 2**18
+_MAX_DIGITS = 4000
+# Parsing and tokenizing a large body takes many times its size in memory and holds the GIL, so
+# only a few are processed at once.
+_LARGE_BODY_SLOTS = threading.Semaphore(2)
 
 
 def read_object() -> dict[str, Any]:
     raw = _read()
     try:
-        body = json.loads(raw, object_pairs_hook=without_conflicts, parse_int=_integer)
+        body = json.loads(raw, object_pairs_hook=reject_conflicting_keys, parse_int=_parse_int)
     except RecursionError:
         raise _invalid("is nested too deeply") from None
     except InvalidRequest:
@@ -38,41 +41,41 @@ def read_object() -> dict[str, Any]:
     return body
 
 
-def end_turn(_: object = None) -> None:
-    """Let the next large body in, once this request is admitted or answered."""
-    if request.environ.pop("unmask.has_turn", False):
-        _LARGE_TURNS.release()
+def release_slot(_: object = None) -> None:
+    """Release this request's large-body slot, if any, once it is admitted or answered."""
+    if request.environ.pop("unmask.has_large_body_slot", False):
+        _LARGE_BODY_SLOTS.release()
 
 
 def _read() -> bytes:
-    """A body waits on disk while it is on its way, and a large one for its turn too."""
+    """Read the body, spooling it to disk as it arrives. A large body then waits for a slot."""
     too_large = RequestEntityTooLarge(f"the body is larger than {MAX_BODY_BYTES} bytes")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     with SpooledTemporaryFile(_SMALL_BYTES) as file:
         with request.environ.get("unmask.awaiting_body", nullcontext)():
-            while piece := _next_piece():
-                file.write(piece)
+            while chunk := _read_chunk():
+                file.write(chunk)
                 if file.tell() > MAX_BODY_BYTES:  # a chunked body declares no length
                     raise too_large
         if file.tell() < (request.content_length or 0):
             raise _invalid("did not arrive whole")
         if file.tell() > _LARGE_BYTES:
-            request.environ["unmask.has_turn"] = _LARGE_TURNS.acquire()
+            request.environ["unmask.has_large_body_slot"] = _LARGE_BODY_SLOTS.acquire()
         file.seek(0)
         return file.read()
 
 
-def _next_piece() -> bytes:
+def _read_chunk() -> bytes:
     try:
         return request.stream.read(_SMALL_BYTES)
     except OSError as error:
         raise _invalid("did not arrive whole") from error
 
 
-def _integer(digits: str) -> float:
-    """Python refuses to read a huge integer. As infinity, it is refused by its own field."""
-    return int(digits) if len(digits) <= _MOST_DIGITS else math.inf
+def _parse_int(digits: str) -> float:
+    """Python refuses to parse a huge integer. Return infinity, so its field rejects it by name."""
+    return int(digits) if len(digits) <= _MAX_DIGITS else math.inf
 
 
 def _invalid(problem: str) -> InvalidRequest:

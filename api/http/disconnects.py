@@ -1,4 +1,4 @@
-"""The watcher notices that a client has gone while its request's thread waits for the engine."""
+"""Detects that a client has disconnected while its request's thread waits for the engine."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 
 class DisconnectWatcher:
-    """A watcher has one thread for all connections, so a full queue costs no polling."""
+    """Watches all connections from one thread, so queued requests need no polling."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -32,7 +32,7 @@ class DisconnectWatcher:
         while True:
             for key, _ in self._selector.select(1.0):
                 with self._lock:
-                    # Ask again: by now the descriptor may belong to another request.
+                    # Check again under the lock: the descriptor may now belong to another request.
                     if all(key is not ready for ready, _ in self._selector.select(0)):
                         continue
                     self._selector.unregister(key.fd)
@@ -42,8 +42,9 @@ class DisconnectWatcher:
 
 
 def _is_closed(connection: socket.socket) -> bool:
-    """Tell whether a readable socket holds an end of file, and not the client's next request."""
+    """Return whether a readable socket is at EOF, as opposed to holding the next request."""
     try:
-        return not socket.socket.recv(connection, 1, socket.MSG_PEEK)  # beneath TLS, if any
+        # Peek at the raw socket, bypassing any TLS layer.
+        return not socket.socket.recv(connection, 1, socket.MSG_PEEK)
     except OSError:
         return True

@@ -1,4 +1,4 @@
-"""Every route reports its errors in OpenAI's shape, but for Anthropic's, which have their own."""
+"""Error responses. Anthropic's routes use Anthropic's format, and all others use OpenAI's."""
 
 from __future__ import annotations
 
@@ -29,14 +29,18 @@ _HEADERS = {
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """Give an error's HTTP status, and the value of `error` in the response's body."""
+    """Return an error's HTTP status, and the value of `error` in the response's body."""
     if isinstance(error, EngineError):
-        status = next((own for kind, own in _STATUSES.items() if isinstance(error, kind)), 500)
+        status = next(
+            (mapped for kind, mapped in _STATUSES.items() if isinstance(error, kind)), 500
+        )
         message = str(error)
         param = error.param
         code = error.code
     elif isinstance(error, HTTPException):
-        status, message, param = error.code or 500, error.description or error.name, None
+        status = error.code or 500
+        message = error.description or error.name
+        param = None
         code = error.name.lower().replace(" ", "_")
     else:
         log.error("a route failed", exc_info=error)
@@ -49,10 +53,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def as_anthropic(status: int, body: dict[str, Any]) -> dict[str, Any]:
-    # Its agents shorten their history when they read these words.
-    known = "prompt is too long: " if body["code"] == "context_length_exceeded" else ""
+    # Anthropic's agents compact their history when they see this exact phrase.
+    prefix = "prompt is too long: " if body["code"] == "context_length_exceeded" else ""
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": body | {"type": kind, "message": known + body["message"]}}
+    return {"type": "error", "error": body | {"type": kind, "message": prefix + body["message"]}}
 
 
 def respond(error: Exception) -> Response:
@@ -65,7 +69,7 @@ def respond(error: Exception) -> Response:
     response.headers.update(_HEADERS.get(status, {}))
     if isinstance(error, MethodNotAllowed):
         response.allow.update(error.valid_methods or ())
-    if "unmask.admitted" not in request.environ:  # the engine logs those that it took
-        # Not the message, which may quote the prompt.
+    if "unmask.admitted" not in request.environ:  # the engine logs admitted requests itself
+        # Do not log the message, since it may quote the prompt.
         log.info("refused %s %r: %d %s", request.method, request.path[:100], status, body["code"])
     return response

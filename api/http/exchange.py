@@ -1,4 +1,4 @@
-"""An exchange ties engine requests to one HTTP request, so that they never outlive it."""
+"""Ties engine requests to one HTTP request, so that they never outlive it."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ Json = dict[str, Any]
 
 
 class Exchange:
-    """An exchange submits one engine request for each choice, or none if any is refused."""
+    """Submits one engine request per choice. If any is rejected, all are cancelled."""
 
     def __init__(self, request_id: str | None, choices: Iterable[Any]) -> None:
         self._state = state_of()
         self._connection = http_request.environ.get("gunicorn.socket")
         group = self._group = self._state.groups.open(request_id)
         self.requests = group.requests
-        if self._connection:  # from now, since a long prompt takes a while to tokenize
+        if self._connection:  # watch before submitting: a long prompt is slow to tokenize
             self._state.disconnects.watch(self._connection, group.cancel)
         try:
             for index, params in enumerate(choices):
@@ -41,7 +41,7 @@ class Exchange:
         if group.is_cancelled:  # the abort came before the last choice was admitted
             group.cancel()
         http_request.environ["unmask.admitted"] = True
-        bodies.end_turn()
+        bodies.release_slot()
 
     def results(self) -> list[Any]:
         try:
@@ -53,30 +53,33 @@ class Exchange:
         self,
         format_event: Callable[[int, Event], Iterable[Json]],
         format_error: Callable[[Exception], Iterable[Json]],
-        is_named: bool = False,
+        named_events: bool = False,
         opening: Iterable[Json] = (),
         heartbeat: Callable[[], Iterable[Json]] = tuple,
     ) -> Response:
-        """Answer with server-sent events. `format_event` also gets each event's choice index.
+        """Return a server-sent events (SSE) response.
 
-        If the stream `is_named`, each event's `type` is its name too, and no [DONE] follows.
+        `format_event` gets the choice index and the event. With `named_events`, each payload's
+        `type` is also sent as its SSE event name, and the stream does not end with [DONE].
         """
 
-        def written(payloads: Iterable[Json]) -> str:
-            return "".join(_event(each, each["type"] if is_named else None) for each in payloads)
+        def encode(payloads: Iterable[Json]) -> str:
+            return "".join(
+                _event(payload, payload["type"] if named_events else None) for payload in payloads
+            )
 
         def lines() -> Iterator[str]:
-            # This also sends the headers, whose id lets the client abort while it waits.
-            yield written(opening)
+            # This also flushes the headers, so a queued client has the request id to abort with.
+            yield encode(opening)
             try:
                 for item in merged_events(self.requests, KEEP_ALIVE_SECONDS):
                     if item:
-                        yield written(format_event(*item))
+                        yield encode(format_event(*item))
                     else:
-                        yield written(heartbeat()) or ": keep-alive\n\n"
+                        yield encode(heartbeat()) or ": keep-alive\n\n"
             except EngineError as error:
-                yield written(format_error(error))
-            if not is_named:
+                yield encode(format_error(error))
+            if not named_events:
                 yield "data: [DONE]\n\n"
 
         response = Response(lines(), content_type="text/event-stream; charset=utf-8")
@@ -98,6 +101,6 @@ class Exchange:
 
 
 def _event(payload: Json, name: str | None) -> str:
-    # ASCII alone, because some clients also split lines at U+0085 and U+2028.
+    # ASCII only, because some clients also split lines at U+0085 and U+2028.
     data = f"data: {json.dumps(payload, ensure_ascii=True)}\n\n"
     return f"event: {name}\n{data}" if name else data

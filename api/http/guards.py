@@ -1,4 +1,4 @@
-"""The guards check the API key, and keep web pages from driving a local server."""
+"""Request guards: the API key, and Host and Origin checks against DNS rebinding and CSRF."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def check_request() -> Response | None:
     _check_host(options)
     _check_origin(options)
     if request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers:
-        return _preflight()  # which never carries the key
+        return _preflight()  # a CORS preflight never carries the API key
     if options.api_key and request.endpoint not in _OPEN_ROUTES:
         _check_key(options.api_key)
     return None
@@ -43,7 +43,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _check_host(options: ServerOptions) -> None:
-    """Refuse an unknown Host header, which shows that a page has rebound its name to us."""
+    """Reject an unknown Host header, which is the sign of a DNS rebinding attack."""
     allowed = {_host_name(name) for name in options.allowed_host}
     if "*" in allowed or not (allowed or is_loopback(request.environ["SERVER_NAME"])):
         return
@@ -57,7 +57,7 @@ def _check_host(options: ServerOptions) -> None:
 
 
 def _check_origin(options: ServerOptions) -> None:
-    # Withholding CORS headers is not enough: a page can POST text/plain without asking first.
+    # Withholding CORS headers is not enough: a page can POST text/plain without a preflight.
     origin = request.headers.get("Origin")
     if origin is None or _is_listed(origin, options):
         return
@@ -68,7 +68,8 @@ def _check_origin(options: ServerOptions) -> None:
 
 
 def _is_listed(origin: str, options: ServerOptions) -> bool:
-    return any(each.rstrip("/").lower() in ("*", origin.lower()) for each in options.cors_origin)
+    matches = ("*", origin.lower())
+    return any(allowed.rstrip("/").lower() in matches for allowed in options.cors_origin)
 
 
 def _preflight() -> Response:
@@ -83,13 +84,14 @@ def _preflight() -> Response:
 
 def _check_key(key: str) -> None:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    given = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-    if not any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in given):
+    bearer = token if scheme.lower() == "bearer" else ""
+    candidates = (bearer, request.headers.get("X-Api-Key", ""))
+    if not any(hmac.compare_digest(sent.strip().encode(), key.encode()) for sent in candidates):
         raise Unauthorized("the API key is missing or wrong. Send `Authorization: Bearer <key>`")
 
 
 def _host_name(host: str) -> str:
-    """Give a host's name without its scheme, port or brackets."""
+    """Return a host's name without its scheme, port or brackets."""
     try:
         return (urlsplit(host if "://" in host else f"//{host}").hostname or host).rstrip(".")
     except ValueError:

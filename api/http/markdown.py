@@ -1,4 +1,4 @@
-"""A reply's Markdown becomes a tree, of which the playground makes elements. No HTML is sent."""
+"""Parses a reply's Markdown into a tree that the playground renders. No HTML is sent."""
 
 from __future__ import annotations
 

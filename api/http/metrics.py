@@ -1,4 +1,4 @@
-"""This module keeps the server's Prometheus metrics, and adds the engine's stats to them."""
+"""Prometheus metrics: the server's own, plus the engine's stats."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from prometheus_client.registry import Collector
 from engine import EngineError, Request
 from engine.frontend.base import Engine
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-# By their keys in `LLMEngine.stats`.
+_LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+# Each maps a key of `LLMEngine.stats` to the metric's name and help text.
 _GAUGES = {
     "waiting": ("requests_waiting", "Requests that have had no pass yet."),
     "running": ("requests_running", "Requests that have started and not ended."),
@@ -57,13 +57,17 @@ class Metrics(Collector):
         self._responses = Counter(
             "unmask_http_responses", "HTTP responses, by status.", ["status"], registry=registry
         )
-        self._queue, self._first_text, self._latency = (
-            Histogram(f"unmask_{name}_seconds", about, buckets=_SECONDS, registry=registry)
-            for name, about in (
-                ("queue", "From admission to the first pass."),
-                ("time_to_first_text", "From admission until the server has the first token."),
-                ("request_latency", "From admission until the response is complete."),
-            )
+
+        def histogram(name: str, about: str) -> Histogram:
+            metric = f"unmask_{name}_seconds"
+            return Histogram(metric, about, buckets=_LATENCY_BUCKETS, registry=registry)
+
+        self._queue = histogram("queue", "From admission to the first pass.")
+        self._first_text = histogram(
+            "time_to_first_text", "From admission until the server has the first token."
+        )
+        self._latency = histogram(
+            "request_latency", "From admission until the response is complete."
         )
 
     def observe(self, request: Request) -> None:
@@ -74,13 +78,13 @@ class Metrics(Collector):
             self._requests.labels(outcome.finish_reason).inc()
             for kind in ("prompt", "completion"):
                 self._tokens.labels(kind).inc(outcome.usage[f"{kind}_tokens"])
-        for histogram, moment in (
+        for histogram, timestamp in (
             (self._queue, request.started_at),
             (self._first_text, request.first_text_at),
             (self._latency, time.monotonic()),
         ):
-            if moment is not None:
-                histogram.observe(moment - request.submitted_at)
+            if timestamp is not None:
+                histogram.observe(timestamp - request.submitted_at)
 
     def count_response(self, status: int) -> None:
         self._responses.labels(status).inc()
@@ -89,7 +93,8 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats, ready = self._engine.stats(), self._engine.health()["model_loaded"]
+        stats = self._engine.stats()
+        ready = self._engine.health()["model_loaded"]
         yield GaugeMetricFamily("unmask_ready", "1 while the model is serving.", ready)
         for key, (name, about) in _GAUGES.items():
             yield GaugeMetricFamily(f"unmask_{name}", about, stats[key])

@@ -1,4 +1,4 @@
-"""The OpenAPI document is built from the engine's table of fields and the protocols' models."""
+"""Builds the OpenAPI document from the engine's field table and the protocols' pydantic models."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from api.http.protocols.adapter import GenerationRequest
 from api.http.protocols.anthropic import CountRequest, MessagesRequest
 from api.http.protocols.openai_requests import ChatRequest, CompletionRequest
 from api.http.protocols.responses_requests import ResponsesRequest
-from api.http.protocols.spellings import ALIASES
 from api.http.protocols.tokens import DetokenizeRequest, TokenizeRequest
 from engine import Reply, Score, Scores
 from engine.messages import Round
-from engine.params.fields import DECODING_FIELDS, FIELDS, REQUEST_ID, SCORE_FIELDS
+from engine.params.fields import ALIASES, DECODING_FIELDS, FIELDS, REQUEST_ID, SCORE_FIELDS
 from engine.params.kinds import array_of, object_of
 
 Schema = dict[str, Any]
 
-_STRING, _INTEGER, _NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
+_STRING = {"type": "string"}
+_INTEGER = {"type": "integer"}
+_NUMBER = {"type": "number"}
 _BOOLEAN = {"type": "boolean"}
 
 
@@ -52,20 +53,23 @@ def _completion(**content: Schema) -> Schema:
     )
 
 
-def _dataclass(declared: type, **narrower: Schema) -> Schema:
-    """Describe a dataclass by its annotations, except for the fields that are in `narrower`."""
+def _dataclass(declared: type, **overrides: Schema) -> Schema:
+    """Return a dataclass's schema from its annotations, with `overrides` for some fields."""
     hints = get_type_hints(declared)
     names = [field.name for field in dataclasses.fields(declared)]
-    return object_of(**{n: narrower.get(n) or TypeAdapter(hints[n]).json_schema() for n in names})
+    schemas = {
+        name: overrides.get(name) or TypeAdapter(hints[name]).json_schema() for name in names
+    }
+    return object_of(**schemas)
 
 
 def _body(model: type[BaseModel], components: Schema, **example: Any) -> Schema:
-    """Describe a protocol's request, and put the models that it nests in `components`."""
+    """Return a request model's schema, and add its nested models to `components`."""
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
     components |= schema.pop("$defs", {})
     if issubclass(model, GenerationRequest):
-        for alias, ours in ALIASES.items():
-            schema["properties"][alias] = _fields([ours])[ours] | {"description": f"As {ours}."}
+        for alias, name in ALIASES.items():
+            schema["properties"][alias] = _fields([name])[name] | {"description": f"As {name}."}
     return schema | {"examples": [example]}
 
 
@@ -90,6 +94,7 @@ _HEALTH = object_of(
     **dict.fromkeys(("chat_template", "reasoning"), _nullable(_BOOLEAN)),
     defaults=_nullable({"type": "object"}),
 )
+_HEALTH["properties"]["rules"] = _nullable({"type": "object"})
 _HEALTH["properties"]["memory"] = _nullable(object_of(weights_bytes=_INTEGER, cache_bytes=_INTEGER))
 _HEALTH["properties"]["kernel_choices"] = _nullable(
     {"type": "array", "items": object_of(operation=_STRING, kernel=_STRING, reason=_STRING)}
@@ -136,12 +141,12 @@ def _json(schema: Schema) -> Schema:
     return {"application/json": {"schema": schema}}
 
 
-def _operation(summary: str, content: Schema, *errors: int, **more: Any) -> Schema:
+def _operation(summary: str, content: Schema, *errors: int, **extra: Any) -> Schema:
     responses = {"200": {"description": "OK", "content": content}}
     for status in sorted((*errors, 401, 403)):
         error = _json({"$ref": "#/components/schemas/Error"})
         responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": error}
-    return {"summary": summary, "responses": responses, **more}
+    return {"summary": summary, "responses": responses, **extra}
 
 
 def _generation(summary: str, body: Schema, reply: Schema, streams: bool = True) -> Schema:
@@ -157,7 +162,8 @@ def _path_parameter(name: str, schema: Schema) -> list[Schema]:
 @functools.cache
 def document() -> Schema:
     question = "Count from 3 to 20."
-    prompt, messages = FIELDS["prompt"]["kind"].schema, FIELDS["messages"]["kind"].schema
+    prompt = FIELDS["prompt"]["kind"].schema
+    messages = FIELDS["messages"]["kind"].schema
     generate: Schema = {
         "type": "object",
         "properties": _fields(FIELDS),
@@ -177,7 +183,8 @@ def document() -> Schema:
         "additionalProperties": False,
         "examples": [{"prompt": "Sort: zero apple", "continuations": ["apple zero", "zero apple"]}],
     }
-    components, chat = {"Error": _ERROR}, [{"role": "user", "content": question}]
+    components = {"Error": _ERROR}
+    chat = [{"role": "user", "content": question}]
     completions = _generation(
         "Continue a text",
         _body(CompletionRequest, components, prompt=question),
@@ -188,7 +195,7 @@ def document() -> Schema:
     paths = {
         "/generate": _generation("Generate, with every decoding setting", generate, _REPLY),
         "/infill": _generation("Fill the gaps in a text", infill, _REPLY),
-        "/score": _generation("The log-likelihood of continuations", score, _SCORES, False),
+        "/score": _generation("The log-likelihood of continuations", score, _SCORES, streams=False),
         "/v1/chat/completions": _generation(
             "Answer a chat",
             _body(ChatRequest, components, messages=chat),

@@ -1,7 +1,8 @@
-"""On a CUDA card, measure LLaDA-8B, DiffusionGemma and LLaDA2-mini, with weights made on the card.
+"""Benchmark LLaDA-8B, DiffusionGemma and LLaDA2-mini on a CUDA GPU, with random weights.
 
-For each model and format: a step against the time to read its weights, the same step by kernel, a
-whole request against the published algorithm, and 16 clients. It needs no network and no Flask.
+For each model and format, measure a step against the time to read its weights, the same step by
+kernel, a whole request against the published algorithm, and throughput with 16 clients. The weights
+are generated on the GPU. This needs no network and no Flask.
 """
 
 from __future__ import annotations

@@ -1,10 +1,10 @@
-"""Bound a step of DiffusionGemma's Q4_K_M on cards that are not here. This needs no GPU.
+"""Compute a roofline bound for a step of DiffusionGemma Q4_K_M on several GPUs, without a GPU.
 
-A launch takes at least the largest of three times: the bytes that it reads over the bandwidth, its
-multiplies, padding included, over the tensor cores' peak, and its instructions over the rate at
-which the card issues them. The launches are those of a dry run with each kernel's first tile, and
-the instructions are counted in the code compiled for that card. The sum is a bound, not a timing.
-A second sum counts the bytes that a launch writes as well, though many of them stay in L2.
+A kernel launch takes at least the largest of three times: bytes read / memory bandwidth, multiplies
+(padding included) / peak tensor core rate, and instructions / issue rate. The launches come from a
+dry run with each kernel's first tile, and the instructions are counted in the code compiled for
+that GPU. The sum is a lower bound, not a measurement. A second sum also counts the bytes written,
+though many of them stay in L2.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ from tests.support.compile_ahead import describe, use_card  # first, as it sets 
 from benchmarks.gpu.models import GEMMA_EXPERTS_IN_USE
 from tests.support.dry_run import dry_run
 
-CONTEXT, CANVAS, EXPERTS, ACTIVE = 1024, 256, 128, 8
+CONTEXT = 1024
+CANVAS = 256
+EXPERTS = 128
+ACTIVE = 8
 
 
 class Rates(NamedTuple):

@@ -1,4 +1,4 @@
-"""The models, the formats and the work that the GPU benchmarks share. This is free of torch."""
+"""The models, formats and workloads that the GPU benchmarks share. This does not import torch."""
 
 from __future__ import annotations
 

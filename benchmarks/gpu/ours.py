@@ -59,14 +59,14 @@ def step_span(runner: DecoderRunner, workload: Workload) -> Span:
     keys = workload.context + workload.block
     for layer in runner.cache.layers:
         layer[:, FIRST_PAGE : FIRST_PAGE + keys].normal_()
-    runner.cache.soft[2 * FIRST_PAGE : 2 * (FIRST_PAGE + keys)].normal_()
+    runner.cache.step_state[2 * FIRST_PAGE : 2 * (FIRST_PAGE + keys)].normal_()
     pages = range(FIRST_PAGE, FIRST_PAGE + keys)
     tokens = random.Random(0).choices(range(shape.vocab_size), k=workload.block)
     span = Span(tokens, workload.context, range(workload.context, keys), array("q", pages))
     span.window_pages = span.pages or () if shape.window else ()
-    if shape.conditions_itself:
+    if shape.is_self_conditioning:
         span.sampling = Sampling(1.0, uncertainty="entropy", schedule_temperature=0.6)
-        span.conditioned = True
+        span.reads_step_state = True
     return span
 
 
@@ -147,7 +147,7 @@ def _stacks_of(mlp: Any) -> tuple[Any, ...]:
 
 def request(loaded: LoadedModel, workload: Workload, key: int) -> Job:
     fields: dict[str, Any] = {"steps": workload.steps}
-    if loaded.info.method == "renoising":
+    if "max_denoising_steps" in loaded.info.method.fields:
         fields = {
             name: value for name, value in loaded.info.defaults.items() if name != "block_length"
         }

@@ -1,7 +1,7 @@
 """Time one request with the published algorithm, in bfloat16, with random weights.
 
-DiffusionGemma runs in transformers' own class. The others' code is remote code, which this project
-never runs, so plain PyTorch does what that code does.
+DiffusionGemma runs in transformers' own class. The other models need remote code, which this
+project never runs, so they are reimplemented in plain PyTorch.
 """
 
 from __future__ import annotations

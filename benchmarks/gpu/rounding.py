@@ -1,7 +1,8 @@
-"""Measure what it costs in perplexity to round activations to int8 in groups. This needs no GPU.
+"""Measure the perplexity cost of quantizing activations to int8 in groups. This needs no GPU.
 
-Both runs use the weights' own values in float32, in torch. The second first rounds the input of
-every matmul with groups, as the GPU's kernels do; tests hold those kernels to this arithmetic.
+Both runs use the dequantized weights in float32, in torch. The second also quantizes the input of
+every group-quantized matmul, as the GPU kernels do. Tests check that those kernels match this
+arithmetic.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from model.backends.layouts import layout_of
 from model.backends.torch.backend import TorchBackend
 from model.backends.torch.matmuls import DenseLinear
 from model.quant.groups import GROUP_SIZE
-from model.quant.weights import ACTIVATION_LEVELS, Weight, format_of, widen
+from model.quant.weights import ACTIVATION_LEVELS, Weight, dequantize, format_of
 
 
 class RoundingLinear(DenseLinear):
@@ -37,7 +38,7 @@ def perplexity(model: Path, quantize: str, ids: list[int], kind: type[DenseLinea
     def linear(backend: TorchBackend, weight: Weight) -> Linear:
         if not layout_of(format_of(weight)).has_groups:
             return usual(backend, weight)
-        return kind(widen(weight, torch.float32), torch.float32)
+        return kind(dequantize(weight, torch.float32), torch.float32)
 
     with mock.patch.object(TorchBackend, "linear", linear):
         return score(model, ids, quantize, kernels="torch")[0]

@@ -1,4 +1,4 @@
-"""Refuse a schema or a regex that is malformed or cannot be met, before any decoding."""
+"""Reject a malformed or unsatisfiable schema or regex before decoding starts."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from engine.constraints.checker import WORK_FOR_A_SEARCH, Checker
+from engine.constraints.checker import WORK_PER_SEARCH, Checker
 from engine.constraints.context import Context, TooCostly, Unsupported
 from engine.constraints.dialects import Schema, read_schema
-from engine.constraints.frames import END
+from engine.constraints.frames import END, Frames
 from engine.constraints.grammar import Constraint
 from engine.constraints.shapes import Nodes
 from engine.constraints.values import Notation, Value, ValueParser
 from engine.errors import InvalidRequest
 
-_MOST_ENDINGS = 64  # that are tried for one which fits max_tokens
-_DEEPEST_EXPLAINED = 12
-# With no keywords but these, any value of the right type will do.
-_HARMLESS = set(
+_MAX_ENDINGS = 64  # endings to try when looking for one that fits max_tokens
+_MAX_QUICK_CHECK_DEPTH = 12
+# A schema with only these keywords is easy to satisfy with a value of the right type.
+_SIMPLE_KEYWORDS = set(
     """
     type title description default examples $schema $defs definitions deprecated format nullable
     properties required additionalProperties items maxItems maxLength uniqueItems enum
@@ -28,21 +28,27 @@ _PYTHON_TYPES = {"string": str, "integer": int, "number": int, "boolean": bool}
 
 
 def checked_schema(json: Mapping[str, Any], field: str, tool: str = "") -> Schema:
-    """`field` is the one that errors name. `tool` names one whose parameters these are."""
+    """Validate a schema and check that some value satisfies it.
+
+    `field` is the request field to name in errors. `tool` is the tool's name, if the schema
+    describes a tool's parameters.
+    """
     try:
         schema = read_schema(json)
-        if not _is_plainly_met(json, json, depth=0) or (tool and json.get("type") != "object"):
-            _require_a_value(schema, must_be_an_object=bool(tool))
+        if not _is_trivially_satisfiable(json, json, depth=0) or (
+            tool and json.get("type") != "object"
+        ):
+            _require_satisfiable(schema, must_be_an_object=bool(tool))
     except InvalidRequest as error:
         raise InvalidRequest(f"{tool or field}: {error}", field, error.code) from None
     return schema
 
 
 def shortest_replies(constraint: Constraint, field: str) -> Iterator[bytes]:
-    """Yield at least one valid reply, from after what is `given`, and short ones first."""
+    """Yield at least one valid reply, short ones first, without the `given` prefix."""
     try:
         checker = constraint.checker()
-        endings = (each for each in checker.endings() if each is not None)
+        endings = (ending for ending in checker.endings() if ending is not None)
         first = next(endings, None)
     except (Unsupported, TooCostly) as error:
         problem = str(error) or "it is too costly to check; simplify it"
@@ -50,7 +56,7 @@ def shortest_replies(constraint: Constraint, field: str) -> Iterator[bytes]:
     if first is None:
         problem = checker.context.problem or "no text can match it"
         raise InvalidRequest(f"{field}: {problem}", field)
-    return itertools.chain([first], itertools.islice(endings, _MOST_ENDINGS))
+    return itertools.chain([first], itertools.islice(endings, _MAX_ENDINGS))
 
 
 def is_valid(schema: Schema, text: str) -> bool:
@@ -58,16 +64,19 @@ def is_valid(schema: Schema, text: str) -> bool:
     return bool(checker and checker.is_complete)
 
 
-def _is_plainly_met(schema: Any, root: Mapping[str, Any], depth: int) -> bool:
-    """Agents offer hundreds of tools at each turn, and most can be passed at a glance."""
-    if type(schema) is not dict or depth > _DEEPEST_EXPLAINED:
+def _is_trivially_satisfiable(schema: Any, root: Mapping[str, Any], depth: int) -> bool:
+    """Return True if a cheap check shows that the schema is satisfiable.
+
+    Agents send hundreds of tools on every turn, and this saves a search for most of them.
+    """
+    if type(schema) is not dict or depth > _MAX_QUICK_CHECK_DEPTH:
         return schema is True
-    others = schema.keys() - _HARMLESS
+    others = schema.keys() - _SIMPLE_KEYWORDS
     if others == {"$ref"} and schema.keys().isdisjoint(("type", "enum", "required")):
         target = root.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"))
-        return "$schema" not in root and _is_plainly_met(target, root, depth + 4)
+        return "$schema" not in root and _is_trivially_satisfiable(target, root, depth + 4)
     if others == {"anyOf"} and schema.keys().isdisjoint(("type", "enum", "required", "format")):
-        return any(_is_plainly_met(each, root, depth + 1) for each in schema["anyOf"])
+        return any(_is_trivially_satisfiable(option, root, depth + 1) for option in schema["anyOf"])
     if "enum" in schema:
         listed = schema["enum"]
         is_typed = listed and type(listed[0]) is _PYTHON_TYPES.get(str(schema.get("type")))
@@ -78,21 +87,23 @@ def _is_plainly_met(schema: Any, root: Mapping[str, Any], depth: int) -> bool:
         return False
     properties = schema.get("properties", {})
     required = schema.get("required", ())
-    return all(_is_plainly_met(properties.get(name), root, depth + 1) for name in required)
+    return all(
+        _is_trivially_satisfiable(properties.get(name), root, depth + 1) for name in required
+    )
 
 
-def _require_a_value(schema: Schema, must_be_an_object: bool) -> None:
+def _require_satisfiable(schema: Schema, must_be_an_object: bool) -> None:
     parser = ValueParser(schema, Notation(), Context())
     root = parser.finder.document.root
     nodes: Nodes = (root, root.child({"type": "object"})) if must_be_an_object else (root,)
-    if _has_a_value(parser, nodes, WORK_FOR_A_SEARCH):
+    if _is_satisfiable(parser, nodes, WORK_PER_SEARCH):
         return
     path = "$"
     visited = {nodes}
-    stop = parser.context.work + WORK_FOR_A_SEARCH
+    work_limit = parser.context.work + WORK_PER_SEARCH
     problem = parser.context.problem
-    # Go down to the required part that has no value, for the sake of the message.
-    while parser.context.work < stop and (found := _part_with_no_value(parser, nodes)):
+    # Descend to the required part that is unsatisfiable, so that the error can name it.
+    while parser.context.work < work_limit and (found := _unsatisfiable_part(parser, nodes)):
         step, nodes = found
         path += step
         problem = parser.context.problem or problem
@@ -107,31 +118,37 @@ def _require_a_value(schema: Schema, must_be_an_object: bool) -> None:
     raise InvalidRequest(f"{path[:300]}: no value was found that meets {named or 'false'}")
 
 
-def _has_a_value(parser: ValueParser, nodes: Nodes, most_work: int) -> bool:
+def _is_satisfiable(parser: ValueParser, nodes: Nodes, max_work: int) -> bool:
     context = parser.context
     finder = parser.finder
     context.problem = ""
     try:
-        with context.limited_to(most_work):
+        with context.limited_to(max_work):
             shapes = finder.shapes(nodes)
     except TooCostly:
         context.problem = "it is too costly to check"
         return False
-    value = Value(parser, shapes, lambda value, _: END if finder.accepts(nodes, value) else (), 0)
-    return any(each is not None for each in Checker((value,), context).endings(most_work))
+
+    def if_valid(value: Any, text: str) -> Frames:
+        return END if finder.accepts(nodes, value) else ()
+
+    checker = Checker((Value(parser, shapes, if_valid, depth=0),), context)
+    return any(ending is not None for ending in checker.endings(max_work))
 
 
-def _part_with_no_value(parser: ValueParser, nodes: Nodes) -> tuple[str, Nodes] | None:
+def _unsatisfiable_part(parser: ValueParser, nodes: Nodes) -> tuple[str, Nodes] | None:
     parts = []
     try:
-        with parser.context.limited_to(WORK_FOR_A_SEARCH):
+        with parser.context.limited_to(WORK_PER_SEARCH):
             for shape in parser.finder.shapes(nodes)[:1]:
                 for name in shape.missing_from({}):
-                    own = tuple(each for node in shape.nodes for each in node.for_property(name))
-                    parts.append((f".{name[:100]}", own))
+                    children = tuple(
+                        child for node in shape.nodes for child in node.for_property(name)
+                    )
+                    parts.append((f".{name[:100]}", children))
                 if shape.limits("Items")[0]:
                     parts.append(("[0]", shape.for_item(0)))
     except (TooCostly, Unsupported):
         return None
-    most_work = WORK_FOR_A_SEARCH // max(10, len(parts))
-    return next((part for part in parts if not _has_a_value(parser, part[1], most_work)), None)
+    max_work = WORK_PER_SEARCH // max(10, len(parts))
+    return next((part for part in parts if not _is_satisfiable(parser, part[1], max_work)), None)

@@ -1,4 +1,4 @@
-"""What all parts of one request's checker share."""
+"""State shared by all parts of one request's checker, including its work budget."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 class TooCostly(Exception):
-    """One operation has taken more work than it may."""
+    """One operation has exceeded its work budget."""
 
 
 class Unsupported(Exception):
@@ -17,20 +17,21 @@ class Unsupported(Exception):
 
 class Context:
     def __init__(self, marker_texts: Mapping[int, str] | None = None) -> None:
-        """`marker_texts` has the text that each marker's byte stands for inside a string."""
+        """`marker_texts` maps each marker's byte to the text that it stands for inside a string."""
         self.marker_texts = marker_texts or {}
-        # Once the model has been steered, what is new must also be usual: listed keys, a tag for
-        # a union, and the common form of a format.
+        # Once steering has begun, new text must also be conventional: only listed keys, a
+        # discriminator tag for a union, and the common form of a string format.
         self.is_steered = False
-        self.is_closing = False  # whether endings are sought for a reply that has no more room
+        self.is_closing = False  # whether we are seeking an ending for a reply at its token limit
         self.position = 0  # of the byte that is being read
         self.problem = ""  # why a part of the schema was last found to be unsupported
-        # Work is counted and not timed, so that a reply does not depend on the machine.
+        # Work is counted instead of timed, so that the output does not depend on the machine's
+        # speed.
         self.work = 0
         self._limit = math.inf
 
     def spend(self, work: int = 1) -> None:
-        """A unit of work takes about a microsecond."""
+        """Charge work against the budget. One unit is about a microsecond."""
         self.work += work
         if self.work > self._limit:
             raise TooCostly

@@ -1,4 +1,4 @@
-"""Tell which draft of JSON Schema a schema is written in, and refuse one that is malformed."""
+"""Detect which draft of JSON Schema a schema uses, and reject a malformed schema."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ class _Malformed(Exception):
         self.path = ""
 
 
-Check = Callable[[Any, int], None]  # of a keyword's value, under a draft
+Check = Callable[[Any, int], None]  # validates a keyword's value under a draft
 
 
-def _expecting(expected: str, is_right: Callable[[Any], object]) -> Check:
+def _expecting(expected: str, is_valid: Callable[[Any], object]) -> Check:
     def check(value: Any, draft: int) -> None:
-        if not is_right(value):
+        if not is_valid(value):
             raise _Malformed(expected, value)
 
     return check
@@ -47,7 +47,7 @@ def _is_type(value: Any) -> bool:
 
 
 _TEXT = _expecting("a string", lambda value: type(value) is str)
-_SWITCH = _expecting("true or false", lambda value: type(value) is bool)
+_BOOLEAN = _expecting("true or false", lambda value: type(value) is bool)
 _LIST = _expecting("a list", lambda value: type(value) is list)
 _NUMBER = _expecting("a number", _is_number)
 _POSITIVE = _expecting("a number above 0", lambda value: _is_number(value) and value > 0)
@@ -103,10 +103,16 @@ def _object_of(check_member: Check) -> Check:
 
 
 def _schema_or(check_list: Check) -> Check:
-    return lambda value, draft: (check_list if type(value) is list else _schema)(value, draft)
+    def check(value: Any, draft: int) -> None:
+        if type(value) is list:
+            check_list(value, draft)
+        else:
+            _schema(value, draft)
+
+    return check
 
 
-# The first and the last draft that have those keywords, and what their values must be.
+# Each row is (first draft, last draft, keywords, validator for their values).
 _TABLE: list[tuple[int, int, str, Check]] = [
     (4, 2020, "type", _TYPE),
     (4, 2020, "enum", _LIST),
@@ -114,13 +120,13 @@ _TABLE: list[tuple[int, int, str, Check]] = [
     (4, 2020, "minimum maximum", _NUMBER),
     (4, 2020, "multipleOf", _POSITIVE),
     (4, 2020, "minLength maxLength minItems maxItems minProperties maxProperties", _COUNT),
-    (4, 2020, "uniqueItems", _SWITCH),
+    (4, 2020, "uniqueItems", _BOOLEAN),
     (4, 2020, "required", _NAMES),
     (4, 2020, "not additionalProperties", _schema),
     (4, 2020, "allOf anyOf oneOf", _list_of_schemas),
     (4, 2020, "properties patternProperties definitions", _object_of(_schema)),
     (4, 2020, "discriminator", _anything),  # OpenAPI's, which pydantic writes
-    (4, 4, "exclusiveMinimum exclusiveMaximum", _SWITCH),
+    (4, 4, "exclusiveMinimum exclusiveMaximum", _BOOLEAN),
     (4, 7, "dependencies", _object_of(_schema_or(_NAMES))),
     (4, 2019, "items", _schema_or(_list_of_schemas)),
     (4, 2019, "additionalItems", _schema),
@@ -150,7 +156,7 @@ KEYWORDS: dict[int, dict[str, Check]] = {
 
 
 def read_schema(schema: Mapping[str, Any]) -> Schema:
-    """A schema that names no draft is read by the latest one under which it is well formed."""
+    """Validate a schema. Without `$schema`, use the latest draft under which it is well formed."""
     drafts: tuple[int, ...] = _TRIED_IF_UNNAMED
     if "$schema" in schema and (named := _NAMED.fullmatch(str(schema["$schema"]))):
         drafts = (int(named[1] or named[2]),)

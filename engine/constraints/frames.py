@@ -1,8 +1,8 @@
-"""A frame is a parser's state at one point of a text. These frames know nothing of schemas.
+"""Parser building blocks that know nothing of schemas. A frame is a parser state.
 
-No frame is ever changed, so the state after any token can be kept and gone back to. Where a text
-can be read in several ways there are several frames, and where it is wrong there are none. A frame
-that has read all of its part calls `then`, which returns the frames for what follows.
+Frames are immutable, so the state after any token can be kept for rollback. An ambiguous text has
+several frames, and an invalid text has none. When a frame has read all of its part, it calls its
+continuation `then`, which returns the frames for what follows.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ Frames = tuple["Frame", ...]
 Then = Callable[[], Frames]
 
 WHITESPACE = b" \t\n\r"
-MOST_WHITESPACE = 1024  # bytes in a row, outside strings
-# Among suggestions, this says that the rest would make the text longer than it has to be.
+MAX_WHITESPACE = 1024  # consecutive bytes, outside strings
+# A sentinel among suggestions: the ones after it make the text longer than it has to be.
 DETOUR = b""
 
 
@@ -27,7 +27,7 @@ class Frame:
         raise NotImplementedError
 
     def skim(self, data: bytes, start: int) -> tuple[Frame, int]:
-        """Read a run of bytes that need no care, all at once. Return the next frame and index."""
+        """Skip a run of bytes that need no checking. Return the next frame and index."""
         return self, start
 
     def suggestions(self) -> Iterable[bytes]:
@@ -41,7 +41,7 @@ class Frame:
 
     @property
     def is_free(self) -> bool:
-        """Whether this is free text or a thought, in which no marker has been begun."""
+        """Whether this is free text or reasoning, with no partly read marker."""
         return False
 
 
@@ -63,7 +63,7 @@ END: Frames = (End(),)
 
 @dataclass(slots=True)
 class Rest(Frame):
-    """Whatever follows from `start` on is no part of what was being read."""
+    """Accepts any trailing text. The bytes from `start` on are not part of what was parsed."""
 
     start: int
 
@@ -89,8 +89,8 @@ class Literal(Frame):
 
 
 @dataclass(slots=True)
-class Group(Frame):
-    """This acts as its frames do. Its subclasses change one thing each."""
+class FrameGroup(Frame):
+    """Delegates to its frames. Each subclass overrides one aspect of that."""
 
     frames: Frames
 
@@ -98,7 +98,7 @@ class Group(Frame):
         return step_all(self.frames, byte)
 
     def suggestions(self) -> Iterable[bytes]:
-        return (each for frame in self.frames for each in frame.suggestions())
+        return (suggestion for frame in self.frames for suggestion in frame.suggestions())
 
     @property
     def is_complete(self) -> bool:
@@ -106,15 +106,15 @@ class Group(Frame):
 
 
 @dataclass(slots=True)
-class Space(Group):
-    """White space may come before the frames."""
+class Space(FrameGroup):
+    """Allows whitespace before its frames."""
 
     length: int = 0
 
     def step(self, byte: int) -> Frames:
         if byte not in WHITESPACE:
             return step_all(self.frames, byte)
-        return (Space(self.frames, self.length + 1),) if self.length < MOST_WHITESPACE else ()
+        return (Space(self.frames, self.length + 1),) if self.length < MAX_WHITESPACE else ()
 
 
 def spaced(*frames: Frame) -> Frames:
@@ -122,7 +122,7 @@ def spaced(*frames: Frame) -> Frames:
 
 
 def expect(*texts: bytes, then: Then) -> Frames:
-    """Expect those texts in turn, with any white space before each. An empty one is left out."""
+    """Expect `texts` in order, with optional whitespace before each. Empty texts are skipped."""
     if not texts:
         return then()
     if not texts[0]:
@@ -130,17 +130,17 @@ def expect(*texts: bytes, then: Then) -> Frames:
     return spaced(Literal(texts[0], lambda: expect(*texts[1:], then=then)))
 
 
-class Detour(Group):
-    """The frames are for something that a short ending would not have."""
+class Detour(FrameGroup):
+    """Wraps the frames for optional content, which a short ending would leave out."""
 
     def suggestions(self) -> Iterator[bytes]:
         yield DETOUR
-        yield from Group.suggestions(self)
+        yield from FrameGroup.suggestions(self)
 
 
 @dataclass(slots=True)
-class Unsuggested(Group):
-    """Until there is a `Winner`, the model may go this way by itself, but we do not."""
+class Unsuggested(FrameGroup):
+    """A path that the model may take, but that is not suggested until it returns a `Winner`."""
 
     applies: Callable[[], bool] = lambda: True
 
@@ -148,11 +148,11 @@ class Unsuggested(Group):
         return committed(step_all(self.frames, byte), partial(Unsuggested, applies=self.applies))
 
     def suggestions(self) -> Iterable[bytes]:
-        return () if self.applies() else Group.suggestions(self)
+        return () if self.applies() else FrameGroup.suggestions(self)
 
 
-class Race(Group):
-    """The first of several readings to return a `Winner` is the only one that goes on."""
+class Race(FrameGroup):
+    """Runs alternative parses in parallel. The first to return a `Winner` eliminates the others."""
 
     def step(self, byte: int) -> Frames:
         return committed(step_all(self.frames, byte), Race)
@@ -168,8 +168,8 @@ class Race(Group):
         return all(frame.is_free for frame in self.frames)
 
 
-class Winner(Group):
-    pass
+class Winner(FrameGroup):
+    """Tells the enclosing group to commit to these frames and drop its others."""
 
 
 def win(frames: Frames) -> Frames:
@@ -177,7 +177,7 @@ def win(frames: Frames) -> Frames:
 
 
 def committed(frames: Frames, group: Callable[[Frames], Frame]) -> Frames:
-    """Return the frames of the first winner. With none, keep the frames in their group."""
+    """Return the frames of the first `Winner`. If there is none, wrap the frames in `group`."""
     for frame in frames:
         if isinstance(frame, Winner):
             return frame.frames
@@ -185,10 +185,10 @@ def committed(frames: Frames, group: Callable[[Frames], Frame]) -> Frames:
 
 
 class Scanner(Frame):
-    """Free text, in which each trigger leads on to its own frames."""
+    """Scans free text for triggers, each of which continues with its own frames."""
 
     def __init__(self, triggers: Mapping[bytes, Then], may_end: bool, begun: bytes = b"") -> None:
-        """`begun` is the end of the text, if that is the start of a trigger."""
+        """`begun` is the suffix of the text so far that partially matches a trigger."""
         self._triggers = triggers
         self._may_end = may_end
         self._begun = begun
@@ -204,8 +204,8 @@ class Scanner(Frame):
     def skim(self, data: bytes, start: int) -> tuple[Frame, int]:
         if self._begun:
             return self, start
-        places = (data.find(trigger[0], start) for trigger in self._triggers)
-        return self, min((place for place in places if place >= 0), default=len(data))
+        offsets = (data.find(trigger[0], start) for trigger in self._triggers)
+        return self, min((offset for offset in offsets if offset >= 0), default=len(data))
 
     def suggestions(self) -> Iterable[bytes]:
         return (trigger.removeprefix(self._begun) for trigger in self._triggers)

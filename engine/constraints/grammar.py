@@ -1,4 +1,4 @@
-"""The frames of a whole reply: perhaps a thought, and then a value, calls, or text with calls."""
+"""The grammar of a whole reply: optional reasoning, then a value, tool calls, or text and calls."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from engine.constraints.context import Context
 from engine.constraints.dialects import Schema
 from engine.constraints.frames import (
     END,
+    FrameGroup,
     Frames,
-    Group,
     Literal,
     Race,
     Rest,
@@ -29,7 +29,7 @@ from engine.constraints.frames import (
 )
 from engine.constraints.regex import Matcher, program_of
 from engine.constraints.scalars import Quoting, String
-from engine.constraints.strings import OneOf, Patterns
+from engine.constraints.strings import NumberedOneOf, OneOf, Patterns
 from engine.constraints.values import Notation, ValueParser
 from engine.text.formats import TAGGED, CallFormat, ThoughtFormat, as_bytes, is_mark
 
@@ -38,31 +38,32 @@ _ANY_OBJECT = Schema({"type": "object"}, 2020)
 
 @dataclass(frozen=True)
 class Constraint:
-    """This says what a reply must be. It is plain data, which a job carries to the worker."""
+    """What a reply must match. It is plain data that a job carries to the worker."""
 
     schema: Schema | None = None
     regex: str | None = None
-    tools: Mapping[str, Schema] = field(default_factory=dict)  # their parameters, by name
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # parameter schemas, by tool name
     calls: CallFormat = TAGGED
-    is_forced: bool = False  # whether the reply must be calls
-    is_parallel: bool = True  # whether there may be several
-    thought: ThoughtFormat | None = None  # if one may come first
-    is_thinking: bool = False  # whether the prompt has opened it
-    # If the thought must be empty, this many of its tokens do not count against max_tokens.
+    is_forced: bool = False  # whether the reply must be tool calls
+    is_parallel: bool = True  # whether there may be several calls
+    thought: ThoughtFormat | None = None  # set if reasoning may come first
+    is_thinking: bool = False  # whether the prompt has already opened the reasoning block
+    # If the reasoning block must be empty, its token count, which does not count against
+    # max_tokens.
     empty_thought_tokens: int = 0
     given: str = ""  # the start of the reply, which is in the prompt
-    marks: Mapping[int, str] = field(default_factory=dict)  # of the markers, by token
-    marker_texts: Mapping[str, str] = field(default_factory=dict)  # by mark
+    marks: Mapping[int, str] = field(default_factory=dict)  # each marker token's mark, by id
+    marker_texts: Mapping[str, str] = field(default_factory=dict)  # each marker's text, by mark
     shortest: tuple[int, ...] = ()  # the tokens of one valid reply, unless it may be any text
 
     @property
     def is_free(self) -> bool:
-        """Whether the reply may be any text, and is held only once a call has opened."""
+        """Whether the reply may be any text, and is constrained only inside a tool call."""
         return not self.is_closable and not self.is_forced
 
     @property
     def is_closable(self) -> bool:
-        """Whether a reply that runs out of room is completed for the model. A call never is."""
+        """Whether we complete a reply that hits its token limit. Tool calls are never completed."""
         return self.schema is not None or self.regex is not None
 
     def checker(self) -> Checker:
@@ -74,13 +75,13 @@ class Constraint:
 
 class ParsedCall(NamedTuple):
     name: str
-    arguments: str  # in JSON, with our own spacing
+    arguments: str  # as JSON, with normalized spacing
     span: slice  # of the arguments, in the checker's bytes
 
 
 @dataclass(slots=True)
-class CallTail(Group):
-    """A call is whole with its arguments, so a reply may end before what closes it."""
+class CallTail(FrameGroup):
+    """Parses the closers after a call's arguments. The call is complete, so they are optional."""
 
     call: ParsedCall
 
@@ -101,7 +102,7 @@ class Grammar:
         self.constraint = constraint
         texts = constraint.marker_texts
         self.context = Context({as_bytes(mark)[0]: text for mark, text in texts.items()})
-        self._parsers: dict[str, ValueParser] = {}  # of the tools that have been named
+        self._parsers: dict[str, ValueParser] = {}  # by tool name, built on first use
 
     def reply(self) -> Frames:
         constraint = self.constraint
@@ -124,24 +125,26 @@ class Grammar:
         if constraint.empty_thought_tokens:
             return expect(as_bytes(constraint.thought.label), closer, then=answer)
         triggers = {closer: answer}
-        if constraint.tools and is_mark(constraint.calls.opener):  # which ends the thought too
-            triggers[as_bytes(constraint.calls.opener)] = self._held_call
+        if constraint.tools and is_mark(constraint.calls.opener):  # a call also ends the reasoning
+            triggers[as_bytes(constraint.calls.opener)] = self._constrained_call
         return (Scanner(triggers, may_end=constraint.is_free),)
 
     def _answer(self) -> Frames:
         constraint = self.constraint
         opener = as_bytes(constraint.calls.opener)
         if not constraint.is_free:
-            frames = self._held_text()
+            frames = self._constrained_text()
             if constraint.tools:
-                frames += expect(opener, then=self._held_call)
+                section = as_bytes(constraint.calls.section_opener)
+                frames += expect(section, opener, then=self._constrained_call)
             return frames
         if opener:
-            return self._free_text(self._held_call)
-        # A call with no marker must begin the reply, and is not known as one before its arguments.
+            return self._free_text(self._constrained_call)
+        # A call without an opening marker must start the reply. Until its arguments begin, it could
+        # also be plain text, so parse both.
         return (Race((*self.call(self._after_call, commit=win), *self._free_text(None))),)
 
-    def _held_text(self) -> Frames:
+    def _constrained_text(self) -> Frames:
         constraint = self.constraint
         context = self.context
         if constraint.schema:
@@ -150,7 +153,7 @@ class Grammar:
         if constraint.regex is None:
             return ()
         rule = Patterns(context, [Matcher(program_of(constraint.regex, False), context)])
-        return String.open(Quoting(context, (), lambda _: END), [rule])
+        return String.open(Quoting(context, closers=(), then=lambda _: END), [rule])
 
     def _free_text(self, on_call: Then | None) -> Frames:
         constraint = self.constraint
@@ -159,10 +162,10 @@ class Grammar:
             triggers[as_bytes(constraint.thought.opener)] = self._thought
         return (Scanner(triggers, may_end=True),)
 
-    def _held_call(self) -> Frames:
+    def _constrained_call(self) -> Frames:
         if not self.constraint.is_closable:
             return self.call(self._after_call)
-        # A reply that runs out of room is closed as a value, and never by ending a call.
+        # At the token limit, complete the reply as a value, never by finishing a tool call.
         frames = self.call(self._after_call, commit_whole=win)
         return (Unsuggested(frames, applies=lambda: self.context.is_closing),)
 
@@ -170,18 +173,20 @@ class Grammar:
         constraint = self.constraint
         opener = as_bytes(constraint.calls.opener)
         if not constraint.is_free or not opener:
-            another = [Literal(opener, self._held_call)] if constraint.is_parallel else []
-            return spaced(*END, *another)
-        return self._free_text(self._held_call if constraint.is_parallel else self.rest)
+            following = [Literal(opener, self._constrained_call)] if constraint.is_parallel else []
+            if closer := as_bytes(constraint.calls.section_closer):
+                following.append(Literal(closer, lambda: spaced(*END)))
+            return spaced(*END, *following)
+        return self._free_text(self._constrained_call if constraint.is_parallel else self.rest)
 
     def rest(self) -> Frames:
         return (Rest(self.context.position + 1),)
 
     def call(self, on_call: OnCall, commit: Commit = tuple, commit_whole: Commit = tuple) -> Frames:
-        """Return the frames from after a call's opener to after its closer.
+        """Return the frames that parse a call, from after its opener through its closer.
 
-        `commit` is applied where the text can no longer be anything but a call, and
-        `commit_whole` where its name and arguments are whole.
+        `commit` is applied once the text can only be a call, and `commit_whole` once the call's
+        name and arguments are complete.
         """
         calls = self.constraint.calls
 
@@ -191,9 +196,10 @@ class Grammar:
             return commit_whole((CallTail(frames, call),))
 
         def arguments(name: str) -> Frames:
-            return self._arguments(name, tail)
+            tool = name.rpartition(":")[0] if calls.is_numbered else name
+            return self._arguments(tool, tail)
 
-        def after_brace(name: str) -> Frames:  # which ends the name, and also opens the arguments
+        def after_brace(name: str) -> Frames:  # the brace ends the name and opens the arguments
             return step_all(arguments(name), ord("{"))
 
         def name() -> Frames:
@@ -215,7 +221,7 @@ class Grammar:
             return expect(b",", key, b":", then=lambda: commit(self._arguments(name, tail)))
 
         def arguments_first() -> Frames:
-            """These are read as any object, and checked once their tool has been named."""
+            """Parse arguments that precede the name as any object, and validate them later."""
             start = self.context.position + 1
 
             def on_value(value: Any, text: str) -> Frames:
@@ -242,7 +248,8 @@ class Grammar:
 
     @cached_property
     def _names(self) -> OneOf:
-        return OneOf(list(self.constraint.tools))
+        rule = NumberedOneOf if self.constraint.calls.is_numbered else OneOf
+        return rule(list(self.constraint.tools))
 
     def _arguments(self, name: str, on_call: OnCall) -> Frames:
         start = self.context.position + 1
@@ -253,7 +260,7 @@ class Grammar:
         return self._parser(name).root(on_value, must_be_an_object=True)
 
     def _parser(self, name: str) -> ValueParser:
-        """A tool's schema is first read here, when its name has been written."""
+        """Return the parser for a tool's arguments. Its schema is not read until it is called."""
         if name not in self._parsers:
             calls = self.constraint.calls
             notation = Notation(as_bytes(calls.quote), calls.has_parameters)

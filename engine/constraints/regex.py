@@ -1,7 +1,7 @@
-"""Match a regex in time that is linear in the text, one character after another.
+"""Match a regex incrementally, one character at a time, in time linear in the text.
 
-A pattern is parsed by Python's own parser, and becomes a program (Thompson's construction). A
-matcher runs all paths through that program at once, and remembers each step that it has taken.
+A pattern is parsed by Python's own parser and compiled to an NFA program (Thompson's construction).
+A matcher runs all paths through the program at once, and caches each transition.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from engine.constraints.context import Context, Unsupported
 
-_MOST_INSTRUCTIONS = 25_000
+_MAX_INSTRUCTIONS = 25_000
 _CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
 _UNSUPPORTED = {
     "GROUPREF": "a back-reference",
@@ -38,14 +38,14 @@ class CharacterClass(NamedTuple):
 
     def has(self, character: str) -> bool:
         cases = {character.lower(), character.upper()} if self.ignores_case else ()
-        codes = [ord(each) for each in (character, *cases) if len(each) == 1]
+        codes = [ord(variant) for variant in (character, *cases) if len(variant) == 1]
         for low, high in self.ranges:
             if low == high and low in _STAND_INS:
                 if unicodedata.category(character).startswith(_STAND_INS[low]):
                     return not self.is_negated
             elif any(low <= code <= high for code in codes):
                 return not self.is_negated
-        # Beyond ASCII, Python and JavaScript disagree on these. Both must agree to a match.
+        # Outside ASCII, Python and JavaScript disagree on these categories. A match requires both.
         verdicts = [
             any(re.match(category, character, flags) for category in self.categories)
             for flags in (re.ASCII, re.UNICODE)
@@ -59,10 +59,11 @@ _NEWLINE = CharacterClass(((10, 10),))
 
 
 class Instruction(NamedTuple):
-    """`read` takes a character, and `fork` goes on at all its targets.
+    """One NFA instruction.
 
-    `ahead` goes on only if the program at its second target matches what follows, and `behind`
-    only if the last character is in its class.
+    `read` consumes a character, and `fork` continues at all of its targets. `ahead` continues only
+    if the program at its second target matches what follows. `behind` continues only if the
+    previous character is in its class.
     """
 
     kind: str
@@ -76,7 +77,7 @@ _MATCH = 0  # the first instruction
 
 class Program:
     def __init__(self, pattern: str, is_searched: bool) -> None:
-        """A pattern that `is_searched` may match anywhere in the text, as in a schema."""
+        """Compile a pattern. With `is_searched` it may match anywhere, as in JSON Schema."""
         self.instructions = [Instruction("match")]
         self._is_searched = is_searched
         tree = _parse(pattern)
@@ -89,29 +90,31 @@ class Program:
 
     @functools.cached_property
     def classes(self) -> list[CharacterClass]:
-        return list(dict.fromkeys(each.characters for each in self.instructions))
+        return list(dict.fromkeys(instruction.characters for instruction in self.instructions))
 
     @functools.cached_property
     def distances(self) -> dict[int, int]:
-        """The fewest characters from each instruction to a match, if lookarounds all agree."""
-        before: list[list[int]] = [[] for _ in self.instructions]
+        """The fewest characters from each instruction to a match, if all lookarounds pass."""
+        predecessors: list[list[int]] = [[] for _ in self.instructions]
         for number, (kind, targets, *_) in enumerate(self.instructions):
             for target in targets if kind == "fork" else targets[:1]:
-                before[target].append(number)
+                predecessors[target].append(number)
         distances = {_MATCH: 0}
         pending = [_MATCH]
-        for target in pending:  # which grows meanwhile
-            for number in before[target]:
-                distance = distances[target] + (1 if self.instructions[number][0] == "read" else 0)
-                if distance < distances.get(number, _MOST_INSTRUCTIONS):
+        for target in pending:  # the list grows during iteration
+            for number in predecessors[target]:
+                distance = distances[target]
+                if self.instructions[number].kind == "read":
+                    distance += 1
+                if distance < distances.get(number, _MAX_INSTRUCTIONS):
                     distances[number] = distance
                     pending.append(number)
         return distances
 
-    # Each of these adds instructions that end by going to `after`, and returns the first of them.
+    # The methods below emit instructions that continue at `after`, and return the entry point.
 
     def _add(self, kind: str, *targets: int, **fields: Any) -> int:
-        if len(self.instructions) == _MOST_INSTRUCTIONS:
+        if len(self.instructions) == _MAX_INSTRUCTIONS:
             raise Unsupported("the regular expression is too large")
         self.instructions.append(Instruction(kind, targets, **fields))
         return len(self.instructions) - 1
@@ -129,16 +132,20 @@ class Program:
                 _, added, removed, body = value
                 return self._sequence(body, (flags | added) & ~removed, after)
             case "BRANCH":
-                return self._add("fork", *[self._sequence(each, flags, after) for each in value[1]])
+                _, branches = value
+                starts = [self._sequence(branch, flags, after) for branch in branches]
+                return self._add("fork", *starts)
             case "MAX_REPEAT" | "MIN_REPEAT":
-                return self._repeat(*value, flags=flags, after=after)
+                min_count, max_count, body = value
+                return self._repeat(min_count, max_count, body, flags=flags, after=after)
             case "AT":
                 return self._anchor(value.name, flags, after)
             case "FAILURE":
                 return self._add("fork")
             case "ASSERT" | "ASSERT_NOT":
-                way, body = value
-                return self._lookaround(way, body, kind == "ASSERT_NOT", flags=flags, after=after)
+                direction, body = value
+                is_negated = kind == "ASSERT_NOT"
+                return self._lookaround(direction, body, is_negated, flags=flags, after=after)
         raise Unsupported(f"a regular expression with {_UNSUPPORTED[kind]} is not supported")
 
     def _loop(self, add_body: Any, after: int) -> int:
@@ -146,19 +153,21 @@ class Program:
         self.instructions[again] = Instruction("fork", (add_body(again), after))
         return again
 
-    def _repeat(self, least: int, most: int, body: Any, *, flags: int, after: int) -> int:
+    def _repeat(self, min_count: int, max_count: int, body: Any, *, flags: int, after: int) -> int:
         first = after
-        if most == _parser.MAXREPEAT:
+        if max_count == _parser.MAXREPEAT:
             first = self._loop(lambda again: self._sequence(body, flags, again), after)
         else:
-            for _ in range(most - least):
+            for _ in range(max_count - min_count):
                 first = self._add("fork", self._sequence(body, flags, first), after)
-        for _ in range(min(least, _MOST_INSTRUCTIONS)):
+        for _ in range(min(min_count, _MAX_INSTRUCTIONS)):
             first = self._sequence(body, flags, first)
         return first
 
-    def _lookaround(self, way: int, body: Any, is_negated: bool, *, flags: int, after: int) -> int:
-        if way > 0:
+    def _lookaround(
+        self, direction: int, body: Any, is_negated: bool, *, flags: int, after: int
+    ) -> int:
+        if direction > 0:
             looked_for = self._sequence(body, flags, _MATCH)
             return self._add("ahead", after, looked_for, is_negated=is_negated)
         characters = len(body) == 1 and self._class_of(body[0][0].name, body[0][1], flags)
@@ -180,14 +189,14 @@ class Program:
                 self._add("behind", before_word, characters=_WORD, is_negated=is_boundary),
                 self._add("behind", before_other, characters=_WORD, is_negated=not is_boundary),
             )
-        is_of_a_line = flags & re.MULTILINE and "STRING" not in name
-        barred = _NEWLINE._replace(is_negated=True) if is_of_a_line else _ANY
+        is_line_anchor = flags & re.MULTILINE and "STRING" not in name
+        excluded = _NEWLINE._replace(is_negated=True) if is_line_anchor else _ANY
         if "END" in name:
-            return self._not_before(barred, after)
-        return self._add("behind", after, characters=barred, is_negated=True)
+            return self._not_before(excluded, after)
+        return self._add("behind", after, characters=excluded, is_negated=True)
 
     def _class_of(self, kind: str, value: Any, flags: int) -> CharacterClass | None:
-        if kind == "ANY":  # JavaScript's dot lacks a carriage return too
+        if kind == "ANY":  # JavaScript's dot also excludes a carriage return
             breaks = ((10, 10), (13, 13)) if self._is_searched else ((10, 10),)
             return _ANY if flags & re.DOTALL else CharacterClass(breaks, is_negated=True)
         if kind == "IN":
@@ -200,7 +209,9 @@ class Program:
         ranges += [(detail, detail) for item, detail in items if item == "LITERAL"]
         return CharacterClass(
             ranges=tuple(ranges),
-            categories=tuple(_category(each.name) for item, each in items if item == "CATEGORY"),
+            categories=tuple(
+                _category(detail.name) for item, detail in items if item == "CATEGORY"
+            ),
             is_negated=kind == "NOT_LITERAL" or items[0][0] == "NEGATE",
             ignores_case=bool(flags & re.IGNORECASE),
         )
@@ -212,11 +223,11 @@ def _category(name: str) -> str:
 
 
 def _parse(pattern: str) -> Any:
-    """Schemas are often written for JavaScript, so two of its forms are translated."""
+    """Parse a pattern, translating JavaScript's Unicode property escapes and named groups."""
     codes = {name: chr(code) for code, name in _STAND_INS.items()}
-    ours = re.sub(r"\\\\|\\p\{(\w+)\}", lambda found: codes.get(found[1], found[0]), pattern)
+    translated = re.sub(r"\\\\|\\p\{(\w+)\}", lambda found: codes.get(found[1], found[0]), pattern)
     try:
-        return _parser.parse(re.sub(r"\(\?<\w+>", "(?:", ours))
+        return _parser.parse(re.sub(r"\(\?<\w+>", "(?:", translated))
     except (re.error, OverflowError, RecursionError) as error:
         raise Unsupported(f"{pattern[:80]!r} is no regular expression: {error}") from None
 
@@ -225,13 +236,13 @@ program_of = functools.lru_cache(maxsize=64)(Program)
 
 
 class Thread(NamedTuple):
-    """One path through a program, with the lookaheads that it has passed and that are undecided."""
+    """One path through a program, with the lookaheads on it that are still undecided."""
 
     instruction: int
-    lookaheads: frozenset[tuple[bool, State]] = frozenset()  # each says if it is negated
+    lookaheads: frozenset[tuple[bool, State]] = frozenset()  # (is_negated, state) pairs
 
 
-State = frozenset[Thread]  # which is empty once no match is possible
+State = frozenset[Thread]  # empty once no match is possible
 _MATCHED: State = frozenset([Thread(_MATCH)])
 
 
@@ -250,19 +261,23 @@ class Matcher:
         return self.accepts(state)
 
     def accepts(self, state: State) -> bool:
-        """Say whether the text may end here."""
+        """Return whether the text may end here."""
         return any(
             thread.instruction == _MATCH
-            and all(self.accepts(own) != is_negated for is_negated, own in thread.lookaheads)
+            and all(
+                self.accepts(lookahead) != is_negated for is_negated, lookahead in thread.lookaheads
+            )
             for thread in state
         )
 
     def distance(self, state: State) -> int:
-        """Return at most the number of characters that a match still needs."""
+        """Return a lower bound on the number of characters that a match still needs."""
 
         def of_thread(thread: Thread) -> int:
             awaited = [
-                self.distance(own) for is_negated, own in thread.lookaheads if not is_negated
+                self.distance(lookahead)
+                for is_negated, lookahead in thread.lookaheads
+                if not is_negated
             ]
             return max([self.program.distances.get(thread.instruction, 0), *awaited])
 
@@ -281,11 +296,13 @@ class Matcher:
             return None
         advanced: Thread | None = Thread(instruction.targets[0] if instruction.targets else _MATCH)
         for is_negated, state in thread.lookaheads:
-            advanced = advanced and _awaiting(advanced, is_negated, self.step(state, character))
+            advanced = advanced and _with_lookahead(
+                advanced, is_negated, self.step(state, character)
+            )
         return advanced
 
     def _follow(self, threads: Iterable[Thread], last_character: str) -> State:
-        """Run each thread until it must read a character."""
+        """Run each thread until it must read a character (the epsilon closure)."""
         pending = list(threads)
         seen = set()
         waiting = set()
@@ -303,14 +320,14 @@ class Matcher:
                     pending += onward
             elif kind == "ahead":
                 looked_for = self._follow([Thread(targets[1])], last_character)
-                pending += filter(None, [_awaiting(onward[0], is_negated, looked_for)])
+                pending += filter(None, [_with_lookahead(onward[0], is_negated, looked_for)])
             else:
                 waiting.add(thread)
         return _MATCHED if waiting >= _MATCHED else frozenset(waiting)
 
 
-def _awaiting(thread: Thread, is_negated: bool, lookahead: State) -> Thread | None:
-    """Give a thread one more lookahead. One that is decided lets it go on, or ends it."""
+def _with_lookahead(thread: Thread, is_negated: bool, lookahead: State) -> Thread | None:
+    """Add a lookahead to a thread. If it is already decided, return the thread or None instead."""
     if lookahead and lookahead != _MATCHED:
         return Thread(thread.instruction, thread.lookaheads | {(is_negated, lookahead)})
     return thread if bool(lookahead) != is_negated else None

@@ -1,4 +1,4 @@
-"""The frames inside a string and inside a number."""
+"""Frames that parse strings and numbers."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from engine.constraints.frames import WHITESPACE, Frame, Frames, Literal, expect
 from engine.constraints.shapes import Shape
 from engine.constraints.strings import OneOf, Patterns, StringRule
 
-_PLAIN_RUN = re.compile(rb"[ !#-;=?-\[\]-~]+")  # ASCII with which no closer or escape begins
+_PLAIN_RUN = re.compile(rb"[ !#-;=?-\[\]-~]+")  # ASCII that starts no closer or escape
 _ESCAPE = re.compile(
     rb'\\(["\\/bfnrt]|u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
     rb"|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
 _LOWEST_ESCAPES = (rb"\u0000", rb"\ud800\udc00")
-_CHUNK = 256  # characters, so that the frames of a long string share most of its text
+_CHUNK = 256  # text is stored in chunks of this many characters, which frames share
 
 
 class Quoting(NamedTuple):
-    """How a string is written, and what is done with it."""
+    """How a string is delimited and escaped, and the continuation that receives it."""
 
     context: Context
-    closers: Sequence[bytes]  # with none, the string is the whole reply
+    closers: Sequence[bytes]  # if empty, the string is the whole reply
     then: Callable[[str], Frames]
     has_escapes: bool = False
 
@@ -37,10 +37,10 @@ class Quoting(NamedTuple):
 @dataclass(slots=True)
 class String(Frame):
     quoting: Quoting
-    states: Sequence[tuple[StringRule, Any]]  # of the rules that the text still follows
+    states: Sequence[tuple[StringRule, Any]]  # (rule, state) for each rule that still matches
     chunks: tuple[str, ...] = ()
     tail: str = ""
-    partial: bytes = b""  # the start of a character or of an escape
+    partial: bytes = b""  # an incomplete UTF-8 character or escape
 
     @classmethod
     def open(cls, quoting: Quoting, rules: Iterable[StringRule]) -> Frames:
@@ -84,15 +84,15 @@ class String(Frame):
         closer = self.quoting.closers[0] if self.quoting.closers else b""
         for rule, state in self.states:
             if self.partial:
-                yield from self._rests_of_the_character(rule, state)
+                yield from self._character_completions(rule, state)
             else:
-                yield from (self._spelled(ending) + closer for ending in rule.endings(state))
+                yield from (self._encode(ending) + closer for ending in rule.endings(state))
 
     def _may_close(self) -> bool:
-        return any(rule.accepts(state) for rule, state in self._states_in_force())
+        return any(rule.accepts(state) for rule, state in self._active_states())
 
-    def _states_in_force(self) -> Sequence[tuple[StringRule, Any]]:
-        """Once we steer, a string keeps to the usual form of its format if it still can."""
+    def _active_states(self) -> Sequence[tuple[StringRule, Any]]:
+        """Return the active rules. Steering enforces a format's usual form while it can match."""
         if len(self.states) == 1 or not self.quoting.context.is_steered:
             return self.states
         states = dict(self.states)
@@ -110,7 +110,7 @@ class String(Frame):
         return step_all(tuple([Literal(closer, self._close) for closer in closers]), byte)
 
     def _add(self, text: str) -> Frames:
-        states = self._states_in_force()
+        states = self._active_states()
         for character in text:
             self.quoting.context.spend(len(states))
             stepped = [(rule, rule.step(state, character)) for rule, state in states]
@@ -131,24 +131,25 @@ class String(Frame):
             return self._add(character)
         return (type(self)(self.quoting, self.states, self.chunks, self.tail, partial),)
 
-    def _rests_of_the_character(self, rule: StringRule, state: Any) -> Iterator[bytes]:
+    def _character_completions(self, rule: StringRule, state: Any) -> Iterator[bytes]:
         lowest = _lowest_character(self.partial)
         assert lowest
-        for character in rule.next_characters(state, "\n" if self.partial == b"\\" else lowest[0]):
+        first = "\n" if self.partial == b"\\" else lowest[0]
+        for character in rule.next_characters(state, first):
             units = character.encode("utf-16-be").hex(" ", 2).split()
             escaped = "".join(rf"\u{unit}" for unit in units).encode()
-            for spelling in (self._spelled(character), escaped):
+            for spelling in (self._encode(character), escaped):
                 if spelling.lower().startswith(self.partial.lower()):
                     yield spelling[len(self.partial) :]
 
-    def _spelled(self, text: str) -> bytes:
+    def _encode(self, text: str) -> bytes:
         if self.quoting.has_escapes:
             return json.dumps(text, ensure_ascii=False)[1:-1].encode()
         return text.encode()
 
 
 def _lowest_character(partial: bytes) -> tuple[str, int] | None:
-    """Return the lowest character whose spelling begins so, and that spelling's length."""
+    """Return the lowest character whose encoding starts with `partial`, and its encoded length."""
     if partial.startswith(b"\\"):
         for padding in _LOWEST_ESCAPES:
             if escape := _ESCAPE.match(partial + padding[len(partial) :]):
@@ -162,16 +163,16 @@ def _lowest_character(partial: bytes) -> tuple[str, int] | None:
 
 
 class BareKey(String):
-    """A key with no quotes ends at a colon, but may also hold one, so both readings go on."""
+    """An unquoted key. A colon may end it or be part of it, so both parses continue."""
 
     def step(self, byte: int) -> Frames:
         if self.partial:
             return String.step(self, byte)
         if not self.tail and byte in b'"}':
             return ()
-        closing = (
-            step_all(expect(b":", then=self._close), byte) if byte in b":" + WHITESPACE else ()
-        )
+        closing: Frames = ()
+        if byte in b":" + WHITESPACE:
+            closing = step_all(expect(b":", then=self._close), byte)
         if byte >= 0x80:
             return self._continue_character(bytes([byte]))
         key: String = self
@@ -185,7 +186,7 @@ class BareKey(String):
     def suggestions(self) -> Iterator[bytes]:
         is_usual = re.fullmatch(r"[\w.$@ -]*", self.tail)
         key = self if is_usual else self._with("", self._listed_states())
-        return (each for each in String.suggestions(key) if self.tail or each != b":")
+        return (text for text in String.suggestions(key) if self.tail or text != b":")
 
     def _may_close(self) -> bool:
         is_padded = self.tail != self.tail.rstrip()
@@ -197,7 +198,7 @@ class BareKey(String):
 
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_LONGEST_NUMBER = 1024
+_MAX_NUMBER_LENGTH = 1024
 
 
 @dataclass(slots=True)
@@ -210,7 +211,7 @@ class Number(Frame):
         if byte not in b"0123456789+-.eE":
             return step_all(self._close(), byte)
         text = self.text + chr(byte)
-        if len(text) > _LONGEST_NUMBER or not any(map(_NUMBER.fullmatch, (text, text + "0"))):
+        if len(text) > _MAX_NUMBER_LENGTH or not any(map(_NUMBER.fullmatch, (text, text + "0"))):
             return ()
         return (Number(self.shapes, self.then, text),)
 

@@ -1,4 +1,4 @@
-"""A schema as a graph of nodes, each made when it is first needed, which validate whole values."""
+"""A JSON Schema as a graph of lazily built nodes, which validate complete values."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from engine.constraints.string_formats import FORMATS
 
 
 class Container:
-    """A parsed array or object remembers each node's verdict, so no node looks at it twice."""
+    """A parsed array or object. It caches each node's verdict, so no node validates it twice."""
 
     @cached_property
-    def verdicts(self) -> dict[Node, bool]:
+    def verdicts(self) -> dict[SchemaNode, bool]:
         return {}
 
 
@@ -35,33 +35,32 @@ def type_of(value: Any) -> str:
         return "object"
     if isinstance(value, list):
         return "array"
-    return {str: "string", bool: "boolean", int: "integer", float: "number"}.get(
-        type(value), "null"
-    )
+    scalar_types = {str: "string", bool: "boolean", int: "integer", float: "number"}
+    return scalar_types.get(type(value), "null")
 
 
 def canonical(value: Any) -> Hashable:
-    """Return something that is equal for equal JSON values, where 1 equals 1.0 but not true."""
+    """Return a hashable key for JSON equality, under which 1 equals 1.0 but not true."""
     if isinstance(value, dict):
-        return frozenset((key, canonical(each)) for key, each in value.items())
+        return frozenset((key, canonical(member)) for key, member in value.items())
     if isinstance(value, list):
         return ("array", *map(canonical, value))
     return ("boolean", value) if isinstance(value, bool) else value
 
 
 class Document:
-    """This holds the nodes of one schema, and the matchers of its patterns."""
+    """Caches the nodes of one schema, and the matchers for its patterns."""
 
     def __init__(self, schema: Schema, context: Context) -> None:
         self.schema = schema
         self.context = context
-        self._nodes: dict[int, Node] = {}
+        self._nodes: dict[int, SchemaNode] = {}
         self._matchers: dict[tuple[str, bool], Matcher] = {}
         self.root = self.node(schema.json, None)
 
-    def node(self, json: Any, parent: Node | None, resolver: Any = None) -> Node:
+    def node(self, json: Any, parent: SchemaNode | None, resolver: Any = None) -> SchemaNode:
         if id(json) not in self._nodes:
-            self._nodes[id(json)] = Node(json, self, parent, resolver)
+            self._nodes[id(json)] = SchemaNode(json, self, parent, resolver)
         return self._nodes[id(json)]
 
     def matcher(self, pattern: str, is_searched: bool = True) -> Matcher:
@@ -73,26 +72,28 @@ class Document:
         return self._matchers[key]
 
 
-class Node:
-    """A node is one schema object. Its `keywords` are as the latest draft spells them."""
+class SchemaNode:
+    """One schema object. Its `keywords` are normalized to the latest draft."""
 
-    def __init__(self, json: Any, document: Document, parent: Node | None, resolver: Any) -> None:
+    def __init__(
+        self, json: Any, document: Document, parent: SchemaNode | None, resolver: Any
+    ) -> None:
         self.json = json
         self.document = document
-        self.keywords = _in_the_latest_draft(json, document.schema.draft)
+        self.keywords = _normalized_keywords(json, document.schema.draft)
         self._parent = parent
         self._given_resolver = resolver
 
-    def child(self, json: Any) -> Node:
+    def child(self, json: Any) -> SchemaNode:
         return self.document.node(json, self)
 
-    def children(self, keyword: str) -> list[Node]:
-        return [self.child(each) for each in self.keywords.get(keyword, ())]
+    def children(self, keyword: str) -> list[SchemaNode]:
+        return [self.child(schema) for schema in self.keywords.get(keyword, ())]
 
     @cached_property
     def _resolver(self) -> Any:
-        """This knows the base that references here are relative to. It fetches nothing."""
-        from referencing import Registry, jsonschema  # which most schemas have no need of
+        """The `$ref` resolver for this node's base URI. It never fetches remote schemas."""
+        from referencing import Registry, jsonschema  # imported late: most schemas have no $ref
 
         if self._given_resolver:
             return self._given_resolver
@@ -104,8 +105,8 @@ class Node:
         return Registry().resolver_with_root(resource)
 
     @cached_property
-    def included(self) -> list[Node]:
-        """A value must meet these as well: the target of `$ref`, and those of `allOf`."""
+    def included(self) -> list[SchemaNode]:
+        """The other nodes that a value must satisfy: the targets of `$ref` and `allOf`."""
         for keyword in self.keywords.keys() & {"$dynamicRef", "$recursiveRef"}:
             raise Unsupported(f"{keyword} is not supported")
         if "$ref" not in self.keywords:
@@ -125,15 +126,15 @@ class Node:
         return {canonical(value): value for value in self.keywords["enum"]}
 
     def patterns(self) -> list[Matcher]:
-        """Return what a string must match. Listed values are taken to have their format."""
+        """Return the matchers that a string must pass. `format` is not checked with an `enum`."""
         keywords = self.keywords
         matchers = [self.document.matcher(keywords["pattern"])] if "pattern" in keywords else []
         if keywords.get("format") in FORMATS and "enum" not in keywords:
             regexes = FORMATS[keywords["format"]].valid
-            matchers += [self.document.matcher(each, is_searched=False) for each in regexes]
+            matchers += [self.document.matcher(regex, is_searched=False) for regex in regexes]
         return matchers
 
-    def for_property(self, name: str) -> list[Node]:
+    def for_property(self, name: str) -> list[SchemaNode]:
         keywords = self.keywords
         schemas = [
             schema
@@ -144,15 +145,15 @@ class Node:
             schemas.append(keywords["properties"][name])
         if not schemas and "additionalProperties" in keywords:
             schemas.append(keywords["additionalProperties"])
-        return [self.child(each) for each in schemas]
+        return [self.child(schema) for schema in schemas]
 
-    def for_item(self, index: int) -> list[Node]:
+    def for_item(self, index: int) -> list[SchemaNode]:
         if index < len(self.keywords.get("prefixItems", ())):
             return [self.child(self.keywords["prefixItems"][index])]
         return [self.child(self.keywords["items"])] if "items" in self.keywords else []
 
     def accepts(self, value: Any) -> bool:
-        """Validate a value. Raise `Unsupported` if the verdict turns on what we cannot check."""
+        """Validate a value. Raise `Unsupported` if the result depends on something unsupported."""
         if not self.keywords:
             return self.json is not False
         if not isinstance(value, Container):
@@ -173,7 +174,7 @@ class Node:
             return False
         if kind in _CHECKS_BY_TYPE and not _CHECKS_BY_TYPE[kind](self, value):
             return False
-        if "anyOf" in keywords and not any(self._sure_of("anyOf", value)):
+        if "anyOf" in keywords and not any(self._accepting_options("anyOf", value)):
             return False
         if "oneOf" in keywords and sum(n.accepts(value) for n in self.children("oneOf")) != 1:
             return False
@@ -181,12 +182,12 @@ class Node:
             return False
         if not all(node.accepts(value) for node in self._applying_to(value)):
             return False
-        if rest := self._for_unevaluated(value):
-            return all(rest.accepts(value[key]) for key in self._unevaluated(value))
+        if unevaluated_node := self._for_unevaluated(value):
+            return all(unevaluated_node.accepts(value[key]) for key in self._unevaluated(value))
         return True
 
-    def _sure_of(self, keyword: str, value: Any) -> Iterator[Node]:
-        """Yield the options that are known to accept a value."""
+    def _accepting_options(self, keyword: str, value: Any) -> Iterator[SchemaNode]:
+        """Yield the options under `keyword` that accept a value, skipping unsupported ones."""
         for option in self.children(keyword):
             try:
                 if option.accepts(value):
@@ -194,8 +195,8 @@ class Node:
             except Unsupported:
                 continue
 
-    def _applying_to(self, value: Any) -> list[Node]:
-        """Return the other nodes that this very value must meet."""
+    def _applying_to(self, value: Any) -> list[SchemaNode]:
+        """Return the other nodes that apply to this value itself, as opposed to its children."""
         keywords = self.keywords
         nodes = list(self.included)
         if "if" in keywords:
@@ -208,38 +209,43 @@ class Node:
             nodes += [self.child(schema) for name, schema in dependent.items() if name in value]
         return nodes
 
-    def _for_unevaluated(self, value: Any) -> Node | None:
+    def _for_unevaluated(self, value: Any) -> SchemaNode | None:
         keyword = "unevaluatedProperties" if isinstance(value, dict) else "unevaluatedItems"
         is_used = isinstance(value, Container) and keyword in self.keywords
         return self.child(self.keywords[keyword]) if is_used else None
 
     def _unevaluated(self, value: Any) -> set[Any]:
-        """Return the keys or indices that no keyword here, or in a node below, has looked at."""
+        """Return the keys or indices that neither this node nor its subschemas have evaluated."""
         self.document.context.spend(len(value))
         if isinstance(value, dict):
             keys: set[Any] = {name for name in value if not self.for_property(name)}
         else:
             keys = {index for index in range(len(value)) if not self.for_item(index)}
             if "contains" in self.keywords:
-                wanted = self.child(self.keywords["contains"])
-                keys = {index for index in keys if not wanted.accepts(value[index])}
-        options = [*self._sure_of("anyOf", value), *self._sure_of("oneOf", value)]
+                contains = self.child(self.keywords["contains"])
+                keys = {index for index in keys if not contains.accepts(value[index])}
+        options = [
+            *self._accepting_options("anyOf", value),
+            *self._accepting_options("oneOf", value),
+        ]
         for node in (*self._applying_to(value), *options):
             keys &= set() if node._for_unevaluated(value) else node._unevaluated(value)
         return keys
 
     def _has_size(self, value: Any, noun: str) -> bool:
-        least = self.keywords.get(f"min{noun}", 0)
-        return least <= len(value) <= self.keywords.get(f"max{noun}", len(value))
+        minimum = self.keywords.get(f"min{noun}", 0)
+        return minimum <= len(value) <= self.keywords.get(f"max{noun}", len(value))
 
     def _accepts_string(self, text: str) -> bool:
         return self._has_size(text, "Length") and all(p.matches(text) for p in self.patterns())
 
     def _accepts_number(self, number: float) -> bool:
         keywords = self.keywords
-        if any(name in keywords and not holds(number, keywords[name]) for name, holds in _BOUNDS):
+        if any(
+            name in keywords and not compare(number, keywords[name]) for name, compare in _BOUNDS
+        ):
             return False
-        # In decimal, since floats deny that 19.99 is a multiple of 0.01.
+        # Use exact arithmetic, because in floating point 19.99 is not a multiple of 0.01.
         return "multipleOf" not in keywords or not exact(number) % exact(keywords["multipleOf"])
 
     def _accepts_array(self, items: list[Any]) -> bool:
@@ -263,22 +269,25 @@ class Node:
         if not all(map(self.child(keywords.get("propertyNames", True)).accepts, members)):
             return False
         return all(
-            node.accepts(each) for name, each in members.items() for node in self.for_property(name)
+            node.accepts(value)
+            for name, value in members.items()
+            for node in self.for_property(name)
         )
 
     def missing_from(self, members: dict[str, Any]) -> list[str]:
         required = list(self.keywords.get("required", ()))
         for name, others in self.keywords.get("dependentRequired", {}).items():
-            required += others if name in members else ()
+            if name in members:
+                required += others
         return [name for name in required if name not in members]
 
 
-_CHECKS_BY_TYPE: dict[str, Callable[[Node, Any], bool]] = {
-    "string": Node._accepts_string,
-    "number": Node._accepts_number,
-    "integer": Node._accepts_number,
-    "array": Node._accepts_array,
-    "object": Node._accepts_object,
+_CHECKS_BY_TYPE: dict[str, Callable[[SchemaNode, Any], bool]] = {
+    "string": SchemaNode._accepts_string,
+    "number": SchemaNode._accepts_number,
+    "integer": SchemaNode._accepts_number,
+    "array": SchemaNode._accepts_array,
+    "object": SchemaNode._accepts_object,
 }
 _BOUNDS = (
     ("minimum", operator.ge),
@@ -289,15 +298,15 @@ _BOUNDS = (
 
 
 def exact(number: float) -> Fraction:
-    """Return a number as it was written, and not the nearest float."""
+    """Return the exact decimal value of a number as written, instead of the nearest float."""
     return Fraction(repr(number))
 
 
-def _in_the_latest_draft(json: Any, draft: int) -> dict[str, Any]:
-    """Return the keywords that the draft has a meaning for, respelled."""
+def _normalized_keywords(json: Any, draft: int) -> dict[str, Any]:
+    """Return the keywords that `draft` defines, translated to the latest draft."""
     if isinstance(json, bool):
         return {}
-    if "$ref" in json and draft <= 7:  # which ignore all beside it
+    if "$ref" in json and draft <= 7:  # these drafts ignore the siblings of $ref
         return {"$ref": json["$ref"]}
     keywords = {name: value for name, value in json.items() if name in KEYWORDS[draft]}
     if "type" in keywords:
@@ -311,11 +320,12 @@ def _in_the_latest_draft(json: Any, draft: int) -> dict[str, Any]:
         keywords["prefixItems"] = keywords.pop("items")
         if "additionalItems" in keywords:
             keywords["items"] = keywords["additionalItems"]
-    for name, need in keywords.pop("dependencies", {}).items():
-        modern = "dependentRequired" if isinstance(need, list) else "dependentSchemas"
-        keywords.setdefault(modern, {})[name] = need
-    for bound in ("minimum", "maximum") if draft == 4 else ():
-        exclusive = f"exclusive{bound.title()}"
-        if keywords.pop(exclusive, False) and bound in keywords:
-            keywords[exclusive] = keywords.pop(bound)
+    for name, dependency in keywords.pop("dependencies", {}).items():
+        modern = "dependentRequired" if isinstance(dependency, list) else "dependentSchemas"
+        keywords.setdefault(modern, {})[name] = dependency
+    if draft == 4:
+        for bound in ("minimum", "maximum"):
+            exclusive = f"exclusive{bound.title()}"
+            if keywords.pop(exclusive, False) and bound in keywords:
+                keywords[exclusive] = keywords.pop(bound)
     return keywords

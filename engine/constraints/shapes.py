@@ -1,8 +1,8 @@
-"""A shape is one way to meet a schema: a list of nodes, with one option of each union chosen.
+"""A shape is one way to satisfy a schema: a list of nodes, with one option of each union chosen.
 
-While a value is written, the checker keeps the shapes that it may still have. They reject a wrong
-value early, and suggest how to end it. They may allow too much, since `not` and the like are left
-out here: the last word is that of the nodes, once the value is whole.
+While a value is being written, the checker tracks the shapes that it can still have. Shapes reject
+an invalid value early and suggest how to complete it. They can be too permissive, because they
+ignore `not` and similar keywords, so the nodes validate the value once it is complete.
 """
 
 from __future__ import annotations
@@ -13,20 +13,20 @@ from functools import cached_property
 from typing import Any
 
 from engine.constraints.context import Unsupported
-from engine.constraints.schema import Document, Node, type_of
+from engine.constraints.schema import Document, SchemaNode, type_of
 
-# The shortest first. A node with no type prefers the one that its keywords are about.
+# Types, shortest value first. A node with no `type` prefers the type that its keywords imply.
 _KINDS = ("integer", "number", "string", "array", "object", "null", "boolean")
 _HINTS = {
     "object": {"properties", "required", "additionalProperties", "patternProperties"},
     "array": {"items", "prefixItems", "minItems", "maxItems", "contains"},
     "string": {"minLength", "maxLength", "pattern", "format"},
 }
-_MOST_SHAPES = 64  # past these, the remaining unions of a value are not taken apart
+_MAX_SHAPES = 64  # beyond this many, a value's remaining unions are not expanded
 _SIZING_DEPTH = 5
 _UNKNOWN_SIZE = 100
 
-Nodes = tuple[Node, ...]
+Nodes = tuple[SchemaNode, ...]
 Shapes = tuple["Shape", ...]
 
 
@@ -35,18 +35,18 @@ class ShapeFinder:
         self.document = document
         self.context = document.context
         self._by_nodes: dict[Nodes, Shapes] = {}
-        self._problems: dict[Nodes, str] = {}  # why an option of those was left out
-        self._shapes: dict[frozenset[Node], Shape] = {}
-        self._unions: dict[Node, list[list[Nodes]]] = {}
+        self._problems: dict[Nodes, str] = {}  # why an option of these nodes was dropped
+        self._shapes: dict[frozenset[SchemaNode], Shape] = {}
+        self._unions: dict[SchemaNode, list[list[Nodes]]] = {}
 
     def shapes(self, nodes: Nodes) -> Shapes:
-        """Return the ways to meet all those nodes."""
+        """Return the shapes that satisfy all of `nodes`."""
         if nodes not in self._by_nodes:
             self._by_nodes[nodes] = tuple(dict.fromkeys(self._expand(nodes)))
         self.context.problem = self._problems.get(nodes, self.context.problem)
         return self._by_nodes[nodes]
 
-    def accepts(self, nodes: Iterable[Node], value: Any) -> bool:
+    def accepts(self, nodes: Iterable[SchemaNode], value: Any) -> bool:
         try:
             return all(node.accepts(value) for node in nodes)
         except Unsupported as error:
@@ -55,7 +55,7 @@ class ShapeFinder:
 
     def _expand(self, nodes: Nodes) -> list[Shape]:
         found: list[Shape] = []
-        # Each has the nodes so far, those to add, and the unions that are still to be decided.
+        # Each entry is (nodes chosen so far, nodes to add, unions still to expand).
         pending: list[tuple[Nodes, Nodes, list[list[Nodes]]]] = [((), nodes, [])]
         while pending:
             chosen, added, unions = pending.pop()
@@ -70,24 +70,26 @@ class ShapeFinder:
             shape = self._shapes.setdefault(frozenset(chosen), Shape(chosen, self))
             if not shape.kinds:
                 continue
-            if unions and len(found) < _MOST_SHAPES:
+            if unions and len(found) < _MAX_SHAPES:
                 pending += [(chosen, option, unions[1:]) for option in reversed(unions[0])]
             else:
                 found.append(shape)
         return found
 
-    def _unions_of(self, node: Node) -> list[list[Nodes]]:
+    def _unions_of(self, node: SchemaNode) -> list[list[Nodes]]:
         if node in self._unions:
             return self._unions[node]
         keywords = node.keywords
         options = [keywords[name] for name in ("anyOf", "oneOf") if name in keywords]
         if any(isinstance(value, dict | list) for value in keywords.get("enum", ())):
-            options.append([self._only(value) for value in keywords["enum"]])
-        unions: list[list[Nodes]] = [[(node.child(each),) for each in own] for own in options]
+            options.append([self._schema_for_value(value) for value in keywords["enum"]])
+        unions: list[list[Nodes]] = []
+        for schemas in options:
+            unions.append([(node.child(schema),) for schema in schemas])
         if "if" in keywords:
-            test, then, otherwise = (
-                node.child(keywords.get(k, True)) for k in ("if", "then", "else")
-            )
+            test = node.child(keywords["if"])
+            then = node.child(keywords.get("then", True))
+            otherwise = node.child(keywords.get("else", True))
             unions.append([(test, then), (otherwise,)])
         for name, schema in keywords.get("dependentSchemas", {}).items():
             absent = node.child({"properties": {name: False}})
@@ -95,15 +97,15 @@ class ShapeFinder:
         self._unions[node] = unions
         return unions
 
-    def _only(self, value: Any) -> dict[str, Any]:
-        """Return a schema that spells out a listed value, in the document's own draft."""
+    def _schema_for_value(self, value: Any) -> dict[str, Any]:
+        """Return a schema that matches only `value`, in the document's own draft."""
         if isinstance(value, dict):
-            members = {name: {"enum": [each]} for name, each in value.items()}
+            members = {name: {"enum": [member]} for name, member in value.items()}
             closed = {"required": list(value), "additionalProperties": False}
             return {"type": "object", "properties": members} | closed
         if isinstance(value, list):
             keyword = "prefixItems" if self.document.schema.draft == 2020 else "items"
-            items = [{"enum": [each]} for each in value]
+            items = [{"enum": [member]} for member in value]
             return {"type": "array", keyword: items, "minItems": len(value), "maxItems": len(value)}
         return {"enum": [value]}
 
@@ -111,7 +113,7 @@ class ShapeFinder:
 def _with_included(nodes: Nodes, known: Nodes) -> Nodes:
     found = dict.fromkeys(known)
     pending = list(nodes)
-    for node in pending:  # which grows meanwhile
+    for node in pending:  # the list grows during iteration
         if node not in found:
             found[node] = None
             pending += node.included
@@ -122,7 +124,7 @@ class Shape:
     def __init__(self, nodes: Nodes, finder: ShapeFinder) -> None:
         self.nodes = nodes
         self.finder = finder
-        self.string_rules: Any = None  # which `strings.rules_for` keeps here
+        self.string_rules: Any = None  # cached by `strings.rules_for`
         self._sizes: dict[int, float] = {}
         self._properties: dict[str, Nodes | None] = {}
 
@@ -133,8 +135,8 @@ class Shape:
         return tuple(n.child(n.keywords[keyword]) for n in self.nodes if keyword in n.keywords)
 
     def limits(self, noun: str) -> tuple[int, float]:
-        least = max(self.each(f"min{noun}"), default=0)
-        return int(least), min(self.each(f"max{noun}"), default=math.inf)
+        minimum = max(self.each(f"min{noun}"), default=0)
+        return int(minimum), min(self.each(f"max{noun}"), default=math.inf)
 
     @cached_property
     def listed(self) -> list[Any] | None:
@@ -143,32 +145,31 @@ class Shape:
 
     @cached_property
     def kinds(self) -> list[str]:
-        """The types that a value may have, with the one to try first in front."""
+        """The types that a value may have, in the order in which to try them."""
         if any(node.json is False for node in self.nodes):
             return []
         allowed = set(_KINDS).intersection(*self.each("type"))
         if self.listed is not None:
             listed = set(map(type_of, self.listed))
-            is_numeric = listed & {"integer", "number"}
-            allowed &= listed | {"integer", "number"} if is_numeric else listed
+            if listed & {"integer", "number"}:
+                listed |= {"integer", "number"}
+            allowed &= listed
         keywords = {keyword for node in self.nodes for keyword in node.keywords}
-        hinted = [kind for kind, own in _HINTS.items() if own & keywords]
+        hinted = [kind for kind, hints in _HINTS.items() if hints & keywords]
         return [kind for kind in dict.fromkeys([*hinted, *_KINDS]) if kind in allowed]
 
     @cached_property
     def property_names(self) -> list[str]:
-        names = [
-            name
-            for keyword in ("properties", "required")
-            for own in self.each(keyword)
-            for name in own
-        ]
+        names: list[str] = []
+        for declared in self.each("properties") + self.each("required"):
+            names += declared
         return list(dict.fromkeys([*names, *self.tags]))
 
     @cached_property
     def tags(self) -> list[str]:
-        """The properties by which a client such as pydantic tells the options of a union apart."""
-        names = [own.get("propertyName") for own in self.each("discriminator") if type(own) is dict]
+        """The discriminator properties, by which clients such as pydantic pick a union option."""
+        discriminators = [value for value in self.each("discriminator") if type(value) is dict]
+        names = [discriminator.get("propertyName") for discriminator in discriminators]
         return [name for name in names if type(name) is str and self.for_property(name) is not None]
 
     def missing_from(self, members: dict[str, Any]) -> list[str]:
@@ -176,7 +177,7 @@ class Shape:
         return [*tags, *(name for node in self.nodes for name in node.missing_from(members))]
 
     def for_property(self, name: str) -> Nodes | None:
-        """Return the nodes that its value must meet, or None if an object cannot have it."""
+        """Return the nodes that a property's value must satisfy, or None if it is not allowed."""
         if name not in self._properties:
             finder = self.finder
             try:
@@ -192,22 +193,24 @@ class Shape:
         return tuple(child for node in self.nodes for child in node.for_item(index))
 
     def size(self, depth: int = _SIZING_DEPTH) -> float:
-        """Estimate the length of its shortest value, so that an ending avoids recursion."""
+        """Estimate the length of the shortest value, so that endings avoid recursive options."""
         if depth not in self._sizes:
             self._sizes[depth] = self._size_of(self.kinds[0], depth) if depth else _UNKNOWN_SIZE
         return self._sizes[depth]
 
     def _size_of(self, kind: str, depth: int) -> float:
-        def least(nodes: Nodes | None) -> float:
+        def min_size(nodes: Nodes | None) -> float:
             shapes = () if nodes is None else self.finder.shapes(nodes)
             return min((shape.size(depth - 1) for shape in shapes), default=math.inf)
 
         if kind == "object":
             names = self.missing_from({})
-            return 2 + sum(len(name) + 4 + least(self.for_property(name)) for name in names)
+            return 2 + sum(len(name) + 4 + min_size(self.for_property(name)) for name in names)
         if kind == "array" and (count := self.limits("Items")[0]):
-            return 2 + count * least(self.for_item(0))
-        return 2 + self.limits("Length")[0] if kind in ("string", "array") else 4
+            return 2 + count * min_size(self.for_item(0))
+        if kind in ("string", "array"):
+            return 2 + self.limits("Length")[0]
+        return 4
 
 
 def shortest_first(shapes: Sequence[Shape]) -> Sequence[Shape]:

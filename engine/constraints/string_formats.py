@@ -1,11 +1,11 @@
-"""The values of `format` that are held, each as two sets of regexes."""
+"""The values of `format` that are enforced, each as two sets of regexes."""
 
 from typing import NamedTuple
 
 
 class Format(NamedTuple):
-    valid: tuple[str, ...]  # all of these match each valid string
-    usual: str = ""  # and where we steer, this too, so that strict libraries also accept it
+    valid: tuple[str, ...]  # a valid string matches all of these
+    usual: str = ""  # also required while steering, so that strict libraries accept the string
 
 
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -21,8 +21,8 @@ _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _GROUP = f"{_HEX}{{1,4}}"
 
 
-def _groups(most: int) -> str:
-    return f"({_GROUP}(:{_GROUP}){{0,{most - 1}}})?" if most else ""
+def _groups(max_count: int) -> str:
+    return f"({_GROUP}(:{_GROUP}){{0,{max_count - 1}}})?" if max_count else ""
 
 
 _IPV6 = "|".join(

@@ -1,7 +1,7 @@
-"""A tracker follows a reply's tokens with a checker, and can go back to where the reply could end.
+"""A tracker checks a reply token by token, and can roll back to a point that can be completed.
 
-Its long methods are generators. They yield wherever the worker may pause them to run a pass for
-other requests, and return their result.
+Its slow methods are generators that return their result. They yield wherever the worker may pause
+them to run a forward pass for other requests.
 """
 
 from __future__ import annotations
@@ -18,16 +18,17 @@ Result = TypeVar("Result")
 Pausable = Generator[None, None, Result]
 
 _TOKENS_BETWEEN_PAUSES = 16
-# A stream looks for an ending after each token if that takes this much work, or else more seldom.
-_SEARCH_WORK_FOR_A_TOKEN = 200
+# A stream searches for an ending after every token if a search costs less than this much work.
+# Costlier searches run proportionally less often.
+_SEARCH_WORK_PER_TOKEN = 200
 
 
 class Verdict(Enum):
     ACCEPTED = auto()
     REJECTED = auto()
     STOPPED = auto()  # at a stop token, with the reply complete
-    INTERRUPTED = auto()  # at a stop token of the request's own, which is part of the text
-    SURPLUS = auto()  # at the start of one call more than the request allows
+    INTERRUPTED = auto()  # at one of the request's own stop tokens, which is ordinary text
+    SURPLUS = auto()  # at the start of a tool call beyond the number allowed
 
 
 class Tracker:
@@ -37,12 +38,12 @@ class Tracker:
         self.constraint = constraint
         self.vocabulary = vocabulary
         self.stop_ids = stop_ids
-        self.tokens: list[int] = []  # that have been accepted
-        self.safe = 0  # of those, that will never be taken back
+        self.tokens: list[int] = []  # the accepted tokens
+        self.safe = 0  # how many of them will never be rolled back
         self._states = [constraint.checker()]  # before each token, and after the last
         self._context = self._states[0].context
-        self._steered_from: int | None = None  # the first position that was not the model's own
-        self._last_ending: tuple[int, bytes] | None = None  # the last that was found, by position
+        self._steered_from: int | None = None  # the position at which steering began
+        self._last_ending: tuple[int, bytes] | None = None  # (position, ending) last found
         self._next_search = 0
 
     @property
@@ -58,7 +59,7 @@ class Tracker:
             self._steered_from = len(self.tokens)
 
     def after(self, token: int) -> Checker | None:
-        """Return the state after one more token, which is no stop token."""
+        """Return the state after `token`, or None if it is invalid. It must not be a stop token."""
         spelling = self.vocabulary.spelling(token, self.constraint.marks)
         self._context.is_steered = self.is_steered
         if spelling:
@@ -67,7 +68,7 @@ class Tracker:
         return self.state if is_text else None
 
     def follow(self, tokens: Sequence[int]) -> Pausable[Verdict]:
-        """Take tokens for as long as they are accepted."""
+        """Append tokens until one is not accepted, and return the verdict."""
         for count, token in enumerate(tokens, 1):
             if token in self.stop_ids:
                 if self.state.is_complete:
@@ -78,11 +79,11 @@ class Tracker:
                 return Verdict.REJECTED
             if state.is_over:
                 while not self.state.is_free and len(self.tokens) > self.safe:
-                    self._drop_a_token()
+                    self._pop_token()
                 return Verdict.SURPLUS
             self.tokens.append(token)
             self._states.append(state)
-            if state.is_free and self.constraint.is_free:  # any call is over
+            if state.is_free and self.constraint.is_free:  # any tool call has ended
                 self._steered_from = None
             if count % _TOKENS_BETWEEN_PAUSES == 0 or self.is_steered:
                 yield
@@ -101,48 +102,51 @@ class Tracker:
         position = len(self.tokens)
         if self._last_ending and self._last_ending[0] == position and not is_closing:
             return self._last_ending[1]
-        # A point is judged as it was when its token was taken.
+        # Search in the mode (steered or not) under which the last token was accepted.
         self._context.is_steered = self._steered_from is not None and position > self._steered_from
-        if (ending := (yield from self.ending_after(self.state, is_closing))) is not None:
+        ending = yield from self.ending_after(self.state, is_closing)
+        if ending is not None:
             self._last_ending = position, ending
         return ending
 
-    def back_to_an_ending(self) -> Pausable[bytes | None]:
-        """Take tokens back until the reply can be completed, and return such an ending."""
+    def rewind_to_ending(self) -> Pausable[bytes | None]:
+        """Roll back until the reply can be completed, and return a text that completes it."""
         while (ending := (yield from self.ending())) is None and len(self.tokens) > self.safe:
-            self._drop_a_token()
+            self._pop_token()
         return ending
 
-    def back_to_an_ending_that_fits(self, room: int) -> Pausable[tuple[int, ...]]:
-        """Take tokens back until the reply can be completed in `room`, and return its end."""
+    def rewind_to_ending_that_fits(self, limit: int) -> Pausable[tuple[int, ...]]:
+        """Roll back until the reply can be completed within `limit` tokens. Return the ending."""
         while self.tokens:
-            if (tokens := (yield from self._ending_that_fits(room))) is not None:
+            tokens = yield from self._ending_that_fits(limit)
+            if tokens is not None:
                 return tokens
-            self._drop_a_token()
+            self._pop_token()
         return self.constraint.shortest
 
-    def advance_safe(self, room: int) -> Pausable[None]:
-        """Count the tokens so far as safe, if nothing that the model writes next can undo them."""
-        if not self.constraint.is_closable:  # so only a call can be taken back
+    def advance_safe(self, limit: int) -> Pausable[None]:
+        """Advance `safe` over the tokens that no later output can cause to be rolled back."""
+        if not self.constraint.is_closable:  # then only a tool call can be rolled back
             free = (n for n in range(len(self.tokens), self.safe, -1) if self._states[n].is_free)
             self.safe = next(free, self.safe)
             if self.state.is_complete and not self.constraint.is_free:
                 self.safe = len(self.tokens)
         elif len(self.tokens) >= self._next_search:
             work = self._context.work
-            if (yield from self._ending_that_fits(room)) is not None:
+            if (yield from self._ending_that_fits(limit)) is not None:
                 self.safe = len(self.tokens)
             cost = self._context.work - work
-            self._next_search = len(self.tokens) + min(32, cost // _SEARCH_WORK_FOR_A_TOKEN)
+            self._next_search = len(self.tokens) + min(32, cost // _SEARCH_WORK_PER_TOKEN)
 
-    def _ending_that_fits(self, room: int) -> Pausable[tuple[int, ...] | None]:
-        if (ending := (yield from self.ending(is_closing=True))) is None:
+    def _ending_that_fits(self, limit: int) -> Pausable[tuple[int, ...] | None]:
+        ending = yield from self.ending(is_closing=True)
+        if ending is None:
             return None
         yield from self.vocabulary.load()
         tokens = self.vocabulary.fewest_tokens(ending, self.constraint.marks)
-        return tokens if tokens is not None and len(self.tokens) + len(tokens) <= room else None
+        return tokens if tokens is not None and len(self.tokens) + len(tokens) <= limit else None
 
-    def _drop_a_token(self) -> None:
+    def _pop_token(self) -> None:
         self.tokens.pop()
         self._states.pop()
         if self._last_ending and self._last_ending[0] > len(self.tokens):

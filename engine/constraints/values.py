@@ -1,4 +1,4 @@
-"""The frames of a value under a schema: in JSON, in Gemma's notation, or as XML parameters."""
+"""Frames that parse a value under a schema: as JSON, in Gemma's notation, or as XML parameters."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ from engine.constraints.schema import Array, Document, Object, canonical
 from engine.constraints.shapes import Nodes, Shape, ShapeFinder, shortest_first
 from engine.constraints.strings import OneOf, StringRule, rules_for
 
-DEEPEST = 400  # arrays and objects, which JSON parsers commonly can still read
+MAX_DEPTH = 400  # nesting of arrays and objects that common JSON parsers can still read
 _WORDS = {b"null": None, b"true": True, b"false": False}
-_PYTHONS_WORDS = {b"None": None, b"True": True, b"False": False}  # as templates print them
+_PYTHON_WORDS = {b"None": None, b"True": True, b"False": False}  # as templates print them
 
-# This takes a whole value and its text in JSON, and returns the frames for what follows it.
+# Takes a complete value and its JSON text, and returns the frames for what follows it.
 OnValue = Callable[[Any, str], Frames]
 
 
 class Notation(NamedTuple):
-    quote: bytes = b'"'  # with another, strings have no escapes and keys may be bare
+    quote: bytes = b'"'  # with any other quote, strings have no escapes and keys may be bare
     has_parameters: bool = False  # whether the outermost object is a list of XML elements
 
     @property
@@ -49,7 +49,7 @@ class ValueParser:
         self.notation = notation
         self.context = context
         is_standard = notation == Notation()
-        self.words = _WORDS if is_standard else _WORDS | _PYTHONS_WORDS
+        self.words = _WORDS if is_standard else _WORDS | _PYTHON_WORDS
 
     def root(self, on_value: OnValue, must_be_an_object: bool = False) -> Frames:
         root = self.finder.document.root
@@ -69,7 +69,7 @@ class ValueParser:
 
 @dataclass(slots=True)
 class Value(Frame):
-    """This is the start of a value that has any of those shapes."""
+    """Expects the first byte of a value that has any of `shapes`."""
 
     parser: ValueParser
     shapes: Sequence[Shape]
@@ -79,9 +79,11 @@ class Value(Frame):
 
     def step(self, byte: int) -> Frames:
         if byte in b"{[":
-            kind, container = ("object", _Members) if byte == ord("{") else ("array", _Items)
+            is_object = byte == ord("{")
+            kind = "object" if is_object else "array"
+            container = _Members if is_object else _Items
             shapes = shortest_first(self._of_kind(kind))
-            if not shapes or self.depth == DEEPEST:
+            if not shapes or self.depth == MAX_DEPTH:
                 return ()
             return container(self.parser, shapes, self.on_value, self.depth + 1).first()
         if byte in b"-0123456789":
@@ -111,7 +113,8 @@ class Value(Frame):
             "null": [b"null"],
             "boolean": [b"true", b"false"],
         }
-        for kind in dict.fromkeys("integer" if each == "number" else each for each in kinds):
+        kinds = ["integer" if kind == "number" else kind for kind in kinds]
+        for kind in dict.fromkeys(kinds):
             yield from starts.get(kind) or self._number()[0].suggestions()
 
     def _of_kind(self, kind: str) -> list[Shape]:
@@ -119,22 +122,22 @@ class Value(Frame):
         return [shape for shape in self.shapes if kind in shape.kinds]
 
     def _number(self) -> Frames:
-        shapes = self._of_kind("integer")  # which any shape that allows a number has
+        shapes = self._of_kind("integer")  # every shape that allows "number" allows this too
         return (Number(shapes, self.on_value),) if shapes else ()
 
 
 @dataclass(slots=True)
 class _Container:
-    """A container that is open, with the shapes that its contents so far still allow."""
+    """An open array or object, with the shapes that its contents so far still allow."""
 
     parser: ValueParser
     shapes: Sequence[Shape]
     on_value: OnValue
     depth: int
-    texts: tuple[str, ...] = ()  # in JSON, of its items or members
+    texts: tuple[str, ...] = ()  # the JSON text of each item or member
 
     def value(self, nodes_by_shape: dict[Shape, Nodes], then: Callable[..., Frames]) -> Value:
-        """Begin a value within. `then` gets the shapes that accept it, the value and its text."""
+        """Start a nested value. `then` gets the shapes that accept it, the value and its text."""
         finder = self.parser.finder
 
         def on_value(value: Any, text: str) -> Frames:
@@ -143,10 +146,12 @@ class _Container:
             return then(shapes, value, text) if shapes else ()
 
         self.parser.context.spend(4 * len(nodes_by_shape))
-        own = (shape for nodes in nodes_by_shape.values() for shape in finder.shapes(nodes))
-        return Value(self.parser, list(dict.fromkeys(own)), on_value, self.depth)
+        value_shapes = (
+            shape for nodes in nodes_by_shape.values() for shape in finder.shapes(nodes)
+        )
+        return Value(self.parser, list(dict.fromkeys(value_shapes)), on_value, self.depth)
 
-    def close_or_go_on(self, close: Frame, more: Frames, needs_more: bool) -> Frames:
+    def close_or_continue(self, close: Frame, more: Frames, needs_more: bool) -> Frames:
         if needs_more:
             return spaced(*more, close)
         return spaced(close, Detour(more))
@@ -155,7 +160,7 @@ class _Container:
 @dataclass(slots=True)
 class _Items(_Container):
     items: tuple[Any, ...] = ()
-    distinct: frozenset[Hashable] = frozenset()  # of the items, if any shape wants them unique
+    distinct: frozenset[Hashable] = frozenset()  # canonical items, if a shape has uniqueItems
 
     def first(self) -> Frames:
         return self._next(self._item())
@@ -165,15 +170,18 @@ class _Items(_Container):
             return self.on_value(Array(self.items), f"[{', '.join(self.texts)}]")
 
         needs_more = len(self.items) < self.shapes[0].limits("Items")[0]
-        return self.close_or_go_on(Literal(b"]", close), more, needs_more)
+        return self.close_or_continue(Literal(b"]", close), more, needs_more)
 
     def _item(self) -> Frames:
         index = len(self.items)
-        roomy = [shape for shape in self.shapes if index < shape.limits("Items")[1]]
-        value = self.value({shape: shape.for_item(index) for shape in roomy}, self._add)
-        for shape in roomy:  # so that an item of the kind that it must contain is suggested
-            if wanted := shape.children("contains"):
-                value.shapes = [*shape.finder.shapes(shape.for_item(index) + wanted), *value.shapes]
+        not_full = [shape for shape in self.shapes if index < shape.limits("Items")[1]]
+        value = self.value({shape: shape.for_item(index) for shape in not_full}, self._add)
+        for shape in not_full:  # suggest an item that satisfies `contains` first
+            if contains := shape.children("contains"):
+                value.shapes = [
+                    *shape.finder.shapes(shape.for_item(index) + contains),
+                    *value.shapes,
+                ]
         return (value,) if value.shapes else ()
 
     def _add(self, shapes: list[Shape], item: Any, text: str) -> Frames:
@@ -186,7 +194,15 @@ class _Items(_Container):
             return ()
         texts = (*self.texts, text)
         items = (*self.items, item)
-        after = _Items(self.parser, shapes, self.on_value, self.depth, texts, items, distinct)
+        after = _Items(
+            self.parser,
+            shapes,
+            self.on_value,
+            self.depth,
+            texts=texts,
+            items=items,
+            distinct=distinct,
+        )
         return after._next((Literal(b",", lambda: spaced(*after._item())),))
 
 
@@ -214,7 +230,7 @@ class _Members(_Container):
             shape.missing_from(members) or len(members) < shape.limits("Properties")[0]
             for shape in self.shapes
         )
-        return self.close_or_go_on(Literal(self.closer, close), more, needs_more)
+        return self.close_or_continue(Literal(self.closer, close), more, needs_more)
 
     def _key(self) -> Frames:
         parser = self.parser
@@ -241,11 +257,11 @@ class _Members(_Container):
         rules: list[StringRule] = [OneOf(names)] if names else []
         for shape in self.shapes:
             is_short = len(members) < shape.limits("Properties")[0]
-            takes_others = not shape.each("properties") or not shape.property_names or is_short
-            takes_others |= any(
+            allows_unlisted = not shape.each("properties") or not shape.property_names or is_short
+            allows_unlisted |= any(
                 shape.each("patternProperties") + shape.each("additionalProperties")
             )
-            if takes_others or not self.parser.context.is_steered:
+            if allows_unlisted or not self.parser.context.is_steered:
                 rules += _rules_for_unlisted_keys(shape)
         return rules
 
@@ -254,24 +270,28 @@ class _Members(_Container):
         return spaced(value) if value else ()
 
     def _value_of(self, name: str, add: Callable[..., Frames]) -> Value | None:
-        if any(name == earlier for earlier, _ in self.members):  # a parser would lose one of them
+        if any(name == earlier for earlier, _ in self.members):  # reject duplicate keys
             return None
         count = len(self.members)
-        roomy = [shape for shape in self.shapes if count < shape.limits("Properties")[1]]
-        found = {shape: shape.for_property(name) for shape in roomy}
+        not_full = [shape for shape in self.shapes if count < shape.limits("Properties")[1]]
+        found = {shape: shape.for_property(name) for shape in not_full}
         nodes_by_shape = {shape: nodes for shape, nodes in found.items() if nodes is not None}
         return self.value(nodes_by_shape, partial(add, name)) if nodes_by_shape else None
 
     def _add(self, name: str, shapes: list[Shape], value: Any, text: str) -> Frames:
         texts = (*self.texts, f"{json.dumps(name, ensure_ascii=False)}: {text}")
         members = (*self.members, (name, value))
-        return type(self)(self.parser, shapes, self.on_value, self.depth, texts, members)._later()
+        after = type(self)(
+            self.parser, shapes, self.on_value, self.depth, texts=texts, members=members
+        )
+        return after._later()
 
 
 class _Parameters(_Members):
-    """Each member is `<parameter=NAME>`, its value on lines of its own, and `</parameter>`.
+    """Parses members written as `<parameter=NAME>`, the value on its own lines, `</parameter>`.
 
-    A string has no quotes, so a value is read in both ways, and is a string only if it must be.
+    Strings are unquoted, so a value is parsed both as JSON and as a raw string. JSON wins if both
+    are valid.
     """
 
     closer = b"</function>"
@@ -294,7 +314,7 @@ class _Parameters(_Members):
             return expect(self._CLOSERS[1], then=lambda: win(after)) if after else ()
 
         def raw_string() -> Frames:
-            return value.string(self._CLOSERS, lambda *both: win(value.on_value(*both)))
+            return value.string(self._CLOSERS, lambda raw, text: win(value.on_value(raw, text)))
 
         as_json = Value(self.parser, value.shapes, on_json, self.depth, may_be_a_string=False)
         return (Race((*spaced(as_json), _AfterAnyNewline(raw_string()))),)
@@ -313,15 +333,16 @@ class _AfterAnyNewline(Frame):
 
 def _rules_for_unlisted_keys(shape: Shape) -> list[StringRule]:
     finder = shape.finder
-    namings = finder.shapes(shape.children("propertyNames"))
+    name_shapes = finder.shapes(shape.children("propertyNames"))
     rules = []
-    for pattern in (each for own in shape.each("patternProperties") for each in own):
+    patterns = [pattern for schemas in shape.each("patternProperties") for pattern in schemas]
+    for pattern in patterns:
         try:
             matcher = finder.document.matcher(pattern)
         except Unsupported as error:
             finder.context.problem = str(error)
             continue
-        rules += [rule for naming in namings for rule in rules_for(naming, [matcher])]
-    if not any(each is False for each in shape.each("additionalProperties")):
-        rules += [rule for naming in namings for rule in rules_for(naming)]
+        rules += [rule for name_shape in name_shapes for rule in rules_for(name_shape, [matcher])]
+    if not any(schema is False for schema in shape.each("additionalProperties")):
+        rules += [rule for name_shape in name_shapes for rule in rules_for(name_shape)]
     return rules

@@ -1,4 +1,4 @@
-"""`Engine` is what callers see, whether the model runs in one worker or on replicas."""
+"""`Engine` is the interface for callers, whether the model runs in one worker or on replicas."""
 
 from __future__ import annotations
 
@@ -19,21 +19,23 @@ from engine.version import VERSION
 
 
 class Engine:
-    """An engine keeps the status and the requests. Its subclass runs them."""
+    """Tracks the status and the requests. Subclasses run the requests."""
 
     def __init__(self, options: EngineOptions, replicas: int = 1) -> None:
-        self.options, self.request_limit = options, replicas * options.request_limit
+        self.options = options
+        self.request_limit = replicas * options.request_limit
         self.batch_limit = replicas * options.batch_limit
-        self._status, self._keys = Status(), itertools.count()
+        self._status = Status()
+        self._keys = itertools.count()
         self._requests: Registry[Any] = Registry(self._status, options, self.request_limit)
         self.ready_event = self._status.ready_event
 
     def start(self) -> None:
-        """Begin to load the model, and return at once. `ready_event` is set while it serves."""
+        """Start loading the model in the background. `ready_event` is set while it is serving."""
         raise NotImplementedError
 
     def stop(self) -> None:
-        """End all requests, and let go of the model."""
+        """Fail all unfinished requests and unload the model."""
         self._status.set("stopped", "the engine was shut down")
         for request in self._requests.unfinished():
             request.end(EngineUnavailable("the engine was shut down before the request ended"))
@@ -64,8 +66,8 @@ class Engine:
         request_id: str | None,
         params: SamplingParams | ScoreParams,
     ) -> Request[Any]:
-        """Admit a request. With no id here or in `params`, one is made up."""
-        self._requests.require_room()
+        """Validate and enqueue a request. With no id here or in `params`, one is generated."""
+        self._requests.require_capacity()
         if request_id is None:
             request_id = params.request_id or f"req-{uuid.uuid4().hex}"
         request_id = REQUEST_ID.check("request_id", request_id)
@@ -77,47 +79,55 @@ class Engine:
             raise as_engine_error(request_id, error) from error
 
     def generate(self, batch: Iterable[SamplingParams]) -> list[Reply]:
-        """Run any number of requests together, and give their replies in the same order.
+        """Run any number of requests together, and return their replies in the same order.
 
         A request that fails does not stop the others. Once all have ended, the first failure is
         raised with its `index`, the `replies` of the others, and all the `errors`.
         """
         outcomes = list(Feeder(self).outcomes(batch))
-        errors = {at: each for at, each in enumerate(outcomes) if isinstance(each, EngineError)}
+        errors = {
+            i: outcome for i, outcome in enumerate(outcomes) if isinstance(outcome, EngineError)
+        }
         if not errors:
-            return [each for each in outcomes if not isinstance(each, EngineError)]
-        index, first = next(iter(errors.items()))
+            return [outcome for outcome in outcomes if not isinstance(outcome, EngineError)]
+        index, first_error = next(iter(errors.items()))
         more = f" ({len(errors) - 1} more of {len(outcomes)} failed)" if len(errors) > 1 else ""
-        error = type(first)(f"batch[{index}]: {first}{more}", first.param, first.code)
-        error.index, error.errors = index, errors
-        error.replies = [None if at in errors else each for at, each in enumerate(outcomes)]
-        raise error from first.__cause__
+        error = type(first_error)(
+            f"batch[{index}]: {first_error}{more}", first_error.param, first_error.code
+        )
+        error.index = index
+        error.errors = errors
+        error.replies = [None if i in errors else outcome for i, outcome in enumerate(outcomes)]
+        raise error from first_error.__cause__
 
     def tokenize(self, params: SamplingParams, adds_specials: bool = True) -> list[int]:
-        """Give the prompt as the model would get it. `adds_specials` is for one that is `raw`."""
+        """Return the prompt's token ids. `adds_specials` only applies to a `raw` prompt."""
         raise NotImplementedError
 
     def detokenize(self, ids: Sequence[int]) -> str:
         raise NotImplementedError
 
     def request_status(self, request_id: str) -> dict[str, Any] | None:
-        """Describe a request that is under way or ended lately. Any other id gives None."""
+        """Return the status of an unfinished or recently finished request, or else None."""
         return self._requests.summary(request_id)
 
     def cancel_request(self, request_id: str) -> None:
-        """Abort the request with this id, if it is under way."""
+        """Abort the request with this id, if it has not finished."""
         if request := self._requests.by_id(request_id):
             request.cancel()
 
     def health(self) -> dict[str, Any]:
         with self._status.lock:
-            status, serving = self._status, self._status.name == "ok"
+            status = self._status
+            serving = self._status.name == "ok"
             report = {"status": status.name, "model_loaded": serving, "model": self.options.model}
             report |= self._describe() | {"version": VERSION}
-            return report | ({} if serving else {"error": status.cause})
+            if not serving:
+                report["error"] = status.cause
+            return report
 
     def stats(self) -> dict[str, float]:
-        """Give the counters since the engine was made, and the gauges as they stand."""
+        """Return the counters since the engine was created, and the current gauges."""
         raise NotImplementedError
 
     def has_requests(self) -> bool:
@@ -132,5 +142,5 @@ class Engine:
         raise NotImplementedError
 
     def _describe(self) -> dict[str, Any]:
-        """Give what `health` says of the model. Each value is None until the model is known."""
+        """Return the model's fields for `health`. Each value is None until the model has loaded."""
         raise NotImplementedError

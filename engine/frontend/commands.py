@@ -1,4 +1,4 @@
-"""The parent writes commands to the worker's queue, and never waits for a worker that is frozen."""
+"""Write commands to the worker's queue without ever blocking on a frozen worker."""
 
 import pickle
 import select
@@ -10,46 +10,56 @@ from typing import Any
 from engine.frontend import locks
 from engine.messages import Command
 
-_SURELY_FITS = select.PIPE_BUF - 4  # in a pipe that has room, beside the message's length
+# The largest message that a writable pipe takes without blocking, after the 4-byte length header.
+_MAX_DIRECT_BYTES = select.PIPE_BUF - 4
 
 
 class CommandWriter:
-    """A small command is written at once. A thread writes the others, and all that follow them."""
+    """Writes commands to the worker's pipe, in order.
+
+    A small command is written directly if the pipe is writable. Any other goes into a backlog,
+    along with all that follow it, and a background thread writes those.
+    """
 
     def __init__(self, queue: Any) -> None:
-        self._queue, self._room = queue, select.poll()
-        self._room.register(queue._writer, select.POLLOUT)
+        self._queue = queue
+        self._writable = select.poll()
+        self._writable.register(queue._writer, select.POLLOUT)
         self._backlog: deque[bytes] = deque()
-        self._changed, self._is_closed = locks.Condition(), False
-        self._thread = threading.Thread(target=self._catch_up, name="unmask-commands", daemon=True)
+        self._changed = locks.Condition()
+        self._is_closed = False
+        self._thread = threading.Thread(
+            target=self._drain_backlog, name="unmask-commands", daemon=True
+        )
         self._thread.start()
 
     def send(self, command: Command) -> None:
         message = pickle.dumps(command)
         with self._changed:
-            if not self._backlog and len(message) <= _SURELY_FITS and self._room.poll(0):
+            if not self._backlog and len(message) <= _MAX_DIRECT_BYTES and self._writable.poll(0):
                 self._write(message)
             else:
                 self._backlog.append(message)
                 self._changed.notify()
 
     def close(self) -> None:
-        """The worker must be gone, so that no write can block."""
+        """Stop the writer thread. The worker must have exited, so that no write can block."""
         with self._changed:
             self._is_closed = True
             self._changed.notify()
         self._thread.join()
         self._queue.close()
 
-    def _catch_up(self) -> None:
+    def _drain_backlog(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._backlog or self._is_closed)
                 if self._is_closed:
                     return
-            self._write(self._backlog[0])  # which stays there meanwhile, to keep the order
+            # The message stays in the backlog during the write, so that `send` cannot overtake it.
+            self._write(self._backlog[0])
             self._backlog.popleft()
 
     def _write(self, message: bytes) -> None:
-        with suppress(OSError):  # the worker has died, which the supervisor will see
+        with suppress(OSError):  # the worker has died; the supervisor will notice
             self._queue._writer.send_bytes(message)

@@ -1,4 +1,4 @@
-"""The dispatcher stands between the requests and whichever worker the supervisor has running."""
+"""The dispatcher connects requests to the worker that the supervisor is currently running."""
 
 from __future__ import annotations
 
@@ -17,23 +17,25 @@ from engine.messages import Abort, Counters, Failed, Gauges, ModelInfo, Started,
 from engine.params.options import EngineOptions
 
 log = logging.getLogger("unmask.engine")
-load_log = log.getChild("load")  # a command that raises a failed load turns this one off
+load_log = log.getChild("load")  # disabled by CLI commands that raise the load error themselves
 
 
 class Dispatcher:
-    """The dispatcher sends jobs to the worker, and hands its reports to their requests.
+    """Sends jobs to the worker, and routes its reports to their requests.
 
-    The supervisor calls the `worker_` methods, on threads that all requests depend on. So none of
-    them does a request's own work.
+    The supervisor calls the `worker_*` methods on threads that all requests share, so those methods
+    must not do per-request work such as detokenizing.
     """
 
     def __init__(
         self, options: EngineOptions, status: Status, requests: Registry[LocalRequest[Any, Any]]
     ) -> None:
-        self._options, self._status, self._lock = options, status, status.lock
+        self._options = options
+        self._status = status
+        self._lock = status.lock
         self.requests = requests
         self.worker: WorkerProcess | None = None
-        self.model: ServedModel | None = None  # which outlives a worker
+        self.model: ServedModel | None = None  # kept across worker restarts
         self._counters: Counter[str] = Counter(dict.fromkeys([*vars(Counters()), "restarts"], 0))
         self._gauges = Gauges()
 
@@ -50,7 +52,7 @@ class Dispatcher:
                 self.worker.send(Abort(request.key))
 
     def jobs_in_worker(self) -> list[LocalRequest[Any, Any]]:
-        """Give the requests that need the worker, which one that is making its reply does not."""
+        """Return the requests that still need the worker, unlike those building their reply."""
         return [request for request in self.requests.unfinished() if not request.left_worker]
 
     def is_drafting(self) -> bool:
@@ -74,29 +76,33 @@ class Dispatcher:
         model = ServedModel(info, self._options, self.model)
         model.announce()
         with self._lock:
-            self.worker, self.model = worker, model
-            for request in self.jobs_in_worker():  # those that the last worker never started
+            self.worker = worker
+            self.model = model
+            # Resend the jobs that the last worker never started.
+            for request in self.jobs_in_worker():
                 worker.send(request.job)
             self._status.set("ok")
 
     def worker_absent(self, detail: str) -> None:
         with self._lock:
-            self.worker, self._gauges = None, Gauges()
-            if self._status.name != "failed":  # which stands, with its cause, until a load succeeds
+            self.worker = None
+            self._gauges = Gauges()
+            if self._status.name != "failed":  # "failed" and its cause stay until a load succeeds
                 self._status.set("restarting" if self.model else "loading", detail)
 
     def worker_lost(self, cause: str, *, while_loading: bool) -> None:
         with self._lock:
-            is_news = (self._status.name, self._status.cause) != ("failed", cause)
-            self._counters["restarts"] += not while_loading
+            is_new_failure = (self._status.name, self._status.cause) != ("failed", cause)
+            if not while_loading:
+                self._counters["restarts"] += 1
             self._status.set("failed" if while_loading else "restarting", cause)
-            doomed = [r for r in self.jobs_in_worker() if while_loading or r.started_at]
+            lost_requests = [r for r in self.jobs_in_worker() if while_loading or r.started_at]
         if while_loading:
-            level = logging.ERROR if is_news else logging.DEBUG
+            level = logging.ERROR if is_new_failure else logging.DEBUG
             load_log.log(level, "cannot load the model: %s", cause)
         else:
             log.error("%s; starting another", cause)
-        for request in doomed:
+        for request in lost_requests:
             request.end(EngineUnavailable(f"{cause}; send the request again", code="worker_lost"))
 
     def worker_reported(self, report: Started | Tick) -> None:
@@ -109,7 +115,7 @@ class Dispatcher:
             self._gauges = report.gauges
         for event in report.events:
             if not (target := self.requests.by_key(event.key)):
-                continue  # it was aborted while this was on its way
+                continue  # the request was aborted while this event was in flight
             if isinstance(event, Failed):
                 target.end(EngineError(event.cause))
             else:

@@ -1,4 +1,4 @@
-"""The feeder keeps an engine busy from a long list of requests, for `generate` and for `batch`."""
+"""Keep an engine busy from a long list of requests, for `generate` and the `batch` command."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from engine.frontend.requests.replies import Reply
 from engine.frontend.requests.request import Request
 from engine.params.fields import SamplingParams
 
-WINDOW = 2048  # requests that may finish behind a slow one, and wait in memory
-_TRIES = 3  # beside others, before a request is suspected of killing the worker
-_RETRY_SECONDS = 0.05  # how often to look for room in a queue that other callers have filled
+WINDOW = 2048  # the most results buffered in memory behind a slow request
+_TRIES = 3  # attempts alongside other requests, before it is suspected of killing the worker
+_RETRY_SECONDS = 0.05  # poll interval while other callers keep the engine's queue full
 
 
 class FedEngine(Protocol):
@@ -29,35 +29,36 @@ class FedEngine(Protocol):
 class _Item:
     params: SamplingParams
     outcome: Reply | EngineError | None = None
-    depth: int = WINDOW  # the most requests that may be submitted at once while this one is
+    concurrency: int = WINDOW  # the concurrency limit while this item is in flight
     tries: int = 0
 
 
 class Feeder:
-    """A feeder submits two batches' worth at a time, so that the worker never waits for it.
+    """Keeps two batches' worth of requests in flight, so that the worker is never idle.
 
-    The rest wait here, where `--timeout` does not count. A request that may have failed through
-    its neighbours' fault is sent again with fewer of them.
+    The other requests wait here, where `--timeout` does not apply. A request whose failure may have
+    been caused by concurrent requests is retried at a lower concurrency.
     """
 
     def __init__(self, engine: FedEngine) -> None:
-        self._engine, self._depth = engine, 2 * engine.batch_limit
-        self._pending: deque[_Item] = deque()  # all that have not been given back, in order
+        self._engine = engine
+        self._concurrency = 2 * engine.batch_limit
+        self._pending: deque[_Item] = deque()  # items not yet yielded, in order
         self._unsent: deque[_Item] = deque()
         self._submitted: dict[_Item, Request[Reply]] = {}
-        self._has_queued = False  # whether more were ever submitted than one batch holds
+        self._has_queued = False  # whether more than one batch was ever in flight
         self._woken = locks.Event()
 
     def outcomes(
         self, batch: Iterable[SamplingParams | EngineError]
     ) -> Generator[Reply | EngineError, None, None]:
-        """Give each item's reply or error, in order. An error in `batch` is passed through."""
+        """Yield each item's reply or error, in order. An error in `batch` is passed through."""
         source = iter(batch)
         try:
             while True:
                 self._woken.clear()
                 self._collect()
-                while self._send() and len(self._pending) < WINDOW and self._draw(source):
+                while self._send() and len(self._pending) < WINDOW and self._pull_next(source):
                     pass
                 if not self._pending:
                     return
@@ -70,7 +71,8 @@ class Feeder:
             for request in self._submitted.values():
                 request.cancel()
 
-    def _draw(self, source: Iterator[SamplingParams | EngineError]) -> bool:
+    def _pull_next(self, source: Iterator[SamplingParams | EngineError]) -> bool:
+        """Move the next item of `source` to the queue. Return False if there is none."""
         for item in source:
             if isinstance(item, EngineError):
                 self._pending.append(_Item(SamplingParams(), item))
@@ -81,21 +83,26 @@ class Feeder:
         return False
 
     def _send(self) -> bool:
-        """Submit what there is room for, and say whether that was everything."""
+        """Submit as many unsent items as the limits allow. Return whether all were submitted."""
         while self._unsent:
             item = self._unsent[0]
-            oldest = next(iter(self._submitted), item)  # one that must run alone is the only one
-            depth = min(self._depth, item.depth, oldest.depth)
-            if len(self._submitted) >= depth or not self._submit(item):
+            # An item that must run alone is the only one in flight, so checking the oldest is
+            # enough.
+            oldest = next(iter(self._submitted), item)
+            concurrency = min(self._concurrency, item.concurrency, oldest.concurrency)
+            if len(self._submitted) >= concurrency or not self._submit(item):
                 return False
-            item.depth, item.tries = depth, item.tries + 1
-            self._has_queued |= len(self._submitted) > self._engine.batch_limit
+            item.concurrency = concurrency
+            item.tries += 1
+            if len(self._submitted) > self._engine.batch_limit:
+                self._has_queued = True
             self._unsent.popleft()
         return True
 
     def _submit(self, item: _Item) -> bool:
+        """Submit an item, or record its error. Return False if it must be tried again later."""
         try:
-            self._engine.wait_until_ready()  # which raises if the model is gone for good
+            self._engine.wait_until_ready()  # raises if the model has failed or stopped
             try:
                 request = self._engine.submit_request(None, item.params)
             except (QueueFull, EngineUnavailable):
@@ -119,13 +126,21 @@ class Feeder:
                     item.outcome = error
 
     def _plan_retry(self, item: _Item, error: EngineError) -> bool:
-        """Say whether the error may be its neighbours' fault, and leave it fewer of them if so."""
-        width = self._engine.batch_limit
-        if isinstance(error, RequestTimeout) and self._has_queued and item.depth > width:
-            self._depth = width  # some of its time may have gone on waiting for a place
+        """Return whether to retry, lowering the concurrency if other requests may be to blame."""
+        batch_limit = self._engine.batch_limit
+        if (
+            isinstance(error, RequestTimeout)
+            and self._has_queued
+            and item.concurrency > batch_limit
+        ):
+            self._concurrency = (
+                batch_limit  # it may have timed out from waiting in the engine's queue
+            )
             return True
-        if not isinstance(error, EngineUnavailable) or (item.tries > _TRIES and item.depth == 1):
+        if not isinstance(error, EngineUnavailable) or (
+            item.tries > _TRIES and item.concurrency == 1
+        ):
             return False
-        if item.tries >= _TRIES:  # alone, only the one that kills the worker fails
-            item.depth = 1
+        if item.tries >= _TRIES:  # run it alone, so that only the culprit fails
+            item.concurrency = 1
         return True

@@ -14,7 +14,7 @@ from engine.frontend.requests.generation import Generation
 from engine.frontend.requests.local import Host
 from engine.frontend.requests.request import Request
 from engine.frontend.requests.scoring import Scoring
-from engine.frontend.served import UNDESCRIBED, ServedModel
+from engine.frontend.served import EMPTY_DESCRIPTION, ServedModel
 from engine.frontend.supervisor import Supervisor
 from engine.frontend.threads import ThreadPool
 from engine.messages import ModelInfo
@@ -24,9 +24,9 @@ from engine.params.resolution import resolve, resolve_score
 
 
 class LLMEngine(Engine):
-    """The engine runs a model in a supervised worker process. Any number of threads may share it.
+    """Runs a model in a supervised worker process. It is thread-safe.
 
-    The keywords are the fields of `EngineOptions`, which are the command line's flags.
+    The keyword arguments are the fields of `EngineOptions`, which are also the command-line flags.
     """
 
     def __init__(self, model: str | None = None, *, is_mock: bool = False, **options: Any) -> None:
@@ -41,7 +41,11 @@ class LLMEngine(Engine):
                 return
             self._status.begin("starting the worker")
             self._pool = ThreadPool()
-            self._host = Host(self._dispatcher.forget, self._pool.run, self._dispatcher.is_drafting)
+            self._host = Host(
+                on_end=self._dispatcher.forget,
+                run_in_pool=self._pool.run,
+                is_drafting=self._dispatcher.is_drafting,
+            )
             self._supervisor = Supervisor(self.options, self._dispatcher)
             self._supervisor.start()
         atexit.register(self.stop)
@@ -49,26 +53,27 @@ class LLMEngine(Engine):
     def stop(self) -> None:
         super().stop()
         if supervisor := self._supervisor:
-            supervisor.stop()  # which kills the worker if it does not stop when asked
+            supervisor.stop()  # kills the worker if it does not exit when asked
             self._pool.close()
         with self._status.lock:
-            self._supervisor = self._dispatcher.model = None
+            self._supervisor = None
+            self._dispatcher.model = None
         atexit.unregister(self.stop)
 
     @property
     def model_info(self) -> ModelInfo:
-        return self._served().info
+        return self._require_model().info
 
     def stats(self) -> dict[str, float]:
         return self._dispatcher.stats()
 
     def tokenize(self, params: SamplingParams, adds_specials: bool = True) -> list[int]:
-        model = self._served()
+        model = self._require_model()
         params, _ = resolve(replace(params, open_ended=True), model.defaults, model.info)
         return list(model.prompter.tokenize(params, adds_specials))
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        model = self._served()
+        model = self._require_model()
         check_ids("tokens", ids, model.info)
         return model.prompter.detokenize(ids)
 
@@ -78,13 +83,15 @@ class LLMEngine(Engine):
         key: int,
         params: SamplingParams | ScoreParams,
     ) -> Request[Any]:
-        model = self._served()
-        info, prompter = model.info, model.prompter
+        model = self._require_model()
+        info = model.info
+        prompter = model.prompter
         request: Generation | Scoring
         if isinstance(params, ScoreParams):
             params, masking = resolve_score(params, info)
-            scoring = make_score_job(key, params, masking, prompter.encode_candidates(params), info)
-            request = Scoring(id_, self._host, scoring, info.name)
+            candidates = prompter.encode_candidates(params)
+            score_job = make_score_job(key, params, masking, candidates, info)
+            request = Scoring(id_, self._host, score_job, info.name)
         else:
             params, decoding = resolve(params, model.defaults, info)
             prompt = prompter.encode(params, decoding)
@@ -94,10 +101,12 @@ class LLMEngine(Engine):
         return request
 
     def _describe(self) -> dict[str, Any]:
-        model, worker = self._dispatcher.model, self._dispatcher.worker
-        return (model.description if model else UNDESCRIBED) | {"worker_pid": worker and worker.pid}
+        model = self._dispatcher.model
+        worker = self._dispatcher.worker
+        description = model.description if model else EMPTY_DESCRIPTION
+        return description | {"worker_pid": worker and worker.pid}
 
-    def _served(self) -> ServedModel:
+    def _require_model(self) -> ServedModel:
         with self._status.lock:
             self._status.require_serving()
             assert self._dispatcher.model

@@ -1,7 +1,8 @@
-"""These are threading's Condition and Event, which Ctrl-C cannot leave locked.
+"""Versions of threading's Condition and Event that Ctrl-C cannot leave locked.
 
-A Condition takes its lock in a Python function. KeyboardInterrupt can strike as that returns,
-before the `with` block that would release the lock has begun, and all other threads then hang.
+The standard Condition acquires its lock in a Python function. KeyboardInterrupt can be raised as
+that function returns, before the `with` block that would release the lock has begun. All other
+threads then deadlock.
 """
 
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 
 
 class Condition(threading.Condition):
-    # `with` thus calls the lock's own methods, which are C, and are not interrupted.
+    # Make `with` call the lock's own C methods, which KeyboardInterrupt cannot interrupt.
     __enter__: Any = property(attrgetter("_lock.__enter__"))
     __exit__: Any = property(attrgetter("_lock.__exit__"))
 

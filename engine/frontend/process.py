@@ -1,4 +1,4 @@
-"""This module spawns one worker process, with its own queues and the threads that read them."""
+"""Spawn one worker process, with its own queues and the threads that read them."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ from engine.worker import entry
 log = logging.getLogger("unmask.engine")
 
 _NAME = "unmask-worker"
-_noticed: set[str] = set()
+_logged_notices: set[str] = set()
 
 
 class WorkerProcess:
-    """On Linux a worker dies with the thread that made it, so that thread must outlive it."""
+    """A handle to one worker process.
+
+    On Linux the worker dies with the thread that created it, so that thread must outlive it.
+    """
 
     def __init__(
         self,
@@ -33,7 +36,8 @@ class WorkerProcess:
         on_report: Callable[[Report], None],
         on_exit: Callable[[], None],
     ) -> None:
-        context: Any = multiprocessing.get_context("spawn")  # its queues' ends are private
+        # Typed as Any, since we use the private ends of its queues.
+        context: Any = multiprocessing.get_context("spawn")
         with isolated_spawn(_NAME):
             commands, reports, logs = (context.SimpleQueue() for _ in range(3))
             self.heartbeat: Heartbeat = context.RawValue(Heartbeat)
@@ -45,7 +49,7 @@ class WorkerProcess:
             with _signals_blocked():
                 self._process.start()
         self.pid = self._process.pid
-        # With no copy of the worker's ends here, its death is an end of file, even mid-message.
+        # Close our copies of the worker's pipe ends, so that its death is an EOF, even mid-message.
         for end in (commands._reader, reports._writer, logs._writer):
             end.close()
         self._commands = CommandWriter(commands)
@@ -62,15 +66,16 @@ class WorkerProcess:
         self._commands.send(command)
 
     def close(self, grace: float) -> str:
-        """Ask the worker to stop, kill it after `grace` seconds, and say how it died."""
+        """Ask the worker to stop, kill it after `grace` seconds, and return how it exited."""
         self.send(Stop())
         self._process.join(grace)
-        if self._process.exitcode == -signal.SIGKILL:  # by someone else, and so by no kernel
+        # Killed from outside, so no kernel is to blame.
+        if self._process.exitcode == -signal.SIGKILL:
             self.heartbeat.set_suspect("")
         self._process.kill()
         self._process.join()
         for reader in self._readers:
-            reader.join(5)  # bounded, since a host's log handler may block
+            reader.join(5)  # with a timeout, since the application's log handler may block
         self._commands.close()
         code = self._process.exitcode or 0
         self._process.close()
@@ -102,18 +107,18 @@ def _start_reader(
 
 def _handle_log_record(record: logging.LogRecord) -> None:
     logger = logging.getLogger(record.name)
-    if not logger.isEnabledFor(record.levelno) or record.getMessage() in _noticed:
+    if not logger.isEnabledFor(record.levelno) or record.getMessage() in _logged_notices:
         return
-    if record.name == "unmask.notices":  # which every load of a model would repeat
-        _noticed.add(record.getMessage())
+    if record.name == "unmask.notices":  # log each once, since every restart repeats them
+        _logged_notices.add(record.getMessage())
     logger.handle(record)
 
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """Block signals for the child to inherit, so an early Ctrl-C waits until it is ignored."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, entry.GROUP_SIGNALS)
+    """Block signals while spawning, so that an early Ctrl-C waits until the child ignores it."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, entry.GROUP_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

@@ -12,28 +12,31 @@ from engine.frontend.requests.request import Request
 from engine.frontend.status import Status
 from engine.params.options import EngineOptions
 
-_REMEMBERED = 1024  # ended requests whose status can still be asked
+_MAX_ENDED = 1024  # finished requests whose status can still be queried
 
-Held = TypeVar("Held", bound=Request[Any])
+RequestT = TypeVar("RequestT", bound=Request[Any])
 
 
-class Registry(Generic[Held]):
-    """Callers name a request by its id, which may be used again, and the worker by its key."""
+class Registry(Generic[RequestT]):
+    """Indexes requests by id, which callers use and may reuse, and by the worker's unique key."""
 
     def __init__(self, status: Status, options: EngineOptions, limit: int) -> None:
-        self._status, self._lock, self._options, self._limit = status, status.lock, options, limit
-        self._requests: dict[int, Held] = {}  # the oldest first
+        self._status = status
+        self._lock = status.lock
+        self._options = options
+        self._limit = limit
+        self._requests: dict[int, RequestT] = {}  # the oldest first
         self._keys: dict[str, int] = {}
         self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
-    def unfinished(self) -> list[Held]:
+    def unfinished(self) -> list[RequestT]:
         with self._lock:
             return list(self._requests.values())
 
-    def by_key(self, key: int) -> Held | None:
+    def by_key(self, key: int) -> RequestT | None:
         return self._requests.get(key)
 
-    def by_id(self, request_id: str) -> Held | None:
+    def by_id(self, request_id: str) -> RequestT | None:
         return self.by_key(self._keys.get(request_id, -1))
 
     def summary(self, request_id: str) -> dict[str, Any] | None:
@@ -41,35 +44,36 @@ class Registry(Generic[Held]):
             request = self.by_id(request_id)
             return _summary(request) if request else self._ended.get(request_id)
 
-    def require_room(self) -> None:
+    def require_capacity(self) -> None:
         self._status.require_serving()
         if len(self._requests) >= self._limit:
             flag = f"--max-queue {self._options.max_queue}"
             raise QueueFull(f"the queue is full ({flag}); try again soon")
 
-    def add(self, request: Held) -> None:
+    def add(self, request: RequestT) -> None:
         with self._lock:
-            self.require_room()
+            self.require_capacity()
             if request.id in self._keys:
                 raise InvalidRequest(f"request_id {request.id} is in use", "request_id")
-            request.submitted_at = time.monotonic()  # under the lock, so that they are in order
-            self._requests[request.key], self._keys[request.id] = request, request.key
+            request.submitted_at = time.monotonic()  # set under the lock, so times are in order
+            self._requests[request.key] = request
+            self._keys[request.id] = request.key
 
-    def retire(self, request: Held) -> None:
+    def retire(self, request: RequestT) -> None:
         with self._lock:
             del self._requests[self._keys.pop(request.id)]
             self._ended.pop(request.id, None)
             self._ended[request.id] = _summary(request)
-            if len(self._ended) > _REMEMBERED:
+            if len(self._ended) > _MAX_ENDED:
                 self._ended.popitem(last=False)
 
     def expire(self) -> None:
-        """End the requests that are past `--timeout`."""
+        """Fail the requests that have exceeded `--timeout`."""
         limit = self._options.timeout
         with self._lock:
             cutoff = time.monotonic() - limit
-            late = list(takewhile(lambda r: r.submitted_at < cutoff, self._requests.values()))
-        for request in late:
+            expired = list(takewhile(lambda r: r.submitted_at < cutoff, self._requests.values()))
+        for request in expired:
             request.end(RequestTimeout(f"the request took more than {limit:g} s (--timeout)"))
 
 

@@ -1,4 +1,4 @@
-"""The parent knows a loaded model by its description and its prompter, and holds no weights."""
+"""The parent's view of a loaded model: its description and its prompter, but no weights."""
 
 from __future__ import annotations
 
@@ -14,56 +14,79 @@ from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger("unmask.engine")
 
-_COPIED = "family fingerprint attention device dtype kernels threads cache_tokens draft".split()
-UNDESCRIBED = dict.fromkeys(
-    [*_COPIED, *"context_length chat_template reasoning defaults memory kernel_choices".split()]
+_INFO_FIELDS = (
+    "family fingerprint attention device dtype kernels threads cache_tokens draft".split()
+)
+EMPTY_DESCRIPTION = dict.fromkeys(
+    [
+        *_INFO_FIELDS,
+        *"context_length chat_template reasoning defaults memory kernel_choices rules".split(),
+    ]
 )
 
 
 class ServedModel:
-    def __init__(self, info: ModelInfo, options: EngineOptions, before: ServedModel | None) -> None:
-        """`before` is the same model in the last worker, whose tokenizer need not be read again."""
-        self.info, self.defaults, self._options = info, options.default_params or {}, options
-        self._is_restart = before is not None
-        self.prompter: Prompter | MockPrompter = before.prompter if before else _prompter_for(info)
+    def __init__(
+        self, info: ModelInfo, options: EngineOptions, previous: ServedModel | None
+    ) -> None:
+        """After a restart, `previous` is the last worker's model, whose tokenizer is reused."""
+        self.info = info
+        self.defaults = options.default_params or {}
+        self._options = options
+        self._is_restart = previous is not None
+        self.prompter: Prompter | MockPrompter = (
+            previous.prompter if previous else _prompter_for(info)
+        )
         self.description: dict[str, Any] = {
             "model": info.name,
-            **{name: getattr(info, name) for name in _COPIED},
+            **{name: getattr(info, name) for name in _INFO_FIELDS},
             "context_length": info.context,
             "chat_template": self.prompter.has_chat_template,
             "reasoning": self.prompter.has_reasoning,
             "defaults": default_values(self.defaults, info),
             "memory": {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes},
+            "rules": {name: dict(rule.parameters) for name, rule in info.rules.items()},
             "kernel_choices": list(info.kernel_choices),
         }
 
     def announce(self) -> None:
         info = self.info
-        for setting in () if self._is_restart else self._idle_settings():
-            log.warning("%s does not apply to %s models", setting, info.family)
+        if not self._is_restart:
+            for setting in self._ignored_settings():
+                log.warning("%s does not apply to %s models", setting, info.family)
         log.info(
             "%s is ready (device: %s, dtype: %s, kernels: %s, weights: %s, cache: %d tokens in %s)",
-            *(info.name, info.device, info.dtype, info.kernels, _size(info.weight_bytes)),
-            *(info.cache_tokens, _size(info.cache_bytes)),
+            info.name,
+            info.device,
+            info.dtype,
+            info.kernels,
+            _format_bytes(info.weight_bytes),
+            info.cache_tokens,
+            _format_bytes(info.cache_bytes),
         )
 
-    def _idle_settings(self) -> list[str]:
+    def _ignored_settings(self) -> list[str]:
         unused = unused_fields(self.info)
-        idle = [f"--default-params: {name}" for name in self.defaults if name in unused]
+        ignored = [f"--default-params: {name}" for name in self.defaults if name in unused]
         if self._options.self_speculation.isdigit() and "steps" in unused:
-            idle.append("--self-speculation")
-        return idle
+            ignored.append("--self-speculation")
+        return ignored
 
 
 def _prompter_for(info: ModelInfo) -> Prompter | MockPrompter:
     if info.tokenizer is None:
         return MockPrompter()
-    tokens, template = (info.mask_id, info.stop_ids), (info.template_options, info.chat_template)
     tokenizer = Tokenizer(
-        info.tokenizer, *tokens, *template, context=info.context, needs_bos=info.needs_bos
+        info.tokenizer,
+        mask=info.mask_id,
+        stop_tokens=info.stop_ids,
+        template_options=info.template_options,
+        chat_template=info.chat_template,
+        context=info.context,
+        needs_bos=info.needs_bos,
     )
     return Prompter(tokenizer, info.vocab_size, info.is_toy)
 
 
-def _size(count: int) -> str:
+def _format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

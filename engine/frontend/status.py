@@ -1,11 +1,11 @@
-"""An engine's status says whether it serves, and if it does not, why."""
+"""An engine's status: whether it is serving and, if not, why."""
 
 from __future__ import annotations
 
 from engine.errors import EngineUnavailable
 from engine.frontend import locks
 
-STARTING = ("loading", "restarting")  # the statuses that are worth waiting out
+STARTING = ("loading", "restarting")  # transient statuses, which callers may wait out
 
 
 def unavailable(status: str, cause: str) -> EngineUnavailable:
@@ -14,23 +14,29 @@ def unavailable(status: str, cause: str) -> EngineUnavailable:
 
 
 class Status:
-    """The status is ok, loading, restarting, failed or stopped. Its lock is the engine's."""
+    """One of ok, loading, restarting, failed or stopped. `lock` is the engine-wide lock."""
 
     def __init__(self) -> None:
-        # A request's own lock is always taken first, so nothing ends a request while holding this.
+        # Lock order: a request's lock comes first, so never end a request while holding this one.
         self.lock = locks.Condition()
         self.ready_event = locks.Event()
-        self.name, self.cause = "stopped", "the engine has not been started"
+        self.name = "stopped"
+        self.cause = "the engine has not been started"
 
     def begin(self, cause: str) -> None:
-        """Leave `stopped`, which `set` never does, so that a late report cannot undo a stop."""
+        """Move from `stopped` to `loading`.
+
+        `set` never leaves `stopped`, so that a late report cannot undo a stop.
+        """
         with self.lock:
-            self.name, self.cause = "loading", cause
+            self.name = "loading"
+            self.cause = cause
 
     def set(self, name: str, cause: str = "") -> None:
         with self.lock:
             if self.name != "stopped":
-                self.name, self.cause = name, cause
+                self.name = name
+                self.cause = cause
             if self.name == "ok":
                 self.ready_event.set()
             else:
@@ -38,7 +44,7 @@ class Status:
             self.lock.notify_all()
 
     def require_serving(self, timeout: float | None = 0) -> None:
-        """Raise `EngineUnavailable` unless the model serves, or starts to within `timeout`."""
+        """Raise `EngineUnavailable` unless the model is ready, or becomes so within `timeout`."""
         if self.name == "ok":
             return
         with self.lock:

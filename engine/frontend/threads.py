@@ -1,4 +1,4 @@
-"""A pool of threads does the work of the requests that no caller is waiting for."""
+"""A thread pool that processes the requests on which no caller is waiting."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from queue import SimpleQueue
 
 
 class ThreadPool:
-    """The pool always has an idle thread, so a slow task never delays the next one.
+    """A pool that always keeps an idle thread, so that a slow task never delays the next one.
 
-    `ThreadPoolExecutor` would start threads from the caller's, and refuses tasks once the main
-    thread has ended, although others may still use the engine.
+    `ThreadPoolExecutor` does not fit: it starts threads from the submitting thread, and it rejects
+    tasks once the main thread has exited, although other threads may still use the engine.
     """
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._lock, self._idle = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._idle = 0
         with self._lock:
             self._add_thread()
 
@@ -33,11 +34,11 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while task := self._tasks.get():
-            with self._lock, suppress(RuntimeError):  # the system has no more threads to give
+            with self._lock, suppress(RuntimeError):  # raised if no thread can be started
                 self._idle -= 1
                 if not self._idle:
                     self._add_thread()
             task()
             with self._lock:
                 self._idle += 1
-        self.close()  # for the next thread
+        self.close()  # pass the shutdown sentinel on to the next thread

@@ -1,1 +1,1 @@
-"""This package declares request fields and options, and checks and resolves their values."""
+"""Declare, validate and resolve request fields and engine options."""

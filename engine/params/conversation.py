@@ -1,4 +1,4 @@
-"""These kinds check messages and tools, and put them as chat templates take them."""
+"""Validate chat messages and tools, and normalize them to the form that chat templates expect."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from engine.params.kinds import (
     TEXT,
     Kind,
     choice,
-    json_of_an_object,
+    encode_json_object,
     object_of,
     refuse,
     text,
@@ -19,9 +19,9 @@ from engine.params.kinds import (
 
 Json = dict[str, Any]
 
-MOST_TOOLS = 256
+MAX_TOOLS = 256
 _ROLE = choice("system", "developer", "user", "assistant", "tool")
-_SAME_ROLES = {"developer": "system", "function": "tool"}
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 NAME = text(1, 128)
 # These are arguments of `apply_chat_template` itself, and not variables of a template.
@@ -37,73 +37,87 @@ def _field(name: str) -> str:
 
 
 def entries(name: str, value: Any, expected: str, least: int = 0) -> list[tuple[str, Json]]:
+    """Validate a list of objects, and return each with its path for error messages."""
     if not isinstance(value, list | tuple) or len(value) < least:
-        refuse(name, f"a list of {'at least one ' * least}{expected}{'s' * (not least)}", value)
-    for index, each in enumerate(value):
-        if not isinstance(each, dict):
-            refuse(f"{name}[{index}]", f"an object, which is a {expected}", each)
-    return [(f"{name}[{index}]", each) for index, each in enumerate(value)]
+        items = f"at least one {expected}" if least else f"{expected}s"
+        refuse(name, f"a list of {items}", value)
+    for index, entry in enumerate(value):
+        if not isinstance(entry, dict):
+            refuse(f"{name}[{index}]", f"an object, which is a {expected}", entry)
+    return [(f"{name}[{index}]", entry) for index, entry in enumerate(value)]
 
 
 def _check_messages(name: str, value: Any) -> tuple[Json, ...]:
     listed = entries(name, value, "message", least=1)
-    return tuple(_check_message(*each, is_last=each is listed[-1]) for each in listed)
+    last = len(listed) - 1
+    return tuple(
+        _check_message(path, message, is_last=index == last)
+        for index, (path, message) in enumerate(listed)
+    )
 
 
-def _check_message(name: str, given: Json, is_last: bool) -> Json:
-    """Clients replay their history and cannot edit it, so only a user's last words are refused."""
-    role = _ROLE.check(f"{name}.role", _SAME_ROLES.get(str(given.get("role")), given.get("role")))
+def _check_message(name: str, raw: Json, is_last: bool) -> Json:
+    """Validate and normalize one message.
+
+    Clients replay their history and cannot edit it, so only a final user or system message is
+    validated strictly.
+    """
+    role = _ROLE.check(f"{name}.role", _ROLE_ALIASES.get(str(raw.get("role")), raw.get("role")))
     is_new = is_last and role in ("user", "system")
-    content = given.get("content")
-    if content is None and not is_new:  # such as in a turn that only calls
-        content = given.get("refusal") or ""
+    content = raw.get("content")
+    if content is None and not is_new:  # e.g. a message with only tool calls
+        content = raw.get("refusal") or ""
     message: Json = {"role": role, "content": text_of(f"{name}.content", content, is_new)}
     if role == "tool":
-        named = (key for key in ("tool_call_id", "name") if given.get(key) is not None)
-        message |= {key: old_text(f"{name}.{key}", given[key]) for key in named}
+        keys = (key for key in ("tool_call_id", "name") if raw.get(key) is not None)
+        message |= {key: history_text(f"{name}.{key}", raw[key]) for key in keys}
     if role != "assistant":
         return message
-    if reasoning := given.get("reasoning_content") or given.get("reasoning"):
-        message["reasoning_content"] = old_text(f"{name}.reasoning_content", reasoning)
-    legacy = given.get("function_call")
-    if calls := given.get("tool_calls") or (legacy and [legacy]):
+    if reasoning := raw.get("reasoning_content") or raw.get("reasoning"):
+        message["reasoning_content"] = history_text(f"{name}.reasoning_content", reasoning)
+    legacy = raw.get("function_call")
+    if calls := raw.get("tool_calls") or (legacy and [legacy]):
         listed = entries(f"{name}.tool_calls", calls, "call")
-        message["tool_calls"] = [_check_call(*each) for each in listed]
+        message["tool_calls"] = [_check_call(path, call) for path, call in listed]
     return message
 
 
-def old_text(name: str, value: Any) -> str:
-    """Clients cut long results, and may leave half of a character."""
+def history_text(name: str, value: Any) -> str:
+    """Validate text from the history, replacing any lone surrogates.
+
+    Clients truncate long tool results, which can split a character.
+    """
     if isinstance(value, str) and not value.isascii():
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return TEXT.check(name, value)
 
 
 def text_of(name: str, content: Any, is_new: bool = False) -> str:
-    """Read a string, or a list of parts. Only a part that `is_new` is refused for its type."""
+    """Return the text of a string or a list of parts. Non-text parts are an error if `is_new`."""
     if isinstance(content, list):
-        return "\n".join(part_text(*each, is_new) for each in entries(name, content, "text part"))
-    return TEXT.check(name, content) if is_new else old_text(name, content)
+        parts = entries(name, content, "text part")
+        return "\n".join(part_text(path, part, is_new) for path, part in parts)
+    return TEXT.check(name, content) if is_new else history_text(name, content)
 
 
 def part_text(name: str, part: Json, is_new: bool = False) -> str:
     kind = part.get("type")
     if kind in _TEXT_PARTS:
         key = "refusal" if kind == "refusal" else "text"
-        return (TEXT.check if is_new else old_text)(f"{name}.{key}", part.get(key))
+        return (TEXT.check if is_new else history_text)(f"{name}.{key}", part.get(key))
     if is_new or not isinstance(kind, str):
         refuse(f"{name}.type", '"text" (this model reads only text)', kind)
     return placeholder(kind)
 
 
 def placeholder(kind: str) -> str:
-    """Tell the model what stood in a place of its history that it cannot be shown."""
-    noun = "image" if "image" in kind else old_text("type", kind[:40])
+    """Return the text that replaces unsupported content, such as an image, in the history."""
+    noun = "image" if "image" in kind else history_text("type", kind[:40])
     return f"[{noun}: left out, since this model reads only text]"
 
 
 def _function_of(name: str, entry: Json) -> tuple[str, Json]:
-    """OpenAI wraps a function in an object of its own. Our replies do not."""
+    """Return a tool's or call's function and its path. OpenAI nests it; our replies do not."""
     if entry.get("type") not in ("function", None):
         problem = (
             f"{name}.type is {json.dumps(entry['type'])[:60]}, but only functions are supported"
@@ -117,45 +131,52 @@ def _function_of(name: str, entry: Json) -> tuple[str, Json]:
 
 
 def _arguments_of(value: Any) -> Json:
-    """Templates want an object, and clients send its text, which may have been cut."""
+    """Parse a call's arguments. Templates want an object; clients send JSON, maybe truncated."""
     try:
         parsed = json.loads(value.strip() or "{}") if isinstance(value, str) else value
         return JSON_OBJECT.check("arguments", {} if parsed is None else parsed)
     except (ValueError, RecursionError):
         text = value if isinstance(value, str) else json.dumps(value, default=str)
-        return {"unreadable_arguments": old_text("arguments", text)}
+        return {"unreadable_arguments": history_text("arguments", text)}
 
 
 def _check_call(name: str, call: Json) -> Json:
-    inner, function = _function_of(name, call)
+    function_path, function = _function_of(name, call)
     checked = {
-        "name": old_text(f"{inner}.name", function.get("name")),
+        "name": history_text(f"{function_path}.name", function.get("name")),
         "arguments": _arguments_of(function.get("arguments")),
     }
-    named = {"id": old_text(f"{name}.id", call["id"])} if call.get("id") is not None else {}
-    return named | {"type": "function", "function": checked}
+    id_field = {"id": history_text(f"{name}.id", call["id"])} if call.get("id") is not None else {}
+    return id_field | {"type": "function", "function": checked}
+
+
+class _CheckedTools(tuple[Json, ...]):
+    """Tools that a protocol adapter has already validated, so that admission can skip them."""
 
 
 def _check_tools(name: str, value: Any) -> tuple[Json, ...]:
+    if isinstance(value, _CheckedTools):
+        return value
     functions: dict[str, Json] = {}
-    for inner, given in (_function_of(*each) for each in entries(name, value, "tool")):
-        function = {"name": NAME.check(f"{inner}.name", given.get("name"))}
+    for path, tool in entries(name, value, "tool"):
+        function_path, raw = _function_of(path, tool)
+        function = {"name": NAME.check(f"{function_path}.name", raw.get("name"))}
         for key, kind in (("description", TEXT), ("parameters", JSON_SCHEMA)):
-            if given.get(key) is not None:
-                function[key] = kind.check(f"{inner}.{key}", given[key])
+            if raw.get(key) is not None:
+                function[key] = kind.check(f"{function_path}.{key}", raw[key])
         if functions.setdefault(function["name"], function) != function:
-            refuse(f"{inner}.name", "unlike the names of the other tools", function["name"])
-        if len(functions) > MOST_TOOLS:
-            refuse(name, f"at most {MOST_TOOLS} tools", len(value))
-    return tuple({"type": "function", "function": each} for each in functions.values())
+            refuse(f"{function_path}.name", "unlike the names of the other tools", function["name"])
+        if len(functions) > MAX_TOOLS:
+            refuse(name, f"at most {MAX_TOOLS} tools", len(value))
+    return _CheckedTools({"type": "function", "function": each} for each in functions.values())
 
 
 def _check_tool_choice(name: str, value: Any) -> str | Json:
     if isinstance(value, dict):
-        inner, function = _function_of(name, value)
+        function_path, function = _function_of(name, value)
         return {
             "type": "function",
-            "function": {"name": NAME.check(f"{inner}.name", function.get("name"))},
+            "function": {"name": NAME.check(f"{function_path}.name", function.get("name"))},
         }
     if value not in ("auto", "none", "required"):
         refuse(name, "auto, none, required or a function", value)
@@ -169,22 +190,22 @@ def _check_variables(name: str, value: Any) -> Json:
     return variables
 
 
-MOST_SCHEMA_BYTES = 2**17
+MAX_SCHEMA_BYTES = 2**17
 
 
 def _check_schema(name: str, value: Any) -> Json:
-    text = json_of_an_object(name, value)
-    if len(text) > MOST_SCHEMA_BYTES:
-        refuse(name, f"at most {MOST_SCHEMA_BYTES} bytes of JSON", len(text))
+    text = encode_json_object(name, value)
+    if len(text) > MAX_SCHEMA_BYTES:
+        refuse(name, f"at most {MAX_SCHEMA_BYTES} bytes of JSON", len(text))
     return json.loads(text)
 
 
-def _wrapped(function: Json, **more: Any) -> Json:
+def _function_wrapper_schema(function: Json, **more: Any) -> Json:
     return object_of("type", *more, type={"const": "function"}, function=function, **more)
 
 
 _PARTS = {"type": "array", "items": object_of(type={"const": "text"}, text=TEXT.schema)}
-_CALL = _wrapped(
+_CALL = _function_wrapper_schema(
     object_of(name=NAME.schema, arguments={"type": ["string", "object"]}), id=TEXT.schema
 )
 _MESSAGE = object_of(
@@ -208,12 +229,17 @@ _FUNCTION = object_of(
 JSON_SCHEMA = Kind(JSON_OBJECT.schema, _check_schema, JSON_OBJECT.parse)
 MESSAGES = Kind({"type": "array", "items": _MESSAGE, "minItems": 1}, _check_messages)
 TOOLS = Kind(
-    {"type": "array", "items": _wrapped(_FUNCTION), "maxItems": MOST_TOOLS},
+    {"type": "array", "items": _function_wrapper_schema(_FUNCTION), "maxItems": MAX_TOOLS},
     _check_tools,
     JSON_OBJECT.parse,
 )
 TOOL_CHOICE = Kind(
-    {"anyOf": [choice("auto", "none", "required").schema, _wrapped(object_of(name=NAME.schema))]},
+    {
+        "anyOf": [
+            choice("auto", "none", "required").schema,
+            _function_wrapper_schema(object_of(name=NAME.schema)),
+        ]
+    },
     _check_tool_choice,
 )
 VARIABLES = Kind(JSON_OBJECT.schema, _check_variables, JSON_OBJECT.parse)

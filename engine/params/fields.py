@@ -1,4 +1,4 @@
-"""This is the one table of request parameters. Validation, defaults and OpenAPI all read it."""
+"""The single table of request parameters. Validation, defaults and OpenAPI all read it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.errors import InvalidRequest
 from engine.params import kinds
@@ -29,23 +29,30 @@ REQUEST_ID = matching(
     r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]{0,127}", "up to 128 letters, digits or _.:@+=-"
 )
 
-DEFAULT_MAX_TOKENS, DEFAULT_BLOCK_LENGTH = 128, 32
-# These are sets of decoding methods, as a family names them.
-_UNMASKING = ("diffusion", "block_diffusion", "causal_diffusion")
-_DIFFUSION = (*_UNMASKING, "renoising")
-_ANY = (*_DIFFUSION, "causal")
-_OWN: tuple[str, ...] = ()  # for a field that only the families with a default for it have
+DEFAULT_MAX_TOKENS = 128
+DEFAULT_BLOCK_LENGTH = 32
 
 
-_BIAS, _MOST_BIASES = number(-100, 100), 1024
-# Other programs' names for our fields, whose letters would suggest another.
-_KNOWN_AS = dict.fromkeys(("gen_length", "max_new_tokens", "n_predict", "max_length"), "max_tokens")
-_KNOWN_AS |= {"guided_json": "json_schema", "guided_regex": "regex", "logprobs": "top_logprobs"}
+_BIAS = number(-100, 100)
+_MAX_BIASES = 1024
+# Other programs' names for our fields. /v1 accepts them, and /generate suggests ours in its error.
+ALIASES = {
+    **dict.fromkeys(
+        ("max_output_tokens", "max_new_tokens", "n_predict", "num_predict", "gen_length"),
+        "max_tokens",
+    ),
+    "min_new_tokens": "min_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "sampling_seed": "seed",
+    "stop_sequences": "stop",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+}
 
 
 def _check_biases(name: str, value: Any) -> dict[str, float]:
-    if len(kinds.OBJECT.check(name, value)) > _MOST_BIASES:
-        kinds.refuse(name, f"at most {_MOST_BIASES} tokens", len(value))
+    if len(kinds.OBJECT.check(name, value)) > _MAX_BIASES:
+        kinds.refuse(name, f"at most {_MAX_BIASES} tokens", len(value))
     ids = (TOKEN_ID.check(f"{name}.<key>", TOKEN_ID.parse(str(key)[:20])) for key in value)
     return {
         str(id_): _BIAS.check(f"{name}.{id_}", bias)
@@ -62,16 +69,20 @@ _BIASES = Kind(
     _check_biases,
     kinds.OBJECT.parse,
 )
+_RULE_PARAMS = dataclasses.replace(kinds.JSON_OBJECT, parse=kinds.OBJECT.parse)
 
 
-def _request(kind: Kind, about: str, fallback: Any = None, only: tuple[str, ...] = _ANY) -> Any:
-    """Declare a field that says what to answer, or how to deliver it."""
-    return kinds.column(kind, about, fallback=fallback, methods=only)
+def _request(kind: Kind, about: str, fallback: Any = None, by_method: bool = False) -> Any:
+    """Declare a field that says what to generate, or how to deliver it.
+
+    A `by_method` field is accepted only by the decoding methods that list it.
+    """
+    return kinds.column(kind, about, fallback=fallback, by_method=by_method)
 
 
-def _decoding(kind: Kind, about: str, fallback: Any = None, only: tuple[str, ...] = _ANY) -> Any:
-    """Declare a field that says how to decode, for the decoding methods in `only`."""
-    return kinds.column(kind, about, fallback, fallback=fallback, methods=only)
+def _decoding(kind: Kind, about: str, fallback: Any = None, by_method: bool = False) -> Any:
+    """Declare a field that says how to decode."""
+    return kinds.column(kind, about, fallback, fallback=fallback, by_method=by_method)
 
 
 def _optional(row: Mapping[str, Any]) -> Any:
@@ -84,108 +95,162 @@ def _table(declared: Any) -> dict[str, Mapping[str, Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """A decoding says how a request is decoded, once its defaults are resolved.
+    """A request's decoding parameters, with the defaults resolved.
 
-    The job carries this whole, a server can give each field a default, and a reply echoes it.
-    A field that the model's decoding method has no use for is None.
+    The job carries all of these fields, the server can set a default for each, and the reply echoes
+    them. A field that the model's decoding method does not use is None.
     """
 
-    max_tokens: int | None = _decoding(COUNT, "Tokens to generate.")
+    max_tokens: int | None = _decoding(COUNT, "Maximum number of tokens to generate.")
     block_length: int | None = _decoding(
-        COUNT, "Positions decoded together.", DEFAULT_BLOCK_LENGTH, _DIFFUSION
+        COUNT,
+        "Number of positions that are decoded together as a block.",
+        DEFAULT_BLOCK_LENGTH,
+        by_method=True,
     )
     steps: int | None = _decoding(
-        COUNT, "Steps for max_tokens tokens; by default one each.", only=_UNMASKING
+        COUNT,
+        "Total denoising steps for max_tokens tokens; by default one per token.",
+        by_method=True,
     )
     threshold: float | None = _decoding(
-        number(0, 1, above=True), "Commit every position at least this sure.", only=_UNMASKING
+        number(0, 1, above=True),
+        "In each step, commit every position with at least this confidence.",
+        by_method=True,
     )
     factor: float | None = _decoding(
         number(0, 1e6, above=True),
-        "Commit n positions if all are 1 - factor / (n + 1) sure.",
-        only=_UNMASKING,
+        "In each step, commit n positions if each has a confidence of at least 1 - factor / (n "
+        "+ 1).",
+        by_method=True,
     )
     entropy_bound: float | None = _decoding(
         number(0, 1e6),
-        "Commit while the entropies, less the largest, sum to at most this.",
-        only=_DIFFUSION,
+        "In each step, commit the lowest-entropy positions whose entropies, excluding the "
+        "largest, sum to at most this.",
+        by_method=True,
     )
-    temperature: float = _decoding(number(0, 100), "0 is greedy.", 0.0)
-    top_p: float = _decoding(number(0, 1), "Sample within this much of the mass.", 1.0)
-    top_k: int = _decoding(integer(0, 2**31 - 1), "Sample among this many; 0 is all.", 0)
-    seed: int = _decoding(integer(0, 2**63 - 1), "Fixes the noise; random by default.", 0)
+    rule: str | None = _decoding(
+        kinds.text(1, 128), "Name of a decoding rule registered by a --plugin.", by_method=True
+    )
+    rule_params: Mapping[str, Any] | None = _decoding(
+        _RULE_PARAMS, "Keyword arguments for the plugin's rule.", by_method=True
+    )
+    temperature: float = _decoding(number(0, 100), "Sampling temperature; 0 is greedy.", 0.0)
+    top_p: float = _decoding(
+        number(0, 1),
+        "Nucleus sampling: sample from the top tokens that make up this much probability.",
+        1.0,
+    )
+    top_k: int = _decoding(
+        integer(0, 2**31 - 1), "Sample from this many top tokens; 0 means all.", 0
+    )
+    seed: int = _decoding(
+        integer(0, 2**63 - 1), "Seed for reproducible sampling; random by default.", 0
+    )
     remasking: str | None = _decoding(
         choice("low_confidence", "random", "entropy", "margin"),
-        "Which positions wait.",
+        "How to choose the positions that stay masked after a step.",
         "low_confidence",
-        _UNMASKING,
+        by_method=True,
     )
     confidence: str | None = _decoding(
         choice("model", "tempered"),
-        "Whether a rule sees the model's own probabilities, or the tempered and filtered ones.",
-        only=_UNMASKING,
+        "Measure confidence on the model's raw probabilities (model), or after temperature, "
+        "top_k, top_p and min_p (tempered).",
+        by_method=True,
     )
     cache: str | None = _decoding(
         choice("dual", "prefix", "none"),
-        "What a block's later steps reuse.",
+        "KV cache mode: a block's later steps reuse the KV on both sides of it (dual), only "
+        "before it (prefix), or not at all (none).",
         "dual",
-        ("diffusion", "block_diffusion"),
+        by_method=True,
     )
     suffix_window: int | None = _decoding(
         integer(0, 2**31 - 1),
-        "Masks kept on the canvas after the current block.",
-        only=("diffusion",),
+        "Number of masks kept on the canvas after the current block.",
+        by_method=True,
     )
-    max_nfe: int | None = _decoding(COUNT, "End after this many decoding steps.")
-    ignore_eos: bool = _decoding(BOOLEAN, "Fill and return the whole canvas.", False)
+    max_nfe: int | None = _decoding(COUNT, "Stop after this many decoding steps.")
+    ignore_eos: bool = _decoding(
+        BOOLEAN, "Ignore end-of-sequence tokens: fill and return the whole canvas.", False
+    )
     stop: tuple[str, ...] = _decoding(
-        list_of(kinds.text(1, 256), most=64), "Strings before which the text ends.", ()
+        list_of(kinds.text(1, 256), most=64),
+        "Stop strings. The text ends before the first one.",
+        (),
     )
     stop_token_ids: tuple[int, ...] = _decoding(
-        list_of(TOKEN_ID, most=256), "More tokens before which the text ends.", ()
+        list_of(TOKEN_ID, most=256), "Extra stop tokens. The text ends before the first one.", ()
     )
-    min_tokens: int = _decoding(integer(0, 2**31 - 1), "No stop token comes before this many.", 0)
-    min_p: float = _decoding(number(0, 1), "Sample among those this likely, beside the best.", 0.0)
+    min_tokens: int = _decoding(
+        integer(0, 2**31 - 1), "Minimum number of tokens before a stop token is allowed.", 0
+    )
+    min_p: float = _decoding(
+        number(0, 1),
+        "Sample from the tokens with at least this fraction of the top token's probability.",
+        0.0,
+    )
     presence_penalty: float = _decoding(
-        number(-2, 2), "Is taken from a token once it is written.", 0.0
+        number(-2, 2), "Subtracted from the logit of any token that has been generated.", 0.0
     )
-    frequency_penalty: float = _decoding(number(-2, 2), "Is taken from a token for each time.", 0.0)
+    frequency_penalty: float = _decoding(
+        number(-2, 2), "Subtracted from a token's logit for each time it has been generated.", 0.0
+    )
     repetition_penalty: float = _decoding(
-        number(0.01, 100), "Divides the logit of a token that is in the prompt or written.", 1.0
+        number(0.01, 100),
+        "Penalizes tokens in the prompt or the reply: divides a positive logit and multiplies a "
+        "negative one.",
+        1.0,
     )
-    logit_bias: Mapping[str, float] | None = _decoding(_BIASES, "Is added to those tokens' logits.")
+    logit_bias: Mapping[str, float] | None = _decoding(
+        _BIASES, "Map from token id to a bias that is added to its logit."
+    )
     cfg_scale: float | None = _decoding(
         number(0, 100),
-        "Classifier-free guidance, which doubles a step's rows; 0 is off.",
-        only=("diffusion",),
+        "Classifier-free guidance scale; 0 is off. Doubles the tokens computed per step.",
+        by_method=True,
     )
     editing_threshold: float | None = _decoding(
-        number(0, 1), "LLaDA2.1: replace a token by a rival surer than this; 1 is off.", only=_OWN
+        number(0, 1),
+        "LLaDA2.1: replace a token when a different candidate's confidence exceeds this; 1 is off.",
+        by_method=True,
     )
     preset: str | None = _decoding(
         choice("quality", "speed"),
-        "LLaDA2.1: its authors' threshold and editing_threshold.",
-        only=_OWN,
+        "LLaDA2.1: use the authors' values of threshold and editing_threshold.",
+        by_method=True,
     )
     sub_block_length: int | None = _decoding(
-        COUNT, "Fast-dLLM v2: fill a block in parts of this size, from the left.", only=_OWN
+        COUNT,
+        "Fast-dLLM v2: fill each block left to right, in sub-blocks of this size.",
+        by_method=True,
     )
     max_denoising_steps: int | None = _decoding(
-        integer(1, 4096), "DiffusionGemma: the most steps for one canvas.", only=_OWN
+        integer(1, 4096), "DiffusionGemma: maximum steps per canvas.", by_method=True
     )
     t_max: float | None = _decoding(
-        number(0.01, 100), "DiffusionGemma: what a canvas's first logits are divided by.", only=_OWN
+        number(0.01, 100),
+        "DiffusionGemma: the temperature schedule's value at a canvas's first step.",
+        by_method=True,
     )
     t_min: float | None = _decoding(
-        number(0, 100), "DiffusionGemma: what that falls towards, step by step.", only=_OWN
+        number(0, 100),
+        "DiffusionGemma: the value that the temperature schedule falls towards.",
+        by_method=True,
     )
     stability_threshold: int | None = _decoding(
         integer(0, 4096),
-        "DiffusionGemma: steps with no change, after which a canvas may end.",
-        only=_OWN,
+        "DiffusionGemma: a canvas ends early after this many steps without a change, if it also "
+        "meets confidence_threshold.",
+        by_method=True,
     )
     confidence_threshold: float | None = _decoding(
-        number(0, 100), "DiffusionGemma: the mean entropy below which it then does.", only=_OWN
+        number(0, 100),
+        "DiffusionGemma: a canvas ends early when its mean entropy is below this, if it also "
+        "meets stability_threshold.",
+        by_method=True,
     )
 
     @property
@@ -194,103 +259,105 @@ class Decoding:
 
     @property
     def is_adjusted(self) -> bool:
-        """Say whether anything may change the model's logits before they are sampled."""
+        """Whether a bias, a penalty or `min_tokens` may change the logits before sampling."""
         return bool(self.logit_bias or self.min_tokens or self.is_penalized)
 
     @property
     def echo(self) -> dict[str, Any]:
-        """Give the fields as JSON has them."""
+        """The fields as JSON values, for a reply's `params`."""
         return vars(self) | {"stop": list(self.stop), "stop_token_ids": list(self.stop_token_ids)}
 
     def steps_per_block(self, block_length: int, wanted: int) -> int:
-        """`steps` is for all that is wanted. On a fixed canvas this division is exact."""
+        """Return one block's share of `steps`, which covers all `wanted` tokens.
+
+        The division is exact on a fixed-length canvas.
+        """
         return max(1, (self.steps or wanted) * block_length // wanted)
 
     @property
     def sequences(self) -> int:
-        """Guidance runs, and caches, a second copy of the canvas."""
+        """The number of sequences. Classifier-free guidance runs and caches a second canvas."""
         return 2 if self.cfg_scale else 1
 
 
 DECODING_FIELDS = _table(Decoding)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """These are the fields of `/generate`. None stands for a default, which admission resolves."""
+if TYPE_CHECKING:
+    _DecodingFields = Decoding
+else:  # the same fields, but each with None as its default
+    _DecodingFields = dataclasses.make_dataclass(
+        "_DecodingFields",
+        [(name, Any, _optional(row)) for name, row in DECODING_FIELDS.items()],
+        frozen=True,
+        kw_only=True,
+    )
 
-    prompt: str | Sequence[int] | None = _request(PROMPT, "One user turn, or token ids.")
-    messages: Sequence[Mapping[str, Any]] | None = _request(MESSAGES, "A chat, instead of prompt.")
-    parts: Sequence[str | Mapping[str, int]] | None = _request(PARTS, "Text with gaps to fill.")
-    json_schema: Mapping[str, Any] | None = _request(JSON_SCHEMA, "The reply is valid under this.")
-    regex: str | None = _request(kinds.text(1, 2**14), "The whole reply matches this.")
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(_DecodingFields):
+    """The fields of `/generate`. None means the default, which is resolved at admission."""
+
+    prompt: str | Sequence[int] | None = _request(
+        PROMPT, "The text of one user message, or token ids."
+    )
+    messages: Sequence[Mapping[str, Any]] | None = _request(
+        MESSAGES, "Chat messages, instead of prompt."
+    )
+    parts: Sequence[str | Mapping[str, int]] | None = _request(
+        PARTS, "Text with gaps to fill.", by_method=True
+    )
+    json_schema: Mapping[str, Any] | None = _request(
+        JSON_SCHEMA, "A JSON Schema that the reply must match."
+    )
+    regex: str | None = _request(kinds.text(1, 2**14), "A regex that the whole reply must match.")
     show_schema: bool | None = _request(BOOLEAN, "Put json_schema in the prompt.", False)
     tools: Sequence[Mapping[str, Any]] | None = _request(
         TOOLS, "Functions that the model may call."
     )
-    tool_choice: str | Mapping[str, Any] | None = _request(TOOL_CHOICE, "Whether it must.", "auto")
-    parallel_tool_calls: bool | None = _request(BOOLEAN, "Whether it may call several.", True)
+    tool_choice: str | Mapping[str, Any] | None = _request(
+        TOOL_CHOICE,
+        "Whether the model may, must or must not call a tool, or which tool it must call.",
+        "auto",
+    )
+    parallel_tool_calls: bool | None = _request(
+        BOOLEAN, "Allow several tool calls in one reply.", True
+    )
     chat_template_kwargs: Mapping[str, Any] | None = _request(
         VARIABLES, "Variables of the chat template, such as enable_thinking."
     )
     continue_final_message: bool | None = _request(
-        BOOLEAN, "Go on with the assistant's last turn.", False
+        BOOLEAN, "Continue the final assistant message instead of starting a new one.", False
     )
-    add_generation_prompt: bool | None = _request(BOOLEAN, "Open the assistant's turn.", True)
+    add_generation_prompt: bool | None = _request(
+        BOOLEAN, "End the prompt with the tokens that start an assistant message.", True
+    )
     raw: bool | None = _request(BOOLEAN, "Tokenize prompt without the chat template.", False)
-    model: str | None = _request(TEXT, "Accepted, whatever it says.")
-    request_id: str | None = _request(REQUEST_ID, "A name by which to look up or abort it.")
-    stream: bool | None = _request(BOOLEAN, "Give events while decoding.", False)
+    model: str | None = _request(TEXT, "Accepted for compatibility; any value is allowed.")
+    request_id: str | None = _request(REQUEST_ID, "An id for looking up or aborting the request.")
+    stream: bool | None = _request(BOOLEAN, "Stream events while decoding.", False)
     stream_mode: str | None = _request(
         choice("denoise", "denoise_changes", "block_append"),
-        "Snapshots of the canvas, snapshots from its first change on, or settled text.",
+        "What to stream: snapshots of the canvas (denoise), snapshots from the first changed "
+        "position on (denoise_changes), or text that is final (block_append).",
         "denoise",
     )
     token_details: bool | None = _request(
-        BOOLEAN, "Give each token's text, confidence and step.", False
+        BOOLEAN, "Return each token's text, confidence and step.", False
     )
     top_logprobs: int | None = _request(
-        integer(0, 256), "Give each token's logprob and this many rivals, among its details."
+        integer(0, 256), "Add each token's logprob and this many top logprobs to its details."
+    )
+    trajectory: bool | None = _request(
+        BOOLEAN, "Return every denoising step, with all its candidates.", False, by_method=True
     )
     open_ended: bool | None = _request(
-        BOOLEAN, "Decode until the model stops; max_tokens is any number, and only cuts.", False
+        BOOLEAN,
+        "Decode until the model stops. max_tokens may then be any number, and only truncates.",
+        False,
     )
 
-    max_tokens: int | None = _optional(DECODING_FIELDS["max_tokens"])
-    block_length: int | None = _optional(DECODING_FIELDS["block_length"])
-    steps: int | None = _optional(DECODING_FIELDS["steps"])
-    threshold: float | None = _optional(DECODING_FIELDS["threshold"])
-    factor: float | None = _optional(DECODING_FIELDS["factor"])
-    entropy_bound: float | None = _optional(DECODING_FIELDS["entropy_bound"])
-    temperature: float | None = _optional(DECODING_FIELDS["temperature"])
-    top_p: float | None = _optional(DECODING_FIELDS["top_p"])
-    top_k: int | None = _optional(DECODING_FIELDS["top_k"])
-    seed: int | None = _optional(DECODING_FIELDS["seed"])
-    remasking: str | None = _optional(DECODING_FIELDS["remasking"])
-    confidence: str | None = _optional(DECODING_FIELDS["confidence"])
-    cache: str | None = _optional(DECODING_FIELDS["cache"])
-    suffix_window: int | None = _optional(DECODING_FIELDS["suffix_window"])
-    max_nfe: int | None = _optional(DECODING_FIELDS["max_nfe"])
-    ignore_eos: bool | None = _optional(DECODING_FIELDS["ignore_eos"])
-    stop: str | Sequence[str] | None = _optional(DECODING_FIELDS["stop"])
-    stop_token_ids: Sequence[int] | None = _optional(DECODING_FIELDS["stop_token_ids"])
-    min_tokens: int | None = _optional(DECODING_FIELDS["min_tokens"])
-    min_p: float | None = _optional(DECODING_FIELDS["min_p"])
-    presence_penalty: float | None = _optional(DECODING_FIELDS["presence_penalty"])
-    frequency_penalty: float | None = _optional(DECODING_FIELDS["frequency_penalty"])
-    repetition_penalty: float | None = _optional(DECODING_FIELDS["repetition_penalty"])
-    logit_bias: Mapping[Any, float] | None = _optional(DECODING_FIELDS["logit_bias"])
-    cfg_scale: float | None = _optional(DECODING_FIELDS["cfg_scale"])
-    editing_threshold: float | None = _optional(DECODING_FIELDS["editing_threshold"])
-    preset: str | None = _optional(DECODING_FIELDS["preset"])
-    sub_block_length: int | None = _optional(DECODING_FIELDS["sub_block_length"])
-    max_denoising_steps: int | None = _optional(DECODING_FIELDS["max_denoising_steps"])
-    t_max: float | None = _optional(DECODING_FIELDS["t_max"])
-    t_min: float | None = _optional(DECODING_FIELDS["t_min"])
-    stability_threshold: int | None = _optional(DECODING_FIELDS["stability_threshold"])
-    confidence_threshold: float | None = _optional(DECODING_FIELDS["confidence_threshold"])
-
-    # These three are for parameters that have been checked.
+    # These three properties assume validated parameters.
 
     @property
     def constraint_field(self) -> str | None:
@@ -304,21 +371,22 @@ class SamplingParams:
 
     @property
     def callable_tools(self) -> dict[str, Mapping[str, Any]]:
-        """Give the parameters of each tool that `tool_choice` allows."""
+        """The parameter schema of each tool that `tool_choice` allows, by name."""
         if not self.tools or self.tool_choice == "none":
             return {}
-        named = (
-            self.tool_choice["function"]["name"] if isinstance(self.tool_choice, Mapping) else None
-        )
-        functions = [tool["function"] for tool in self.tools]
-        schemas = {f["name"]: f.get("parameters") or {"properties": {}} for f in functions}
-        return {
-            name: {"additionalProperties": False} | schema
-            if schema.get("properties") == {}
-            else schema
-            for name, schema in schemas.items()
-            if named in (None, name)
-        }
+        chosen = None
+        if isinstance(self.tool_choice, Mapping):
+            chosen = self.tool_choice["function"]["name"]
+        schemas = {}
+        for tool in self.tools:
+            function = tool["function"]
+            if chosen not in (None, function["name"]):
+                continue
+            schema = function.get("parameters") or {"properties": {}}
+            if schema.get("properties") == {}:
+                schema = {"additionalProperties": False} | schema
+            schemas[function["name"]] = schema
+        return schemas
 
 
 FIELDS = _table(SamplingParams)
@@ -326,7 +394,7 @@ FIELDS = _table(SamplingParams)
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreParams:
-    """These are the fields of `/score`."""
+    """The fields of `/score`."""
 
     prompt: str | Sequence[int] | None = _optional(FIELDS["prompt"])
     messages: Sequence[Mapping[str, Any]] | None = _optional(FIELDS["messages"])
@@ -335,9 +403,11 @@ class ScoreParams:
     request_id: str | None = _optional(FIELDS["request_id"])
     seed: int | None = _optional(FIELDS["seed"])
     continuations: Sequence[str | Sequence[int]] | None = _request(
-        CONTINUATIONS, "Texts to score.", only=(*_UNMASKING, "causal")
+        CONTINUATIONS, "Texts to score.", by_method=True
     )
-    samples: int | None = _request(integer(1, 4096), "Random maskings of each.", 128)
+    samples: int | None = _request(
+        integer(1, 4096), "Number of random maskings per continuation.", 128
+    )
     cfg_scale: float | None = _optional(FIELDS["cfg_scale"])
 
 
@@ -345,25 +415,26 @@ SCORE_FIELDS = _table(ScoreParams)
 
 
 def is_chat(params: SamplingParams | ScoreParams) -> bool:
-    """Say whether its prompt goes through the chat template."""
+    """Return whether the request's prompt goes through the chat template."""
     return bool(params.messages) or (isinstance(params.prompt, str) and not params.raw)
 
 
 class Masking(NamedTuple):
-    """A score is estimated from this many random maskings, which are drawn from this seed."""
+    """The number of random maskings from which a score is estimated, and their seed."""
 
     samples: int
     seed: int
 
 
 def check_fields(values: Mapping[str, Any], known: Mapping[str, Any] = FIELDS) -> dict[str, Any]:
-    """Give the fields that are set, each checked by itself, and refuse unknown ones."""
-    for name in () if values.keys() <= known.keys() else values:
-        if name not in known:
-            nearest = difflib.get_close_matches(name[:100].strip().lower(), known, 1, cutoff=0.5)
-            nearest = [_KNOWN_AS[name]] if _KNOWN_AS.get(name) in known else nearest
-            hint = f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(known)}"
-            raise InvalidRequest(f"unknown field {show(name)}; {hint}", name[:100], "unknown_field")
+    """Validate each field on its own and return those that are set. Reject unknown fields."""
+    if not values.keys() <= known.keys():
+        name = next(name for name in values if name not in known)
+        nearest = difflib.get_close_matches(name[:100].strip().lower(), known, 1, cutoff=0.5)
+        if ALIASES.get(name) in known:
+            nearest = [ALIASES[name]]
+        hint = f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(known)}"
+        raise InvalidRequest(f"unknown field {show(name)}; {hint}", name[:100], "unknown_field")
     return {
         name: known[name]["kind"].check(name, value)
         for name, value in values.items()

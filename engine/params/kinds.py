@@ -1,6 +1,6 @@
-"""Each request field and each option has a kind of value.
+"""Value types for request fields and options.
 
-A kind checks a value, reads it from a flag's text, and describes it in JSON Schema.
+A `Kind` validates a value, parses it from a command-line flag, and describes it in JSON Schema.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from engine.errors import InvalidRequest
 @dataclass(frozen=True)
 class Kind:
     schema: dict[str, Any]
-    check: Callable[[str, Any], Any]  # (name, value) -> the value in its one plain form
+    check: Callable[[str, Any], Any]  # (name, value) -> the normalized value, or raises
     parse: Callable[[str], Any] = str
 
 
-def column(kind: Kind, about: str, default: Any = None, **more: Any) -> Any:
+def column(kind: Kind, about: str, default: Any = None, **metadata: Any) -> Any:
     """Declare a dataclass field that is also a row in a table of parameters."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "about": about, **more})
+    return dataclasses.field(default=default, metadata={"kind": kind, "about": about, **metadata})
 
 
 def object_of(*optional: str, **properties: Any) -> dict[str, Any]:
@@ -37,11 +37,11 @@ def array_of(items: dict[str, Any], **limits: int) -> dict[str, Any]:
 
 
 def show(value: Any) -> str:
-    """Show a user's value, short and on one line, whatever it holds."""
+    """Format any user-supplied value for an error message, short and on one line."""
     if isinstance(value, list | tuple | dict):
-        return (
-            ("an object" if isinstance(value, dict) else "a list") if value else json.dumps(value)
-        )
+        if not value:
+            return json.dumps(value)
+        return "an object" if isinstance(value, dict) else "a list"
     if isinstance(value, int) and abs(value) > 10**30:
         return "a number of more than 30 digits"
     text = json.dumps(value, default=lambda other: type(other).__name__)
@@ -53,8 +53,8 @@ def refuse(name: str, expected: str, value: Any) -> NoReturn:
     raise InvalidRequest(f"{name} must be {expected}, not {show(value)}", field)
 
 
-def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build a JSON object in which a later value never hides an earlier one."""
+def reject_conflicting_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, rejecting duplicate keys that have different values."""
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found and found[name] != value:
@@ -67,7 +67,7 @@ def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        return text  # which `check` then refuses by name
+        return text  # `check` then rejects it, naming the field
 
 
 def integer(low: int, high: int) -> Kind:
@@ -82,14 +82,14 @@ def integer(low: int, high: int) -> Kind:
 
 
 def number(low: float, high: float, *, above: bool = False) -> Kind:
-    """Accept a number from `low` to `high`. With `above`, `low` itself is refused."""
+    """Accept a number from `low` to `high`. With `above`, `low` itself is excluded."""
     bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
 
     def check(name: str, value: Any) -> float:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if not is_number or not low <= value <= high or (above and value == low):
             refuse(name, f"a number {bounds}", value)
-        return float(value) + 0.0  # which makes -0.0 plain
+        return float(value) + 0.0  # turns -0.0 into 0.0
 
     schema = {"type": "number", "exclusiveMinimum" if above else "minimum": low, "maximum": high}
     return Kind(schema, check, _json_or_text)
@@ -121,25 +121,36 @@ def list_of(item: Kind, most: int) -> Kind:
             return (item.check(name, value),)
         if len(value) > most:
             raise InvalidRequest(f"{name} has {len(value)} items, but the limit is {most}", name)
-        return tuple(item.check(f"{name}[{index}]", each) for index, each in enumerate(value))
+        return tuple(item.check(f"{name}[{index}]", element) for index, element in enumerate(value))
 
     schema = {"anyOf": [item.schema, {"type": "array", "items": item.schema, "maxItems": most}]}
     return Kind(schema, check, lambda text: [item.parse(part.strip()) for part in text.split(",")])
 
 
-def text(least: int = 0, most: int | None = None) -> Kind:
+def text(min_length: int = 0, max_length: int | None = None) -> Kind:
     def check(name: str, value: Any) -> str:
-        if not isinstance(value, str) or len(value) < least or (most and len(value) > most):
-            refuse(name, f"a string of {least} to {most} characters" if most else "a string", value)
+        if (
+            not isinstance(value, str)
+            or len(value) < min_length
+            or (max_length and len(value) > max_length)
+        ):
+            refuse(
+                name,
+                f"a string of {min_length} to {max_length} characters"
+                if max_length
+                else "a string",
+                value,
+            )
         try:
             value.encode()
         except UnicodeEncodeError as error:
             refuse(name, "valid Unicode, with no lone surrogate", value[error.start])
         return value
 
-    return Kind(
-        {"type": "string", "minLength": least} | ({"maxLength": most} if most else {}), check
-    )
+    schema: dict[str, Any] = {"type": "string", "minLength": min_length}
+    if max_length:
+        schema["maxLength"] = max_length
+    return Kind(schema, check)
 
 
 def _check_boolean(name: str, value: Any) -> bool:
@@ -155,21 +166,21 @@ def _check_object(name: str, value: Any) -> dict[str, Any]:
 
 
 def _check_json_object(name: str, value: Any) -> dict[str, Any]:
-    return json.loads(json_of_an_object(name, value))
+    return json.loads(encode_json_object(name, value))
 
 
-def json_of_an_object(name: str, value: Any) -> bytes:
-    """Check that it has only JSON's own types, and is shallow enough for any parser."""
+def encode_json_object(name: str, value: Any) -> bytes:
+    """Serialize an object, checking that it is plain JSON and shallow enough for any parser."""
     try:
         text = _STRICT_JSON.encode(_check_object(name, value)).encode()
     except RecursionError:
-        refuse(name, f"nested at most {_DEEPEST} deep", value)
+        refuse(name, f"nested at most {_MAX_DEPTH} deep", value)
     except InvalidRequest:
         raise
     except (TypeError, ValueError):
         refuse(name, "plain JSON", value)
-    if text.count(b"{") + text.count(b"[") > _DEEPEST and _depth_of(value) > _DEEPEST:
-        refuse(name, f"nested at most {_DEEPEST} deep", value)
+    if text.count(b"{") + text.count(b"[") > _MAX_DEPTH and _depth_of(value) > _MAX_DEPTH:
+        refuse(name, f"nested at most {_MAX_DEPTH} deep", value)
     return text
 
 
@@ -178,18 +189,21 @@ def _depth_of(value: Any) -> int:
     level = [value]
     while level:
         depth += 1
-        inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [e for items in inside for e in items if isinstance(e, dict | list | tuple)]
+        contents = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [v for values in contents for v in values if isinstance(v, dict | list | tuple)]
     return depth
 
 
 _STRICT_JSON = json.JSONEncoder(allow_nan=False, ensure_ascii=False, check_circular=False)
-_DEEPEST = 96
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+_MAX_DEPTH = 96
+_BOOLEAN_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
 
 TEXT = text()
-BOOLEAN = Kind({"type": "boolean"}, _check_boolean, lambda word: _SWITCHES.get(word.lower(), word))
+BOOLEAN = Kind(
+    {"type": "boolean"}, _check_boolean, lambda word: _BOOLEAN_WORDS.get(word.lower(), word)
+)
 OBJECT = Kind({"type": "object"}, _check_object, _json_or_text)
 JSON_OBJECT = Kind(OBJECT.schema, _check_json_object, _json_or_text)

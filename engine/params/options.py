@@ -1,4 +1,4 @@
-"""This table of engine options gives the keywords of `LLMEngine`, and the flags that start one."""
+"""The table of engine options: the keyword arguments of `LLMEngine`, and the matching flags."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from engine.params.kinds import (
 from engine.params.resolution import resolve
 from engine.proposers.base import DEFAULT_STEPS
 
-MAX_BATCH = 64  # with no --max-batch, the cache's memory is what limits a batch below this
+MAX_BATCH = 64  # the limit without --max-batch; KV cache memory may keep batches smaller
 _SECONDS = number(0, 1e6, above=True)
 _DEPTH = matching("auto|off|[1-9]|1[0-6]", "auto, off or a depth from 1 to 16")
 _NAME = text(1, 4096)
@@ -49,7 +49,8 @@ def _check_source(name: str, value: Any) -> str:
 
 
 def _check_template(name: str, value: Any) -> str:
-    _read_template(path := _check_source(name, value))
+    path = _check_source(name, value)
+    _read_template(path)
     return path
 
 
@@ -77,16 +78,18 @@ def _check_draft_length(name: str, value: Any) -> str:
     return str(DRAFT_LENGTH.check(name, DRAFT_LENGTH.parse(str(value))))
 
 
+_SOURCES = replace(list_of(Kind(_NAME.schema, _check_source), most=64), parse=str)
 DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """A table's values are checked when it is made. None stands for the default."""
+    """Base class for a table of options, validated on construction. None means the default."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, kind = getattr(self, field.name), field.metadata["kind"]
+            value = getattr(self, field.name)
+            kind = field.metadata["kind"]
             value = field.default if value is None else kind.check(field.name, value)
             object.__setattr__(self, field.name, value)
 
@@ -100,14 +103,20 @@ class EngineOptions(Options):
     )
     revision: str | None = column(_NAME, "the branch, tag or commit of a hub model")
     lora: Sequence[str] = column(
-        replace(list_of(Kind(_NAME.schema, _check_source), most=64), parse=str),
+        _SOURCES,
         "a PEFT adapter's folder or hub id, merged while loading (repeatable); "
-        "none passes over one that lies in the model's folder",
+        "'none' ignores an adapter in the model's own folder",
+        (),
+        verbatim=True,
+    )
+    plugin: Sequence[str] = column(
+        _SOURCES,
+        "a Python file or module that registers decoding rules (repeatable)",
         (),
         verbatim=True,
     )
     chat_template: str | None = column(
-        Kind(_NAME.schema, _check_template), "a Jinja file that takes the place of the model's"
+        Kind(_NAME.schema, _check_template), "a Jinja file that overrides the model's chat template"
     )
     mock: bool = column(BOOLEAN, "echo the prompt, with no model and no torch", False)
     mock_delay: float = column(number(0, 3600), "seconds that each step of --mock takes", 0.0)
@@ -116,56 +125,65 @@ class EngineOptions(Options):
         "auto, cpu, cuda, cuda:N or mps",
         "auto",
     )
-    dtype: str = column(choice("auto", *DTYPES), "the type of the weights and the cache", "auto")
+    dtype: str = column(
+        choice("auto", *DTYPES), "the data type of the weights and the KV cache", "auto"
+    )
     quantize: str = column(
         choice("none", "int8", "fp8", "int4"),
-        "int4 takes the least memory; fp8 is for GPUs",
+        "weight quantization: int4 uses the least memory; fp8 is for GPUs",
         "none",
     )
     kernels: str = column(
         choice("auto", "torch", "native", "triton"),
-        "the back end; auto checks and times them",
+        "the kernel back end; auto validates and benchmarks those available",
         "auto",
     )
     self_speculation: str = column(
         Kind(_DEPTH.schema, lambda name, value: _DEPTH.check(name, str(value))),
-        "steps to try in one pass: auto, off or 1 to 16. On a CPU it changes no token; on a "
-        "GPU a near tie can fall another way, and with auto that varies between runs",
+        "denoising steps to speculate per pass: auto, off or 1 to 16. On a CPU the output is "
+        "unchanged; on a GPU a near tie can flip, and with auto that varies between runs",
         "auto",
     )
     draft: str | None = column(
         Kind(_NAME.schema, _check_draft),
-        "what drafts for a left-to-right model: ngram, a model, grpc://HOST:PORT[/MODEL_ID], "
-        "or self for Nemotron",
+        "the drafter for speculative decoding of a left-to-right model: ngram, a model, "
+        "grpc://HOST:PORT[/MODEL_ID], or self for Nemotron",
     )
     draft_length: str = column(
-        Kind({}, _check_draft_length), "tokens in a draft: auto, or up to 64", "auto"
+        Kind({}, _check_draft_length), "tokens per draft: auto, or up to 64", "auto"
     )
     draft_steps: int | None = column(
         integer(1, 64), f"diffusion steps for a draft (default: {DEFAULT_STEPS})"
     )
     adaptive_config: Any = column(
-        Kind({}, check_config), "a JSON file that sets the lengths of auto"
+        Kind({}, check_config),
+        "a JSON file, in SGLang's format, with the draft lengths that auto may choose",
     )
-    no_lookahead: bool = column(BOOLEAN, "never ask a remote proposer for a block ahead", False)
+    no_lookahead: bool = column(
+        BOOLEAN, "do not request the next block from a remote proposer in advance", False
+    )
     attention: str = column(
         choice("auto", "full", "block"),
-        "for a dllm-hub model whose name lacks mdlm or bd3lm",
+        "the attention type of a dllm-hub model whose name has neither mdlm nor bd3lm",
         "auto",
     )
-    eager: bool = column(BOOLEAN, "no CUDA graphs, and --kernels auto means torch", False)
-    timeout: float = column(_SECONDS, "seconds that a request may take", 600.0)
+    eager: bool = column(BOOLEAN, "disable CUDA graphs, and make --kernels auto mean torch", False)
+    timeout: float = column(_SECONDS, "the request timeout, in seconds", 600.0)
     max_batch: int | None = column(
         integer(1, 1024), f"requests that run at once (default: by memory, at most {MAX_BATCH})"
     )
-    max_queue: int = column(integer(0, 4096), "further requests that may wait", 256)
-    cache_tokens: int | None = column(
-        integer(1, 2**31 - 1), "the size of the K/V cache (default: half of the free memory)"
+    max_queue: int = column(
+        integer(0, 4096), "requests that may wait in the queue, beyond those running", 256
     )
-    stall_timeout: float = column(_SECONDS, "seconds without progress before a restart", 60.0)
+    cache_tokens: int | None = column(
+        integer(1, 2**31 - 1), "the KV cache size, in tokens (default: half of the free memory)"
+    )
+    stall_timeout: float = column(
+        _SECONDS, "seconds without progress before the worker is restarted", 60.0
+    )
     default_params: dict[str, Any] | None = column(
         Kind(OBJECT.schema, _check_default_params, OBJECT.parse),
-        "JSON of request defaults, for clients that cannot send our fields",
+        "a JSON object of default request fields, for clients that cannot send them",
     )
 
     def __post_init__(self) -> None:

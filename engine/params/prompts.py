@@ -1,4 +1,4 @@
-"""A prompt can be text, token ids, or a text with gaps."""
+"""Validation of prompts: text, token ids, or text with gaps to fill."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from typing import Any
 from engine.errors import InvalidRequest
 from engine.params.kinds import TEXT, Kind, array_of, integer, object_of, refuse
 
-_MOST_GAP_TOKENS, _MOST_CONTINUATIONS = 2**16, 1024
-USUAL_GAP, LONGEST_UNSIZED_GAP = 16, 64  # the most tokens of one that finds its own size
-GAP, UNSIZED_GAP = integer(1, _MOST_GAP_TOKENS), integer(1, LONGEST_UNSIZED_GAP)
+_MAX_GAP_TOKENS = 2**16
+_MAX_CONTINUATIONS = 1024
+DEFAULT_GAP_TOKENS = 16  # the default `max_tokens` of a gap with no fixed size
+MAX_UNSIZED_GAP = 64  # the limit for a gap whose size the worker chooses
+GAP = integer(1, _MAX_GAP_TOKENS)
+UNSIZED_GAP = integer(1, MAX_UNSIZED_GAP)
 TOKEN_ID = integer(0, 2**31 - 1)
 
 
@@ -27,8 +30,8 @@ def _check_parts(name: str, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple) or all(isinstance(part, str) for part in value):
         refuse(name, 'a list of strings and at least one gap like {"tokens": 3}', value)
     parts = tuple(_check_text_or_gap(f"{name}[{n}]", part) for n, part in enumerate(value))
-    if sum(sum(part.values()) for part in parts if isinstance(part, dict)) > _MOST_GAP_TOKENS:
-        raise InvalidRequest(f"the gaps of {name} may hold {_MOST_GAP_TOKENS} tokens in all", name)
+    if sum(sum(part.values()) for part in parts if isinstance(part, dict)) > _MAX_GAP_TOKENS:
+        raise InvalidRequest(f"the gaps of {name} may hold {_MAX_GAP_TOKENS} tokens in all", name)
     return parts
 
 
@@ -38,25 +41,28 @@ def _check_text_or_gap(name: str, part: Any) -> str | dict[str, int]:
     if not isinstance(part, dict) or list(part) not in ([], ["tokens"], ["max_tokens"]):
         refuse(name, 'a string, or a gap like {"tokens": 3} or {}', part)
     if "tokens" not in part:
-        return {
-            "max_tokens": UNSIZED_GAP.check(f"{name}.max_tokens", part.get("max_tokens", USUAL_GAP))
-        }
+        max_tokens = part.get("max_tokens", DEFAULT_GAP_TOKENS)
+        return {"max_tokens": UNSIZED_GAP.check(f"{name}.max_tokens", max_tokens)}
     return {"tokens": GAP.check(f"{name}.tokens", part["tokens"])}
 
 
 def _check_continuations(name: str, value: Any) -> tuple[str | tuple[int, ...], ...]:
-    if not isinstance(value, list | tuple) or not 0 < len(value) <= _MOST_CONTINUATIONS:
-        refuse(name, f"a list of 1 to {_MOST_CONTINUATIONS} strings", value)
-    return tuple(_check_prompt(f"{name}[{index}]", each) for index, each in enumerate(value))
+    if not isinstance(value, list | tuple) or not 0 < len(value) <= _MAX_CONTINUATIONS:
+        refuse(name, f"a list of 1 to {_MAX_CONTINUATIONS} strings", value)
+    return tuple(_check_prompt(f"{name}[{index}]", text) for index, text in enumerate(value))
 
 
-def _some(items: dict[str, Any]) -> dict[str, Any]:
+def _nonempty_array(items: dict[str, Any]) -> dict[str, Any]:
     return array_of(items, minItems=1)
 
 
 PROMPT = Kind(
-    {"anyOf": [{"type": "string", "minLength": 1}, _some(TOKEN_ID.schema)]}, _check_prompt
+    {"anyOf": [{"type": "string", "minLength": 1}, _nonempty_array(TOKEN_ID.schema)]}, _check_prompt
 )
 _UNSIZED = object_of("max_tokens", max_tokens=UNSIZED_GAP.schema) | {"additionalProperties": False}
-PARTS = Kind(_some({"anyOf": [TEXT.schema, object_of(tokens=GAP.schema), _UNSIZED]}), _check_parts)
-CONTINUATIONS = Kind(_some(PROMPT.schema) | {"maxItems": _MOST_CONTINUATIONS}, _check_continuations)
+PARTS = Kind(
+    _nonempty_array({"anyOf": [TEXT.schema, object_of(tokens=GAP.schema), _UNSIZED]}), _check_parts
+)
+CONTINUATIONS = Kind(
+    _nonempty_array(PROMPT.schema) | {"maxItems": _MAX_CONTINUATIONS}, _check_continuations
+)

@@ -1,4 +1,4 @@
-"""Resolution gives every field of a request its value, and checks the fields against each other."""
+"""Resolve a request's defaults, and validate its fields against each other."""
 
 from __future__ import annotations
 
@@ -21,50 +21,47 @@ from engine.params.fields import (
     check_fields,
     is_chat,
 )
+from engine.params.kinds import show
 
 OPEN_ENDED_WINDOW = 256
 OPEN_ENDED_THRESHOLD = 0.9
-# How many positions a step commits. A request follows one rule; `steps` yields to the others.
-_PARALLEL_RULES = ("threshold", "factor", "entropy_bound")
+# The rules that decide how many positions a step commits. A request uses one rule, and any of the
+# parallel rules overrides `steps`.
+_PARALLEL_RULES = ("threshold", "factor", "entropy_bound", "rule")
 _RULES = ("steps", *_PARALLEL_RULES)
-_STEP_ORDERS = ("entropy", "margin")  # which give no confidence for a parallel rule to test
+_STEP_ORDERS = ("entropy", "margin")  # these give no confidence for a parallel rule to test
 _FALLBACKS = {name: field["fallback"] for name, field in FIELDS.items()}
-_HABITS = {  # of each decoding method, for which some fields make no sense
-    "diffusion": "see the whole canvas at every step",
-    "block_diffusion": "see nothing after the block that they are writing",
-    "causal_diffusion": "read all before their block left to right, and see nothing after it",
-    "renoising": "have no masks, and redraw a whole canvas until it stops changing",
-    "causal": "write one token after another",
-}
-# What a request cannot have beside these. A server's default for one is passed over.
+# Each key of _EXCLUDED cannot be combined with the fields listed for it. A server default for such
+# a field is ignored.
 _ENDINGS = ("parts", "stop", "stop_token_ids", "min_tokens", "max_nfe", "ignore_eos")
 _EXCLUDED = {
     "parts": ("max_tokens", "min_tokens", "suffix_window", "ignore_eos", "open_ended", "tools"),
     "json_schema": (*_ENDINGS, "regex", "continue_final_message"),
     "regex": (*_ENDINGS, "continue_final_message"),
 }
-_FOR_A_CHAT = ("tools", "show_schema", "chat_template_kwargs", "continue_final_message")
+_CHAT_ONLY = ("tools", "show_schema", "chat_template_kwargs", "continue_final_message")
 
 
 def resolve(
     params: SamplingParams, defaults: Mapping[str, Any], model: ModelInfo | None = None
 ) -> tuple[SamplingParams, Decoding]:
-    """Give what the request asks for, checked, and how it is to be decoded.
+    """Return the validated request and its resolved decoding parameters.
 
-    The request's value wins, then the server's `defaults`, the family's, and the table's.
+    Precedence, highest first: the request, the server's `defaults`, the model family's defaults,
+    and the field table's.
     """
-    given = check_fields(vars(params))
+    requested = check_fields(vars(params))
     unused = unused_fields(model)
-    if model and (name := next((name for name in given if name in unused), None)):
-        raise InvalidRequest(f"{_why_not(name, FIELDS, model)}; leave it out", name)
-    passed_over = {*unused, *_excluded(given, model)}
-    server = {name: defaults[name] for name in defaults.keys() - passed_over}
-    chosen = overlay(_with_preset(server, model), _with_preset(given, model))
+    if model:
+        _reject_unused(requested, model)
+    ignored = {*unused, *_excluded(requested)}
+    server = {name: defaults[name] for name in defaults.keys() - ignored}
+    chosen = overlay(_with_preset(server, model), _with_preset(requested, model))
 
     family = dict(model.defaults) if model else {}
     if model and family.get("preset"):
         family |= model.presets[family["preset"]]
-    if given.get("open_ended"):
+    if requested.get("open_ended"):
         family = {"suffix_window": OPEN_ENDED_WINDOW, "threshold": OPEN_ENDED_THRESHOLD} | family
     if model and overlay(family, chosen).keys() & _PARALLEL_RULES:
         family |= model.parallel_defaults
@@ -74,34 +71,36 @@ def resolve(
     if model and not model.cache_tokens and values["cache"] != "none":
         raise InvalidRequest(f"cache must be none: {model.family} models have no cache", "cache")
     _resolve_rule(values)
+    if model:
+        _check_plugin_rule(values, model)
+        _check_block_length(values["block_length"], model)
     if "confidence" not in unused and not values["confidence"]:
-        values["confidence"] = _usual_confidence(values, model)
+        values["confidence"] = _default_confidence(values, model)
     if not values["open_ended"] and not values["parts"]:
         _resolve_canvas(values, has_steps="steps" not in unused)
     values["seed"] = _seed(chosen)
     decoding = Decoding(**{name: values.pop(name) for name in DECODING_FIELDS})
-    values["token_details"] |= values["top_logprobs"] is not None
+    values["token_details"] = values["token_details"] or values["top_logprobs"] is not None
     return _checked_chat(SamplingParams(**values)), decoding
 
 
 def resolve_score(params: ScoreParams, model: ModelInfo) -> tuple[ScoreParams, Masking]:
-    """Give what the request asks to have scored, checked, and how it is to be masked."""
-    given = check_fields(vars(params), SCORE_FIELDS)
-    if model.method not in SCORE_FIELDS["continuations"]["methods"]:
-        problem = f"{_why_not('continuations', SCORE_FIELDS, model)}, so they cannot score a text"
+    """Return the validated scoring request and its masking settings."""
+    requested = check_fields(vars(params), SCORE_FIELDS)
+    if "continuations" not in model.method.fields:
+        problem = f"{_unused_message('continuations', model)}, so they cannot score a text"
         raise InvalidRequest(problem, "continuations", "unsupported_value")
-    if "cfg_scale" in given and "cfg_scale" in unused_fields(model):
-        raise InvalidRequest(f"{_why_not('cfg_scale', FIELDS, model)}; leave it out", "cfg_scale")
-    values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | given
+    _reject_unused(requested, model)
+    values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | requested
     _check_prompt(values, required=not values["raw"])
     if not values["continuations"]:
         raise InvalidRequest("continuations is required", "continuations")
-    masking = Masking(values.pop("samples"), _seed(given))
+    masking = Masking(values.pop("samples"), _seed(requested))
     return ScoreParams(**values), masking
 
 
 def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, Any]:
-    """Give the default of each decoding field that the model has a use for."""
+    """Return the default of each decoding field that the model uses."""
     try:
         _, decoding = resolve(SamplingParams(prompt=[0]), defaults, model)
     except InvalidRequest:  # the server's defaults suit open-ended requests only
@@ -112,7 +111,7 @@ def default_values(defaults: Mapping[str, Any], model: ModelInfo) -> dict[str, A
 
 
 def validate_params(params: SamplingParams) -> str | None:
-    """Say what is wrong with `params`, as far as LLaDA's defaults can tell, or give None."""
+    """Return why `params` is invalid, assuming LLaDA's defaults, or None if it is valid."""
     try:
         resolve(params, {})
     except InvalidRequest as error:
@@ -121,55 +120,89 @@ def validate_params(params: SamplingParams) -> str | None:
 
 
 def unused_fields(model: ModelInfo | None) -> tuple[str, ...]:
-    """With no model yet, a field that only some families have may still find its use."""
-    return _unused_by(model.method, tuple(model.defaults)) if model else ()
+    """Return the fields that the model's decoding method does not use; none without a model."""
+    return _unused_by_method(model.method.fields) if model else ()
 
 
 @functools.cache
-def _unused_by(method: str, own: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(
-        n for n, field in FIELDS.items() if method not in field["methods"] and n not in own
-    )
+def _unused_by_method(accepted: frozenset[str]) -> tuple[str, ...]:
+    return tuple(name for name, row in FIELDS.items() if row["by_method"] and name not in accepted)
 
 
-def _why_not(name: str, table: Mapping[str, Any], model: ModelInfo) -> str:
-    reason = f", which {_HABITS[model.method]}"
-    if not table[name]["methods"]:  # then its description begins with the family that has it
-        reason = f": it is for {table[name]['about'].partition(':')[0]}"
-    return f"{name} does not apply to {model.family} models{reason}"
-
-
-def _with_preset(values: dict[str, Any], model: ModelInfo | None) -> dict[str, Any]:
-    """A preset's values yield to those that are given beside it."""
-    return (
-        overlay(model.presets[values["preset"]], values) if model and "preset" in values else values
-    )
-
-
-def _excluded(given: Mapping[str, Any], model: ModelInfo | None) -> list[str]:
-    if "parts" in given and model and model.method != "diffusion":
+def _reject_unused(requested: Mapping[str, Any], model: ModelInfo) -> None:
+    unused = unused_fields(model)
+    if "parts" in requested and "parts" in unused:
         raise InvalidRequest(
             f"{model.family} models cannot see text to the right of a gap, so they cannot fill "
             "one. Use a model with full attention, such as LLaDA, Dream or ModernBERT",
             "parts",
             "unsupported_value",
         )
-    pairs = [(name, other) for name in _EXCLUDED if name in given for other in _EXCLUDED[name]]
+    for name, value in requested.items():
+        if name in unused and value is not False:
+            raise InvalidRequest(f"{_unused_message(name, model)}; leave it out", name)
+
+
+def _unused_message(name: str, model: ModelInfo) -> str:
+    return (
+        f"{name} does not apply to {model.family} models, which {model.method.unsupported_reason}"
+    )
+
+
+def _check_block_length(block_length: int | None, model: ModelInfo) -> None:
+    unit = model.method.block_unit
+    if block_length and block_length % unit:
+        problem = f"block_length must be a multiple of {unit} for {model.family} models"
+        raise InvalidRequest(problem, "block_length")
+
+
+def _check_plugin_rule(values: Mapping[str, Any], model: ModelInfo) -> None:
+    name = values["rule"]
+    rule_params = values["rule_params"] or {}
+    if name is None:
+        if rule_params:
+            raise InvalidRequest("rule_params needs a rule", "rule_params")
+        return
+    if name not in model.rules:
+        known = f"It has {', '.join(model.rules)}" if model.rules else "Start it with --plugin"
+        raise InvalidRequest(f"this server has no rule named {show(name)}. {known}", "rule")
+    rule = model.rules[name]
+    for key in rule.required:
+        if key not in rule_params:
+            raise InvalidRequest(f"the rule {name} needs rule_params.{key}", "rule_params")
+    for key in rule_params:
+        if key not in rule.parameters and not rule.takes_any:
+            known = ", ".join(rule.parameters) or "none"
+            problem = f"the rule {name} has no parameter {show(key)}. It has {known}"
+            raise InvalidRequest(problem, "rule_params")
+
+
+def _with_preset(values: dict[str, Any], model: ModelInfo | None) -> dict[str, Any]:
+    """Expand a preset. Values that are set explicitly override the preset's."""
+    if model and "preset" in values:
+        return overlay(model.presets[values["preset"]], values)
+    return values
+
+
+def _excluded(requested: Mapping[str, Any]) -> list[str]:
+    """Return the fields that conflict with those in the request. Raise if it sets any."""
+    pairs = [(name, other) for name in _EXCLUDED if name in requested for other in _EXCLUDED[name]]
     for name, other in pairs:
-        if given.get(other):
+        if requested.get(other):
             raise InvalidRequest(f"{other} cannot be used with {name}; leave it out", other)
     return [other for _, other in pairs]
 
 
 def _seed(chosen: Mapping[str, Any]) -> int:
-    # A random one is small enough for JavaScript to send back.
+    # A random seed has 32 bits, so that JavaScript can send it back without losing precision.
     return chosen["seed"] if "seed" in chosen else secrets.randbits(32)
 
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay one set of values over another. A commit rule above replaces any rule below."""
+    """Merge two sets of values; `above` wins. A commit rule in it replaces any in `below`."""
     if above.keys() & _RULES or above.get("remasking") in _STEP_ORDERS:
-        below = {name: value for name, value in below.items() if name not in _RULES}
+        replaced = (*_RULES, "rule_params")
+        below = {name: value for name, value in below.items() if name not in replaced}
     if above.keys() & _PARALLEL_RULES and below.get("remasking") in _STEP_ORDERS:
         below = {name: value for name, value in below.items() if name != "remasking"}
     return {**below, **above}
@@ -188,8 +221,9 @@ def _check_prompt(values: dict[str, Any], required: bool) -> None:
 
 def _checked_chat(params: SamplingParams) -> SamplingParams:
     if not is_chat(params):
-        for name in (name for name in _FOR_A_CHAT if getattr(params, name)):
-            raise InvalidRequest(f"{name} needs a chat, and this prompt has no template", name)
+        for name in _CHAT_ONLY:
+            if getattr(params, name):
+                raise InvalidRequest(f"{name} needs a chat, and this prompt has no template", name)
     if params.is_forced and not params.callable_tools:
         problem = (
             "names a function that is not in tools"
@@ -211,7 +245,13 @@ def _resolve_rule(values: dict[str, Any]) -> None:
         return
     if len(rules) > 1:
         raise InvalidRequest(f"give {rules[0]} or {rules[1]}, not both", rules[1])
-    orders = ("low_confidence", "entropy" if rules == ["entropy_bound"] else "random")
+    orders: tuple[str, ...]
+    if rules == ["rule"]:
+        orders = ("low_confidence",)
+    elif rules == ["entropy_bound"]:
+        orders = ("low_confidence", "entropy")
+    else:
+        orders = ("low_confidence", "random")
     if values["remasking"] not in (None, *orders):
         raise InvalidRequest(
             f"with {rules[0]}, remasking must be {' or '.join(orders)}", "remasking"
@@ -219,10 +259,11 @@ def _resolve_rule(values: dict[str, Any]) -> None:
     values["steps"] = None
 
 
-def _usual_confidence(values: Mapping[str, Any], model: ModelInfo | None) -> str:
-    """Follow the family's own code, unless that would make a parallel rule commit too much.
+def _default_confidence(values: Mapping[str, Any], model: ModelInfo | None) -> str:
+    """Follow the family's reference code, unless a parallel rule would then commit too much.
 
-    A temperature below 1 makes every position look sure, and so does a filter when sampling.
+    A temperature below 1 inflates every position's confidence. So do top_p, top_k and min_p when
+    sampling.
     """
     is_parallel = any(values[rule] is not None for rule in _PARALLEL_RULES)
     has_filter = values["top_p"] < 1 or values["top_k"] or values["min_p"]
@@ -234,12 +275,12 @@ def _usual_confidence(values: Mapping[str, Any], model: ModelInfo | None) -> str
 
 def _resolve_canvas(values: dict[str, Any], has_steps: bool) -> None:
     block_length = values["block_length"]
-    if not has_steps:  # so any length will do
+    if not has_steps:  # max_tokens then need not be a multiple of block_length
         values["max_tokens"] = values["max_tokens"] or max(DEFAULT_MAX_TOKENS, block_length or 0)
         return
     max_tokens = values["max_tokens"] = values["max_tokens"] or DEFAULT_MAX_TOKENS
-    blocks, spare = divmod(max_tokens, block_length)
-    if spare:
+    blocks, remainder = divmod(max_tokens, block_length)
+    if remainder:
         nearest = [str(count * block_length) for count in (blocks, blocks + 1) if count]
         raise InvalidRequest(
             f"max_tokens ({max_tokens}) must be divisible by block_length ({block_length}). "

@@ -1,1 +1,1 @@
-"""A proposer drafts the tokens that may follow a text, for a left-to-right model to check."""
+"""Proposers draft tokens for speculative decoding, which a causal model then verifies."""

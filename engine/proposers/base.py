@@ -1,4 +1,4 @@
-"""This is what every proposer is asked and gives, in the worker and behind the gRPC service."""
+"""The proposer interface, used both in the worker and behind the gRPC service."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ DEFAULT_STEPS = 4
 
 class DraftRequest(NamedTuple):
     key: int
-    tokens: list[int]  # all that is committed; for one key, it is only ever appended to
+    tokens: list[int]  # all committed tokens; append-only for a given key
     length: int
     steps: int = DEFAULT_STEPS  # for a diffusion model
-    decoding: Decoding = Decoding()  # the target's
-    pages: Sequence[int] = ()  # the request's in the target's cache, with room for the draft
+    decoding: Decoding = Decoding()  # the target model's decoding parameters
+    pages: Sequence[int] = ()  # its pages in the target's KV cache, with room for the draft
 
 
 class Draft(NamedTuple):
@@ -31,7 +31,7 @@ class Draft(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockProposal:
-    """This is the gRPC service's reply, as `RemoteProposer` gives it."""
+    """The gRPC service's response, as returned by `RemoteProposer`."""
 
     tokens: list[int]
     diffusion_steps: int = 0
@@ -41,17 +41,17 @@ class BlockProposal:
 
 class Proposer:
     vocabulary: str | None = None  # the fingerprint of its tokenizer, for the service to check
-    branches = 0  # blocks that are being drafted ahead
+    branches = 0  # the number of lookahead blocks being drafted
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
-        """Give a draft for each request. One that it cannot draft for gets an empty draft."""
+        """Return one draft per request. The draft is empty if nothing can be proposed."""
         raise NotImplementedError
 
-    def sit_out(self) -> None:
-        """Note that this round has no drafts."""
+    def skip_round(self) -> None:
+        """Called in place of `propose` when a round drafts nothing."""
 
     def forget(self, key: int) -> None:
-        """Note that this request has ended."""
+        """Drop any state for a request that has ended."""
 
 
 def check_call(committed_token_ids: Sequence[int], block_size: int, num_steps: int) -> None:

@@ -1,4 +1,4 @@
-"""The n-gram proposer copies what followed the text's last tokens when they last occurred."""
+"""The n-gram (prompt lookup) proposer: copy what followed the last match of the text's suffix."""
 
 from __future__ import annotations
 
@@ -8,21 +8,23 @@ from itertools import cycle, islice
 
 from engine.proposers.base import Draft, DraftRequest, Proposer
 
-LONGEST_MATCH = 4
+MAX_NGRAM_SIZE = 4
 
 
 def look_up(tokens: Sequence[int], count: int) -> list[int]:
-    """Give `count` tokens, or none if even the last token is new."""
-    words = array("I", tokens)
-    text, width = words.tobytes(), words.itemsize  # bytes are searched at the speed of C
-    for size in range(min(LONGEST_MATCH, len(tokens) - 1), 0, -1):
-        ending, limit = text[-size * width :], len(text) - width
-        while (at := text.rfind(ending, 0, limit)) >= 0:
+    """Return `count` draft tokens, or an empty list if even the last token has no earlier match."""
+    packed = array("I", tokens)
+    text = packed.tobytes()  # bytes.rfind searches at C speed
+    width = packed.itemsize
+    for size in range(min(MAX_NGRAM_SIZE, len(tokens) - 1), 0, -1):
+        suffix = text[-size * width :]
+        limit = len(text) - width
+        while (at := text.rfind(suffix, 0, limit)) >= 0:
             if at % width == 0:
-                # A copy that reaches the end goes on into itself, as a repeating text does.
-                follower = at // width + size
-                return list(islice(cycle(tokens[follower : follower + count]), count))
-            limit = at + len(ending) - 1
+                # If the copy reaches the end of the text, it wraps around, as repeating text does.
+                copy_start = at // width + size
+                return list(islice(cycle(tokens[copy_start : copy_start + count]), count))
+            limit = at + len(suffix) - 1
     return []
 
 

@@ -1,4 +1,4 @@
-"""This is the client of ProposerService."""
+"""The gRPC client for ProposerService."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from engine.proposers.base import BlockProposal, check_call
 from engine.proposers.proposer_pb2 import DESCRIPTOR, ProposeBlockRequest, ProposeBlockResponse
 
 SERVICE = DESCRIPTOR.services_by_name["ProposerService"].full_name
-# Optional metadata: the caller's tokenizer, so that a server with another can say so.
+# Optional metadata: the caller's tokenizer fingerprint, so that the server can report a mismatch.
 VOCABULARY_KEY = "unmask-vocabulary"
 _CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),  # prompts go to the address that was given, and nowhere else
+    ("grpc.enable_http_proxy", 0),  # send prompts only to the given address, never via a proxy
     ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 2000),  # gRPC's own grows to two minutes
+    ("grpc.max_reconnect_backoff_ms", 2000),  # gRPC's default backoff grows to two minutes
     ("grpc.keepalive_time_ms", 300_000),
 ]
 
@@ -34,16 +34,19 @@ class ProposerStats:
 
 
 class RemoteProposer:
-    """`address` is HOST:PORT, and an empty `model_id` asks for the server's default.
+    """A thread-safe client for a proposer server.
 
-    Any number of threads may share a client.
+    `address` is HOST:PORT. An empty `model_id` selects the server's default model.
     """
 
     vocabulary: str | None = None  # the fingerprint of the caller's tokenizer
 
     def __init__(self, address: str, model_id: str = "", timeout_s: float = 60) -> None:
-        self.stats, self._counting = ProposerStats(), threading.Lock()
-        self.address, self.model_id, self.timeout_s = address, model_id, timeout_s
+        self.stats = ProposerStats()
+        self._stats_lock = threading.Lock()
+        self.address = address
+        self.model_id = model_id
+        self.timeout_s = timeout_s
         self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._method: Any = self._channel.unary_unary(
             f"/{SERVICE}/ProposeBlock",
@@ -63,10 +66,10 @@ class RemoteProposer:
     def propose_block(
         self, committed_token_ids: Sequence[int], block_size: int, num_steps: int
     ) -> BlockProposal:
-        """Give exactly `block_size` tokens that may follow."""
+        """Return a draft of exactly `block_size` tokens to follow `committed_token_ids`."""
         check_call(committed_token_ids, block_size, num_steps)
-        proposal = Call(self, list(committed_token_ids), block_size, num_steps).result()
-        with self._counting:
+        proposal = PendingProposal(self, list(committed_token_ids), block_size, num_steps).result()
+        with self._stats_lock:
             stats = self.stats
             stats.total_blocks += 1
             stats.total_diffusion_steps += proposal.diffusion_steps
@@ -77,8 +80,8 @@ class RemoteProposer:
         return proposal
 
 
-class Call:
-    """A call is a proposal on its way."""
+class PendingProposal:
+    """An in-flight ProposeBlock call."""
 
     def __init__(
         self,
@@ -92,7 +95,8 @@ class Call:
             committed_token_ids=prefix, block_size=size, num_steps=steps, model_id=remote.model_id
         )
         metadata = [(VOCABULARY_KEY, remote.vocabulary)] if remote.vocabulary else None
-        self._address, self._size = remote.address, size
+        self._address = remote.address
+        self._size = size
         self.future = remote._method.future(request, timeout or remote.timeout_s, metadata)
 
     def result(self, timeout: float | None = None) -> BlockProposal:
@@ -106,8 +110,12 @@ class Call:
         if reply is None or len(reply.token_ids) != self._size:
             count = len(reply.token_ids) if reply else "no"
             raise self._error(f"{count} tokens for a block of {self._size}", "WRONG_LENGTH")
-        counts = reply.diffusion_steps, reply.forward_passes, reply.peak_activation_bytes
-        return BlockProposal(list(reply.token_ids), *counts)
+        return BlockProposal(
+            tokens=list(reply.token_ids),
+            diffusion_steps=reply.diffusion_steps,
+            forward_passes=reply.forward_passes,
+            peak_activation_bytes=reply.peak_activation_bytes,
+        )
 
     def _error(self, problem: str, code: str) -> RemoteProposerError:
         return RemoteProposerError(

@@ -1,1 +1,1 @@
-"""This package turns text into tokens and back, without torch."""
+"""Tokenization, chat templates, detokenization and reply parsing, without torch."""

@@ -1,7 +1,7 @@
-"""This module puts a conversation, its tools and its schema through the model's own template.
+"""Render a conversation, its tools and its schema with the model's own chat template.
 
-No template is trusted, or known by its name. Each is tried once on small conversations, to learn
-how it writes a call and what it would lose.
+Templates are neither trusted nor recognized by name. Each is probed once with small conversations,
+to learn how it formats a tool call and what content it would drop.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from engine.errors import InvalidRequest
@@ -17,8 +18,9 @@ from engine.params.fields import SamplingParams, ScoreParams
 from engine.text import formats, history
 from engine.text.formats import CallFormat, ThoughtFormat
 from engine.text.history import as_json
-from engine.text.tokenizer import TemplateError, Tokenizer, substituted
+from engine.text.tokenizer import TemplateError, Tokenizer, replace_in_json
 from engine.text.tool_display import for_display
+from engine.text.typescript import declarations
 
 Json = Mapping[str, Any]
 
@@ -45,17 +47,22 @@ _PROBE = {
         "$defs": {"B": {"type": "object", "properties": {"DEFINED": {"type": "string"}}}},
     },
 }
-_CALL = {"id": "call_1", "type": "function", "function": {"name": "probe", "arguments": {}}}
+_TYPESCRIPT_VARIABLE = "tools_ts_str"
+_CALL = {
+    "id": "functions.probe:0",
+    "type": "function",
+    "function": {"name": "probe", "arguments": {}},
+}
 
 
 class Opening(NamedTuple):
-    """This is a prompt, and what is known of the reply that follows it."""
+    """A tokenized prompt, and the state in which the reply starts."""
 
     ids: tuple[int, ...]
-    thought: ThoughtFormat | None = None  # if one may come
+    thought: ThoughtFormat | None = None  # set if the reply may contain reasoning
     is_thinking: bool = False
-    given: str = ""  # the start of a forced call
-    empty_thought_tokens: int = 0  # if the thought must be empty
+    given: str = ""  # the prefilled start of a forced tool call
+    empty_thought_tokens: int = 0  # the length of the reasoning block, if it must be empty
 
 
 def as_messages(params: SamplingParams | ScoreParams) -> Sequence[Json]:
@@ -64,179 +71,217 @@ def as_messages(params: SamplingParams | ScoreParams) -> Sequence[Json]:
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, is_toy: bool = False) -> None:
-        """A toy cannot follow a description, so it is given none."""
+        """A toy model cannot follow descriptions of tools or schemas, so it is shown none."""
         self._tokenizer = tokenizer
         self._is_toy = is_toy
 
-    def _tried(self, messages: Sequence[Json], **options: Any) -> str:
+    def _try_render(self, messages: Sequence[Json], **options: Any) -> str:
         try:
             return self._tokenizer.render(messages, **options)
         except TemplateError:
             return ""
 
-    def _tried_with_a_call(self, text: str) -> str:
+    def _try_render_call(self, text: str) -> str:
         turn = {"role": "assistant", "content": text, "tool_calls": [_CALL]}
-        return self._tried([_USER, turn], tools=[{"type": "function", "function": _PROBE}])
+        return self._try_render(
+            [_USER, turn], **self._tool_options([{"type": "function", "function": _PROBE}])
+        )
+
+    def _tool_options(self, tools: Sequence[Json]) -> dict[str, Any]:
+        if _TYPESCRIPT_VARIABLE in self._tokenizer.template:
+            return {"tools": tools, _TYPESCRIPT_VARIABLE: declarations(tools)}
+        return {"tools": tools}
 
     @cached_property
-    def _own_calls(self) -> CallFormat | None:
-        """Give the template's format, if it shows both tools and calls, in a way that we know."""
-        text = self._tried_with_a_call("")
-        known = (formats.TAGGED, formats.XML, formats.GEMMA, formats.BARE)
-        starts = {each: each.opener + each.padding + each.head("probe") for each in known}
-        return next((each for each in known if "PROBED" in text and starts[each] in text), None)
+    def _native_calls(self) -> CallFormat | None:
+        """The template's tool call format, if it renders tools and calls in a format we know."""
+        text = self._try_render_call("")
+        known = [formats.TAGGED, formats.XML, formats.GEMMA, formats.BARE]
+        if self._tokenizer.is_added(formats.KIMI.section_opener):
+            known.append(formats.KIMI)
+        if "PROBED" not in text:
+            return None
+        for format_ in known:
+            if format_.opener + format_.padding + format_.head("probe") in text:
+                return format_
+        return None
 
     @cached_property
     def _shows_whole_schemas(self) -> bool:
-        return "DEFINED" in self._tried_with_a_call("")
+        return "DEFINED" in self._try_render_call("")
 
     @cached_property
     def _shows_text_before_calls(self) -> bool:
-        return "probe" in self._tried_with_a_call("SAID").partition("SAID")[2]
+        return "probe" in self._try_render_call("SAID").partition("SAID")[2]
 
     @cached_property
-    def _own_thought(self) -> ThoughtFormat | None:
+    def _native_thought(self) -> ThoughtFormat | None:
         tokenizer = self._tokenizer
-        known = (formats.THINK, formats.CHANNEL)
-        return next(
-            (t for t in known if tokenizer.is_added(t.closer) or t.closer in tokenizer.template),
-            None,
-        )
+        for format_ in (formats.THINK, formats.CHANNEL):
+            if tokenizer.is_added(format_.closer) or format_.closer in tokenizer.template:
+                return format_
+        return None
 
     @cached_property
     def _has_system(self) -> bool:
-        return "PROBED" in self._tried([{"role": "system", "content": "PROBED"}, _USER])
+        return "PROBED" in self._try_render([{"role": "system", "content": "PROBED"}, _USER])
 
     @cached_property
     def _turn_opener(self) -> str:
         """The first line of what the template writes to open the model's turn."""
-        closed = self._tried([_USER], add_generation_prompt=False)
-        opened = self._tried([_USER])
+        closed = self._try_render([_USER], add_generation_prompt=False)
+        opened = self._try_render([_USER])
         added = opened.removeprefix(closed) if opened.startswith(closed) else ""
         return "".join(added.lstrip().partition("\n")[:2])
 
     @cached_property
     def marks(self) -> dict[str, str]:
-        """Give the mark of each marker that is a token."""
-        thought = self._own_thought
-        calls = self._own_calls
+        """Maps each marker that is a single token to its mark (see formats.py)."""
+        thought = self._native_thought
+        calls = self._native_calls
         markers = [thought.opener, thought.closer] if thought else []
-        markers += [calls.opener, calls.closer, calls.quote] if calls else []
-        tokens = [each for each in markers if len(each) > 1 and self._tokenizer.is_added(each)]
+        if calls:
+            markers += [calls.opener, calls.closer, calls.quote, calls.after_name]
+            markers += [calls.section_opener, calls.section_closer]
+        tokens = [
+            marker for marker in markers if len(marker) > 1 and self._tokenizer.is_added(marker)
+        ]
         return {marker: chr(formats.FIRST_MARK + n) for n, marker in enumerate(tokens)}
 
     @cached_property
     def calls(self) -> CallFormat:
-        return formats.with_marks(self._own_calls or formats.TAGGED, self.marks)
+        return formats.with_marks(self._native_calls or formats.TAGGED, self.marks)
 
     @cached_property
     def thought(self) -> ThoughtFormat | None:
-        return self._own_thought and formats.with_marks(self._own_thought, self.marks)
+        return self._native_thought and formats.with_marks(self._native_thought, self.marks)
 
     @cached_property
     def shows_tools(self) -> bool:
-        return bool(self._own_calls) or not self._is_toy
+        return bool(self._native_calls) or not self._is_toy
 
     def open(self, params: SamplingParams) -> Opening:
-        options = dict(params.chat_template_kwargs or {}) | _ending(params)
-        # A reply that is held from its first token has no room for a thought that nobody asked for.
-        is_held = params.is_forced or params.constraint_field
-        if is_held and self.thought:
+        options = dict(params.chat_template_kwargs or {}) | _ending_options(params)
+        # A reply that is constrained from its first token only gets reasoning if the request asks
+        # for it.
+        is_constrained = params.is_forced or params.constraint_field
+        if is_constrained and self.thought:
             options.setdefault("enable_thinking", False)
         ids = self._encode(params, options)
         tail = self._tokenizer.decode(ids[-16:], specials=True).rstrip()
-        thought = self._own_thought
+        thought = self._native_thought
         is_thinking = bool(thought and tail.endswith(thought.opener + thought.label))
-        if not is_held or is_thinking or (thought and options["enable_thinking"]):
+        if not is_constrained or is_thinking or (thought and options["enable_thinking"]):
             return Opening(ids, self.thought, is_thinking)
-        # With thinking off, Gemma still opens its turn with an empty thought.
+        # With thinking off, Gemma still starts its turn with an empty reasoning block.
         empty_thought: tuple[int, ...] = ()
         if thought and thought.label and tail.endswith(self._turn_opener.rstrip()):
             written = f"{thought.opener}{thought.label}\n{thought.closer}"
             empty_thought = self._tokenizer.encode(written, framed=False)
         if not params.is_forced:
-            may_come = self.thought if empty_thought else None
-            return Opening(ids, may_come, empty_thought_tokens=len(empty_thought))
-        # The call's start goes in the prompt, so that all of max_tokens is for what is still open.
-        calls = self._own_calls or formats.TAGGED
+            allowed_thought = self.thought if empty_thought else None
+            return Opening(ids, allowed_thought, empty_thought_tokens=len(empty_thought))
+        # Prefill the start of the call, so that max_tokens is spent only on what the model chooses.
+        calls = self.calls
         first, *others = params.callable_tools
-        rest = calls.padding + ("" if others else calls.head(first))
+        prefill = calls.section_opener + calls.opener + calls.padding
+        if not others:
+            prefill += calls.head(first)
         if self.shows_tools:
-            ids += empty_thought + self._tokenizer.encode_after_marker(calls.opener, rest)
-        return Opening(ids, given=self.calls.opener + rest)
+            ids += empty_thought + self._encode_marked(prefill)
+        return Opening(ids, given=prefill)
+
+    def _encode_marked(self, text: str) -> tuple[int, ...]:
+        markers = {mark: marker for marker, mark in self.marks.items()}
+        ids: tuple[int, ...] = ()
+        for is_marks, run in groupby(text, markers.__contains__):
+            if is_marks:
+                ids += self._tokenizer.ids_of([markers[mark] for mark in run])
+            else:
+                ids += self._tokenizer.encode_part("".join(run))[0]
+        return ids
 
     def _encode(self, params: SamplingParams, options: dict[str, Any]) -> tuple[int, ...]:
-        messages = [self._inert_message(each) for each in as_messages(params)]
-        tools = [] if params.tool_choice == "none" else self._inert(list(params.tools or ()))
+        messages = [self._escape_message(message) for message in as_messages(params)]
+        tools = [] if params.tool_choice == "none" else self._escape_tags(list(params.tools or ()))
         if params.show_schema and params.json_schema is not None and not self._is_toy:
             schema = _SCHEMA.format(schema=as_json(params.json_schema))
             messages = self._with_system(messages, schema)
-        if (wish := _VERBOSITY.get(str(options.get("verbosity")))) and not self._is_toy:
-            messages = self._with_system(messages, wish)
-        if tools and self._own_calls:
-            options = options | {"tools": self._for_the_template(tools)}
+        if (instruction := _VERBOSITY.get(str(options.get("verbosity")))) and not self._is_toy:
+            messages = self._with_system(messages, instruction)
+        if tools and self._native_calls:
+            options = options | self._template_tool_options(tools)
         elif tools and self.shows_tools:
             described = "\n".join(as_json(tool["function"]) for tool in tools)
             messages = self._with_system(messages, _TOOLS.format(tools=described))
         try:
-            return self._encode_as_it_is(messages, options)
+            return self._encode_native(messages, options)
         except TemplateError:
-            plainest = history.alternating(history.with_tools_as_text(messages), self._has_system)
-            return self._tokenizer.encode_chat(plainest, options)
+            simplified = history.alternating(history.with_tools_as_text(messages), self._has_system)
+            return self._tokenizer.encode_chat(simplified, options)
 
-    def _encode_as_it_is(self, messages: Sequence[Json], options: Json) -> tuple[int, ...]:
-        calls = self._own_calls
+    def _encode_native(self, messages: Sequence[Json], options: Json) -> tuple[int, ...]:
+        calls = self._native_calls
         fence = secrets.token_hex(16)
         if not calls:
-            messages = history.with_tools_as_text(messages) if self.shows_tools else messages
+            if self.shows_tools:
+                messages = history.with_tools_as_text(messages)
         elif options["add_generation_prompt"] or not messages[-1].get("tool_calls"):
             messages = history.with_calls_answered(messages)
-            if not calls.opener:  # so a call is a whole turn
+            if calls.is_numbered:
+                messages = history.with_ids_that_name_tools(messages, calls.before_name)
+            if not calls.opener:  # without an opener, a call must be a whole turn
                 messages = history.with_one_call_in_a_message(messages)
         if calls and calls.opener and not self._shows_text_before_calls:
-            joined = history.with_runs_joined(messages, ["assistant"])
-            messages = [_with_text_in_its_call(each, fence) for each in joined]
-        mend = partial(self._mended, fence=fence, must_be_open=options["add_generation_prompt"])
-        return self._tokenizer.encode_chat(messages, options, mend)
+            joined = history.with_consecutive_merged(messages, ["assistant"])
+            messages = [_with_text_in_its_call(message, fence) for message in joined]
+        patch = partial(
+            self._patch_prompt, fence=fence, must_be_open=options["add_generation_prompt"]
+        )
+        return self._tokenizer.encode_chat(messages, options, patch)
 
-    def _mended(self, prompt: str, fence: str, must_be_open: bool) -> str:
-        """Move fenced text from a call's name to before that call, and open the model's turn."""
-        if fence in prompt and self._own_calls:
-            start = re.escape(self._own_calls.opener)
+    def _patch_prompt(self, prompt: str, fence: str, must_be_open: bool) -> str:
+        """Patch the rendered prompt: move fenced text before its call, and open the model's turn.
+
+        `_with_text_in_its_call` put that text inside the call's name.
+        """
+        if fence in prompt and self._native_calls:
+            start = re.escape(self._native_calls.opener)
             prompt = re.sub(f"(?s)({start}[^<]{{0,32}}?)<{fence}>(.*?)</{fence}>", r"\2\1", prompt)
             prompt = re.sub(f"(?s)<{fence}>.*?</{fence}>", "", prompt)
         end = self._tokenizer.decode(self._tokenizer.end_of_turn, specials=True)
-        if end and self._own_calls == formats.GEMMA:
-            # Its early template ends the first of two assistant messages, and opens no new turn.
+        if end and self._native_calls == formats.GEMMA:
+            # Gemma's early template ends the first of two assistant messages without starting a new
+            # turn.
             opener = re.escape(self._turn_opener.partition(">")[0])
             prompt = re.sub(rf"{re.escape(end)}\n(?!{opener}|$)", "\n", prompt)
         if must_be_open and end and prompt.rfind(self._turn_opener) < prompt.rfind(end):
             prompt += self._turn_opener
         return prompt
 
-    def _for_the_template(self, tools: Sequence[Json]) -> Sequence[Json]:
-        if self._shows_whole_schemas:
-            return tools
+    def _template_tool_options(self, tools: Sequence[Json]) -> dict[str, Any]:
         try:
-            return [{**tool, "function": for_display(tool["function"])} for tool in tools]
+            if not self._shows_whole_schemas:
+                tools = [{**tool, "function": for_display(tool["function"])} for tool in tools]
+            return self._tool_options(tools)
         except (AttributeError, TypeError, RecursionError):
             raise InvalidRequest("tools has a schema that is not valid", "tools") from None
 
-    def _inert_message(self, message: Json) -> Json:
+    def _escape_message(self, message: Json) -> Json:
         if message["role"] == "tool":
-            return self._inert(message)
-        if "tool_calls" in message and not self._own_calls:
-            return {**message, "tool_calls": self._inert(message["tool_calls"])}
+            return self._escape_tags(message)
+        if "tool_calls" in message and not self._native_calls:
+            return {**message, "tool_calls": self._escape_tags(message["tool_calls"])}
         return message
 
-    def _inert(self, value: Any) -> Any:
-        """Escape the tags that are no tokens, since then nothing else tells ours from a tool's."""
+    def _escape_tags(self, value: Any) -> Any:
+        """Escape the tool tags that are not tokens, so that tool content cannot forge them."""
 
         def escaped(tag: re.Match[str]) -> str:
-            is_token = self._own_calls and self._tokenizer.is_added(tag[0])
+            is_token = self._native_calls and self._tokenizer.is_added(tag[0])
             return tag[0] if is_token else f"&lt;{tag[0][1:]}"
 
-        return substituted(value, _TAGS, escaped)
+        return replace_in_json(value, _TAGS, escaped)
 
     def _with_system(self, messages: Sequence[Json], text: str) -> list[Json]:
         first, *rest = messages
@@ -248,7 +293,10 @@ class Chat:
 
 
 def _with_text_in_its_call(message: Json, fence: str) -> Json:
-    """Gemma's template puts a message's text after its calls' results, and then ends the turn."""
+    """Move a message's text into its first call's name, between fences, for `_patch_prompt`.
+
+    Gemma's template would otherwise put the text after the calls' results, and then end the turn.
+    """
     if not message.get("tool_calls") or not message["content"]:
         return message
     first, *others = message["tool_calls"]
@@ -257,7 +305,7 @@ def _with_text_in_its_call(message: Json, fence: str) -> Json:
     return {**message, "content": "", "tool_calls": [first, *others]}
 
 
-def _ending(params: SamplingParams) -> dict[str, bool]:
+def _ending_options(params: SamplingParams) -> dict[str, bool]:
     if params.continue_final_message:
         return {"add_generation_prompt": False, "continue_final_message": True}
     return {"add_generation_prompt": params.add_generation_prompt is not False}

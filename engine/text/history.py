@@ -1,10 +1,11 @@
-"""Rearrange a conversation for a template that would drop, misplace or refuse some of it.
+"""Rearrange a conversation for a template that would drop, misplace or reject some of it.
 
-Clients replay their history and cannot edit it, so each function here takes any conversation.
+Clients replay their history and cannot edit it, so these functions accept any conversation.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,27 +18,32 @@ _NO_RESULT = "[The call has no result.]"
 
 
 def with_calls_answered(messages: Sequence[Json]) -> list[Json]:
-    """Put one result after a message for each of its calls. Any other result becomes a user's."""
+    """Follow each message by exactly one result per tool call in it.
+
+    A missing result gets a placeholder. A result without a call becomes a user message.
+    """
     arranged: list[Json] = []
     index = 0
     while index < len(messages):
         message = messages[index]
         index += 1
-        arranged.append(_as_a_users(message) if message["role"] == "tool" else message)
+        arranged.append(_as_user_message(message) if message["role"] == "tool" else message)
         if calls := message.get("tool_calls"):
             first = index
             while index < len(messages) and messages[index]["role"] == "tool":
                 index += 1
-            arranged[-1:] = _answered(message, calls, list(messages[first:index]))
+            arranged[-1:] = _with_results(message, calls, list(messages[first:index]))
     return arranged
 
 
-def _answered(message: Json, calls: Sequence[Json], results: list[Json]) -> Iterator[Json]:
-    """Results go with their calls by id, and otherwise in order."""
+def _with_results(message: Json, calls: Sequence[Json], results: list[Json]) -> Iterator[Json]:
+    """Yield a message and its results, matched to its calls by id or else by order."""
     by_call: dict[int, Json] = {}
     for number, call in enumerate(calls):
-        own = (each for each in results if each.get("tool_call_id") == call.get("id"))
-        if result := next(own, None):
+        matches = (
+            candidate for candidate in results if candidate.get("tool_call_id") == call.get("id")
+        )
+        if result := next(matches, None):
             by_call[number] = result
             results.remove(result)
     ids = [call.get("id") for call in calls]
@@ -48,15 +54,37 @@ def _answered(message: Json, calls: Sequence[Json], results: list[Json]) -> Iter
         missing = {"role": "tool", "content": _NO_RESULT}
         result = by_call.get(number) or (results.pop(0) if results else missing)
         yield {**result, "tool_call_id": id_}
-    yield from map(_as_a_users, results)
+    yield from map(_as_user_message, results)
 
 
-def _as_a_users(result: Json) -> Json:
+def with_ids_that_name_tools(messages: Sequence[Json], prefix: str) -> list[Json]:
+    """Rewrite call ids as the tool's name and a number, since Kimi's format renders the id.
+
+    The messages must have been through `with_calls_answered`.
+    """
+    renamed: list[Json] = []
+    numbers = itertools.count()
+    waiting: list[str] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            waiting = [f"{prefix}{call['function']['name']}:{next(numbers)}" for call in calls]
+            calls = [{**call, "id": id_} for call, id_ in zip(calls, waiting, strict=True)]
+            message = {**message, "tool_calls": calls}
+        elif message["role"] == "tool":
+            message = {**message, "tool_call_id": waiting.pop(0)}
+        renamed.append(message)
+    return renamed
+
+
+def _as_user_message(result: Json) -> Json:
     return {"role": "user", "content": f"A tool has returned:\n{result['content']}"}
 
 
 def with_one_call_in_a_message(messages: Sequence[Json]) -> list[Json]:
-    """Give text and each call a message of its own. The calls must have been answered."""
+    """Split messages so that the text and each tool call get a message of their own.
+
+    The messages must have been through `with_calls_answered`.
+    """
     arranged: list[Json] = []
     waiting: list[Json] = []
     for message in messages:
@@ -70,13 +98,16 @@ def with_one_call_in_a_message(messages: Sequence[Json]) -> list[Json]:
     return arranged
 
 
-def with_runs_joined(messages: Sequence[Json], roles: Sequence[str]) -> list[Json]:
-    """Join the neighbours that have the same one of those roles, unless a thought lies between."""
+def with_consecutive_merged(messages: Sequence[Json], roles: Sequence[str]) -> list[Json]:
+    """Merge consecutive messages with the same role, if it is one of `roles`.
+
+    Messages stay apart if tool calls or reasoning lie between their texts.
+    """
     joined: list[Json] = []
     for message in messages:
         last = joined[-1] if joined else {}
-        is_parted = last.get("tool_calls") or message.get("reasoning_content")
-        if last.get("role") == message["role"] in roles and not is_parted:
+        is_separated = last.get("tool_calls") or message.get("reasoning_content")
+        if last.get("role") == message["role"] in roles and not is_separated:
             content = "\n\n".join(filter(None, [last["content"], message["content"]]))
             joined[-1] = {**last, **message, "content": content}
         else:
@@ -85,13 +116,16 @@ def with_runs_joined(messages: Sequence[Json], roles: Sequence[str]) -> list[Jso
 
 
 def with_tools_as_text(messages: Sequence[Json]) -> list[Json]:
-    """Write calls and their results as the text of ordinary turns, in our own format."""
+    """Rewrite tool calls and results as plain message text, in the fallback format."""
     plain: list[Json] = []
     for index, message in enumerate(messages):
         content = message["content"]
         if calls := message.get("tool_calls"):
             functions = (call["function"] for call in calls)
-            written = [TAGGED.write(each["name"], as_json(each["arguments"])) for each in functions]
+            written = [
+                TAGGED.write(function["name"], as_json(function["arguments"]))
+                for function in functions
+            ]
             message = {"role": "assistant", "content": "\n".join(filter(None, [content, *written]))}
         elif message["role"] == "tool":
             content = f"<tool_response>\n{content}\n</tool_response>"
@@ -103,13 +137,13 @@ def with_tools_as_text(messages: Sequence[Json]) -> list[Json]:
 
 
 def alternating(messages: Sequence[Json], has_system: bool) -> list[Json]:
-    """Give what the strictest templates want: a user's turn first, and then each side in turn."""
+    """Return what the strictest templates need: alternating turns that start with the user's."""
     first = 1 if has_system and messages[0]["role"] == "system" else 0
     turns: list[Json] = [{"role": "user", "content": ""}]
     for message in messages[first:]:
         role = "user" if message["role"] == "system" else message["role"]
         turns.append({"role": role, "content": message["content"]})
-    return [*messages[:first], *with_runs_joined(turns, ["user", "assistant"])]
+    return [*messages[:first], *with_consecutive_merged(turns, ["user", "assistant"])]
 
 
 def as_json(value: Any) -> str:

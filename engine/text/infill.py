@@ -8,10 +8,10 @@ from itertools import groupby
 from typing import Any
 
 from engine.canvas import OPEN, resized
-from engine.text.reader import Passage, Reader
+from engine.text.detokenizer import Detokenizer, Passage
 
-# (a given text, whether a gap follows it, whether it is the first) ->
-# its tokens, and the end that they leave unspelled
+# (text, whether a gap follows it, whether it is the first part) -> (its tokens, the trailing space
+# that they leave out)
 EncodePart = Callable[[str, bool, bool], tuple[Sequence[int], str]]
 
 
@@ -19,16 +19,18 @@ EncodePart = Callable[[str, bool, bool], tuple[Sequence[int], str]]
 class Gap:
     before: str  # the given text since the last gap
     at: slice
-    lent: str  # the space that ends `before`, which a word's token would carry
-    is_unsized: bool = False  # then it is as large as it may be, until the worker finds its size
+    trailing_space: (
+        str  # a space at the end of `before` that is left for the gap's first token to carry
+    )
+    is_unsized: bool = False  # if so, it has its maximum size until the worker chooses one
 
 
 @dataclass(frozen=True)
 class Template:
     ids: tuple[int, ...]  # OPEN in the gaps
-    size: int  # those that are text; the rest close it for the model
+    size: int  # the number of ids that are text; the rest are closing tokens for the model
     gaps: tuple[Gap, ...]
-    after: str
+    after: str  # the given text after the last gap
 
     @property
     def given(self) -> int:
@@ -39,55 +41,74 @@ class Template:
         return tuple(range(gap.at.start, gap.at.stop) for gap in self.gaps if gap.is_unsized)
 
     def resized(self, sizes: Sequence[int]) -> Template:
-        gaps, lost, own = [], 0, iter(sizes)
+        gaps = []
+        removed = 0
+        new_sizes = iter(sizes)
         for gap in self.gaps:
-            start = gap.at.start - lost
-            lost += gap.at.stop - gap.at.start - next(own) if gap.is_unsized else 0
-            gaps.append(replace(gap, at=slice(start, gap.at.stop - lost), is_unsized=False))
-        return Template(
-            resized(self.ids, self.unsized, sizes), self.size - lost, tuple(gaps), self.after
-        )
+            start = gap.at.start - removed
+            if gap.is_unsized:
+                removed += gap.at.stop - gap.at.start - next(new_sizes)
+            gaps.append(replace(gap, at=slice(start, gap.at.stop - removed), is_unsized=False))
+        ids = resized(self.ids, self.unsized, sizes)
+        return Template(ids=ids, size=self.size - removed, gaps=tuple(gaps), after=self.after)
 
 
 def lay_out(parts: Sequence[Any], encode: EncodePart, closing: Sequence[int] = ()) -> Template:
     ids: list[int] = []
-    gaps, text = [], ""
+    gaps = []
+    text = ""
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         if is_text:
             text = "".join(run)
             continue
         for part in run:
-            given, lent = encode(text, True, not ids)
+            text_ids, trailing_space = encode(text, True, not ids)
             size = part.get("tokens") or part["max_tokens"]
-            ids += [*given, *[OPEN] * size]
-            gaps.append(Gap(text, slice(len(ids) - size, len(ids)), lent, "tokens" not in part))
+            ids += [*text_ids, *[OPEN] * size]
+            at = slice(len(ids) - size, len(ids))
+            gaps.append(
+                Gap(
+                    before=text,
+                    at=at,
+                    trailing_space=trailing_space,
+                    is_unsized="tokens" not in part,
+                )
+            )
             text = ""
     ids += encode(text, False, False)[0]
-    return Template((*ids, *closing), len(ids), tuple(gaps), text)
+    return Template(ids=(*ids, *closing), size=len(ids), gaps=tuple(gaps), after=text)
 
 
 class InfillTranscript:
-    """This is `Transcript` for a text with gaps. It never decodes, or changes, the given text.
+    """The counterpart of `Transcript` for infill. The given text is never decoded or changed.
 
-    A gap ends early at a stop token or a stop string, and the reply goes on after it.
+    A gap ends early at a stop token or a stop string, and the reply continues after it.
     """
 
-    def __init__(self, reader: Reader, template: Template) -> None:
-        self._reader, self._template = reader, template
-        self._given = [*(gap.before for gap in template.gaps), template.after]
-        self._streamed_gaps = self._streamed_tokens = 0
-        self._unstreamed = self._given[0]
+    def __init__(self, detokenizer: Detokenizer, template: Template) -> None:
+        self._detokenizer = detokenizer
+        self._template = template
+        self._given_texts = [*(gap.before for gap in template.gaps), template.after]
+        self._streamed_gaps = 0
+        self._streamed_tokens = 0
+        self._unstreamed = self._given_texts[0]
 
     def has_stopped(self, canvas: Sequence[int], settled: int) -> bool:
         return False
 
     def next_appends(self, canvas: Sequence[int], settled: int) -> list[Passage]:
-        """Give what is new since the last call, up to the first gap that is not all settled."""
-        gaps, number = self._template.gaps, self._streamed_gaps
-        text, self._unstreamed = self._unstreamed, ""
+        """Return what is new since the last call, up to the first gap that is not fully settled."""
+        gaps = self._template.gaps
+        number = self._streamed_gaps
+        text = self._unstreamed
+        self._unstreamed = ""
         while number < len(gaps) and gaps[number].at.stop <= settled:
-            text += _fill(canvas, gaps[number], self._reader.answer) + self._given[number + 1]
-            self._streamed_gaps = number = number + 1
+            text += (
+                _fill(canvas, gaps[number], self._detokenizer.answer)
+                + self._given_texts[number + 1]
+            )
+            number += 1
+            self._streamed_gaps = number
         if not text:
             return []
         start = self._streamed_tokens
@@ -99,18 +120,22 @@ class InfillTranscript:
 
     def answer(self, canvas: Sequence[int], settled: int) -> Passage:
         """Read every gap as far as it is filled, since gaps do not fill from left to right."""
-        fills = [_fill(canvas, gap, self._reader.answer) for gap in self._template.gaps]
+        fills = [_fill(canvas, gap, self._detokenizer.answer) for gap in self._template.gaps]
         ids = [token for token in canvas[: self._template.size] if token != OPEN]
-        return Passage(ids, self._join(fills), len(ids) == self._template.size, fills=fills)
+        return Passage(ids, self._join(fills), stopped=len(ids) == self._template.size, fills=fills)
 
-    def picture(self, canvas: Sequence[int]) -> Passage:
-        ids = [self._reader.mask_id if t == OPEN else t for t in canvas[: self._template.size]]
-        fills = [_fill(canvas, gap, self._reader.picture) for gap in self._template.gaps]
+    def render_snapshot(self, canvas: Sequence[int]) -> Passage:
+        ids = [self._detokenizer.mask_id if t == OPEN else t for t in canvas[: self._template.size]]
+        fills = [
+            _fill(canvas, gap, self._detokenizer.render_snapshot) for gap in self._template.gaps
+        ]
         return Passage(ids, self._join(fills))
 
     def _join(self, fills: Sequence[str]) -> str:
-        return "".join(text + fill for text, fill in zip(self._given, [*fills, ""], strict=True))
+        return "".join(
+            text + fill for text, fill in zip(self._given_texts, [*fills, ""], strict=True)
+        )
 
 
 def _fill(canvas: Sequence[int], gap: Gap, read: Callable[[Sequence[int]], Passage]) -> str:
-    return read(canvas[gap.at]).text.removeprefix(gap.lent)
+    return read(canvas[gap.at]).text.removeprefix(gap.trailing_space)

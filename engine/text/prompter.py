@@ -14,8 +14,8 @@ from engine.errors import InvalidRequest
 from engine.params.fields import Decoding, SamplingParams, ScoreParams, is_chat
 from engine.text import formats
 from engine.text.chat import Chat, Opening, as_messages
+from engine.text.detokenizer import Decode
 from engine.text.infill import Template, lay_out
-from engine.text.reader import Decode
 from engine.text.tokenizer import Tokenizer
 from engine.text.turn import TurnFormat
 
@@ -25,20 +25,20 @@ log = logging.getLogger("unmask.engine")
 @dataclass(frozen=True)
 class Prompt:
     ids: tuple[int, ...]
-    decode: Decode  # for its reply
-    decode_more: Decode  # for tokens that follow others
+    decode: Decode  # decodes the reply from its start
+    decode_more: Decode  # decodes tokens that follow others, keeping a leading space
     template: Template | None = None
     script: tuple[int, ...] = ()  # the mock's reply
     constraint: Constraint | None = None
-    turn: TurnFormat | None = None  # if the reply may hold more than text
-    marks: Mapping[int, str] | None = None  # by token, for that
+    turn: TurnFormat | None = None  # set if the reply may contain reasoning or tool calls
+    marks: Mapping[int, str] | None = None  # token id -> mark, for parsing `turn`
     stop_ids: tuple[int, ...] = ()  # a chat's end of turn, and special tokens in stop strings
-    bytes_of: Callable[[int], bytes] = lambda _: b""  # of a token that is part of a character
+    bytes_of: Callable[[int], bytes] = lambda _: b""  # for tokens that are partial characters
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Candidates are the tokenized continuations to score, with their prompt."""
+    """The tokenized continuations to score, with their prompt."""
 
     prompt: tuple[int, ...]
     continuations: tuple[tuple[int, ...], ...]
@@ -47,24 +47,25 @@ class Candidates:
 
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int = 0, is_toy: bool = False) -> None:
-        self._tokenizer, self.has_chat_template = tokenizer, bool(tokenizer.template)
-        self._chat = chat = Chat(tokenizer, is_toy)
-        self.has_reasoning = bool(chat.thought)
+        self._tokenizer = tokenizer
+        self.has_chat_template = bool(tokenizer.template)
+        self._chat = Chat(tokenizer, is_toy)
+        self.has_reasoning = bool(self._chat.thought)
         self._vocabulary = Vocabulary(tokenizer.spelling, vocab_size)
 
     def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
-        """Tokenize the prompt, and check that the reply can meet its constraint."""
+        """Tokenize the prompt, and check that some reply can satisfy its constraint."""
         tokenizer = self._tokenizer
         chat = self._chat
         stop_ids = tokenizer.specials_in(decoding.stop)
-        make = functools.partial(
+        make_prompt = functools.partial(
             Prompt, decode_more=tokenizer.decode_more, bytes_of=tokenizer.spelling
         )
         if params.parts:
             ids, template = self._infill(params)
-            return make(ids, tokenizer.decode_more, template=template, stop_ids=stop_ids)
+            return make_prompt(ids, tokenizer.decode_more, template=template, stop_ids=stop_ids)
         if params.callable_tools and not params.is_forced and not chat.shows_tools:
-            _warn_of_tools()
+            _warn_tools_ignored()
             params = replace(params, tools=None)
         constraint = constraint_of(params, chat.calls)
         opening = self._open(params)
@@ -80,16 +81,22 @@ class Prompter:
             )
             self._check_stops(constraint, decoding)
             constraint = self._with_shortest(constraint, params, decoding.max_tokens)
-        if is_chat(params) and not decoding.ignore_eos:  # which its configs may not list
+        # The model's configs may not list the end-of-turn token as a stop token.
+        if is_chat(params) and not decoding.ignore_eos:
             stop_ids += tokenizer.end_of_turn
-        # A new, free turn may lose its first space. Any other reply is read byte for byte.
+        # A new, unconstrained turn may drop its leading space. Any other reply is decoded exactly.
         is_free = not constraint or constraint.is_free
-        is_fresh = is_chat(params) and is_free and not params.continue_final_message
-        decode = tokenizer.decode if is_fresh else tokenizer.decode_more
-        prompt = make(opening.ids, decode, constraint=constraint, stop_ids=stop_ids)
+        is_new_turn = is_chat(params) and is_free and not params.continue_final_message
+        decode = tokenizer.decode if is_new_turn else tokenizer.decode_more
+        prompt = make_prompt(opening.ids, decode, constraint=constraint, stop_ids=stop_ids)
         if not (params.callable_tools or opening.thought):
             return prompt
-        turn = TurnFormat(opening.thought, opening.is_thinking, constraint, marker_texts)
+        turn = TurnFormat(
+            thought=opening.thought,
+            is_thinking=opening.is_thinking,
+            constraint=constraint,
+            marker_texts=marker_texts,
+        )
         return replace(prompt, turn=turn, marks=marks)
 
     def _check_stops(self, constraint: Constraint, decoding: Decoding) -> None:
@@ -97,7 +104,9 @@ class Prompter:
             "stop_token_ids": decoding.stop_token_ids,
             "stop": self._tokenizer.specials_in(decoding.stop),
         }
-        for name, tokens in stops.items() if constraint.is_forced else ():
+        if not constraint.is_forced:
+            return
+        for name, tokens in stops.items():
             for token in tokens:
                 is_known = token < self._vocabulary.size
                 if is_known and self._vocabulary.spelling(token, constraint.marks):
@@ -107,7 +116,7 @@ class Prompter:
     def _with_shortest(
         self, constraint: Constraint, params: SamplingParams, max_tokens: int | None
     ) -> Constraint:
-        """Find a valid reply that fits, or else the shortest that can be found."""
+        """Set `shortest` to a valid reply that fits max_tokens, or else the shortest one found."""
         field = params.constraint_field or "tools"
         if not self._tokenizer.has_exact_spellings:
             problem = f"{field} needs a byte-level or SentencePiece tokenizer"
@@ -142,64 +151,70 @@ class Prompter:
             if isinstance(params.prompt, str)
             else params.prompt
         )
-        # Gemma's markers are special, so without a parser its thought would run into its text.
-        is_hidden = self._chat.thought and self._chat.thought.label and not params.constraint_field
-        return Opening(tuple(ids or ()), self._chat.thought if is_hidden else None)
+        # Gemma's markers are special tokens, which decoding drops. Without a parser, its reasoning
+        # would run into its text.
+        has_special_markers = (
+            self._chat.thought and self._chat.thought.label and not params.constraint_field
+        )
+        return Opening(tuple(ids or ()), self._chat.thought if has_special_markers else None)
 
     def _infill(self, params: SamplingParams) -> tuple[tuple[int, ...], Template]:
         ids, closing = self._open_prompt(params)
-        opens = is_chat(params) or not params.prompt
+        starts_text = is_chat(params) or not params.prompt
         template = lay_out(
             params.parts or (),
             lambda text, before_gap, is_first: self._tokenizer.encode_part(
-                text, before_gap, is_first and opens
+                text, before_gap=before_gap, starts_text=is_first and starts_text
             ),
             self._tokenizer.end_of_turn if is_chat(params) else closing,
         )
         return ids, template
 
     def encode_candidates(self, params: ScoreParams) -> Candidates:
-        lent, opens = "", is_chat(params) or not params.prompt
+        trailing_space = ""
+        starts_text = is_chat(params) or not params.prompt
         if params.raw and isinstance(text := params.prompt, str):
-            lent = self._tokenizer.encode_part(text, before_gap=True)[1]
-            params = replace(params, prompt=text.removesuffix(lent))
+            trailing_space = self._tokenizer.encode_part(text, before_gap=True)[1]
+            params = replace(params, prompt=text.removesuffix(trailing_space))
         ids, closing = self._open_prompt(params)
         continuations = tuple(
-            self._tokenizer.encode_part(lent + each, opens=opens)[0]
-            if isinstance(each, str)
-            else tuple(each)
-            for each in params.continuations or ()
+            self._tokenizer.encode_part(trailing_space + continuation, starts_text=starts_text)[0]
+            if isinstance(continuation, str)
+            else tuple(continuation)
+            for continuation in params.continuations or ()
         )
         return Candidates(ids, continuations, closing)
 
     def _open_prompt(
         self, params: SamplingParams | ScoreParams
     ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Encode a prompt that given text will follow, and the tokens that must close that text."""
+        """Encode a prompt that more text will follow. Also return the tokens to end that text."""
         if is_chat(params):
-            own = (
-                params
-                if isinstance(params, SamplingParams)
-                else SamplingParams(messages=as_messages(params))
-            )
-            return self._chat.open(own).ids, ()
+            if not isinstance(params, SamplingParams):
+                params = SamplingParams(messages=as_messages(params))
+            return self._chat.open(params).ids, ()
         if isinstance(params.prompt, tuple):
             return params.prompt, ()
         return self._tokenizer.encode_opening(str(params.prompt or ""))
 
 
 def constraint_of(params: SamplingParams, calls: formats.CallFormat) -> Constraint | None:
-    """Check the request's schemas. A forced call takes the place of an answer under a schema."""
+    """Validate the request's schemas and return its constraint, if it has one.
+
+    A forced tool call takes precedence over `json_schema` and `regex`.
+    """
     if not (params.callable_tools or params.constraint_field):
         return None
-    numbers = {tool["function"]["name"]: n for n, tool in enumerate(params.tools or ())}
+    indices = {tool["function"]["name"]: n for n, tool in enumerate(params.tools or ())}
     tools = {
-        name: checked_schema(schema, "tools", tool=f"tools[{numbers[name]}] ({name[:100]})")
+        name: checked_schema(schema, "tools", tool=f"tools[{indices[name]}] ({name[:100]})")
         for name, schema in params.callable_tools.items()
     }
-    # Llama's template holds one call in a turn.
-    is_one = params.parallel_tool_calls is False or isinstance(params.tool_choice, Mapping)
-    constraint = Constraint(tools=tools, calls=calls, is_parallel=bool(calls.opener) and not is_one)
+    # Llama's format, which has no opener, allows only one call per turn.
+    is_single_call = params.parallel_tool_calls is False or isinstance(params.tool_choice, Mapping)
+    constraint = Constraint(
+        tools=tools, calls=calls, is_parallel=bool(calls.opener) and not is_single_call
+    )
     if params.is_forced:
         return replace(constraint, is_forced=True)
     if params.json_schema is not None:
@@ -218,5 +233,5 @@ def after_opening(constraint: Constraint, opening: Opening) -> Constraint:
 
 
 @functools.cache
-def _warn_of_tools() -> None:
+def _warn_tools_ignored() -> None:
     log.warning("a client offers tools, but this model is too small to be told of them")

@@ -19,10 +19,10 @@ class Speller:
         self._added = tokenizer.get_added_tokens_decoder()
         self._is_byte_level = "ByteLevel" in decoder
         self._has_byte_tokens = "ByteFallback" in decoder
-        self.is_exact = self._is_byte_level or "\u2581" in decoder  # which SentencePiece has
+        self.is_exact = self._is_byte_level or "\u2581" in decoder  # U+2581 means SentencePiece
 
     def spelling(self, id_: int) -> bytes:
-        """That of a special token or of a padding row is empty."""
+        """Return the token's bytes. Special tokens and vocabulary padding have none."""
         token = self._tokenizer.id_to_token(id_)
         if token is None or (id_ in self._added and self._added[id_].special):
             return b""
@@ -32,5 +32,5 @@ class Speller:
             return token.replace("\u2581", " ").encode()
         try:
             return bytes(map(_BYTES.__getitem__, token))
-        except KeyError:  # an added token, which the decoder then takes as it is
+        except KeyError:  # an added token, which the decoder passes through unchanged
             return token.encode()

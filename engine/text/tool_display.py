@@ -1,7 +1,8 @@
-"""Spell a tool's parameters for a template that shows only a few keywords, as Gemma's does.
+"""Simplify a tool's schema for a template that renders only a few keywords, as Gemma's does.
 
-The model is held to the tool's own schema, so it must be shown every field of that. References are
-inlined, a union with null is flattened, and what still has no place goes into the description.
+Decoding is constrained by the tool's original schema, so the model must see all of its fields.
+References are inlined, a union with null is flattened, and whatever the template still cannot
+render goes into the description.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from engine.text.history import as_json
 
 Json = dict[str, Any]
 
-_MOST_INLINED = 200  # references in one tool, after which each is only named
+_MAX_INLINED = 200  # references inlined per tool; any further ones are only named
 _SHOWN = ("type", "description", "nullable", "properties", "required", "items", "enum")
-# These bring in fields or values that the keywords above do not show.
+# Keywords that add fields or values which those above do not show. They go in the description.
 _DESCRIBED = """
     anyOf oneOf enum additionalProperties patternProperties prefixItems if then else
     dependentSchemas dependencies
@@ -27,11 +28,15 @@ _DESCRIBED = """
 def for_display(function: Mapping[str, Any]) -> Json:
     if not (schema := function.get("parameters")):
         return dict(function)
-    parameters = _shown(_Inliner(schema).inlined(schema, ()), is_outermost=True)
+    parameters = _simplify(with_references_inlined(schema), is_root=True)
     description = " ".join(
         filter(None, [function.get("description"), parameters.pop("description", "")])
     )
     return {**function, "description": description, "parameters": parameters | {"type": "object"}}
+
+
+def with_references_inlined(schema: Json) -> Json:
+    return _Inliner(schema).inlined(schema, ())
 
 
 class _Inliner:
@@ -40,51 +45,57 @@ class _Inliner:
         self._count = 0
 
     def inlined(self, value: Any, references: tuple[str, ...]) -> Any:
-        """`references` are those that have led here."""
+        """Inline each `$ref`. `references` is the chain being expanded, for detecting cycles."""
         if isinstance(value, list):
-            return [self.inlined(each, references) for each in value]
+            return [self.inlined(child, references) for child in value]
         if not isinstance(value, dict):
             return value
-        is_outermost = value is self._root
-        own = {
-            key: self.inlined(each, references)
-            for key, each in value.items()
-            if not (is_outermost and key in ("$defs", "definitions"))
+        is_root = value is self._root
+        siblings = {
+            key: self.inlined(child, references)
+            for key, child in value.items()
+            if not (is_root and key in ("$defs", "definitions"))
         }
-        if not isinstance(reference := own.get("$ref"), str):
-            return own
-        del own["$ref"]
+        if not isinstance(reference := siblings.get("$ref"), str):
+            return siblings
+        del siblings["$ref"]
         self._count += 1
         target = self._target(reference)
-        if reference in references or self._count > _MOST_INLINED or len(references) > 8:
+        if reference in references or self._count > _MAX_INLINED or len(references) > 8:
             name = reference.rpartition("/")[2].strip("#") or "object like the outermost"
-            return {"type": target.get("type", "object"), "description": f"Another {name}."} | own
-        return self.inlined(target, (*references, reference)) | own
+            return {
+                "type": target.get("type", "object"),
+                "description": f"Another {name}.",
+            } | siblings
+        return self.inlined(target, (*references, reference)) | siblings
 
     def _target(self, reference: str) -> Json:
         found: Any = self._root
         for step in unquote(reference.partition("#")[2]).split("/")[1:]:
-            members = dict(enumerate(found)) if isinstance(found, list) else found
             key = step.replace("~1", "/").replace("~0", "~")
-            is_index = isinstance(found, list) and key.isdecimal()
-            found = (
-                members.get(int(key) if is_index else key) if isinstance(members, dict) else None
-            )
+            if isinstance(found, list) and key.isdecimal():
+                found = dict(enumerate(found)).get(int(key))
+            elif isinstance(found, dict):
+                found = found.get(key)
+            else:
+                found = None
         return found if isinstance(found, dict) else {}
 
 
-def _shown(schema: Any, is_outermost: bool = False) -> Json:
-    schema = _flattened(schema)
+def _simplify(schema: Any, is_root: bool = False) -> Json:
+    schema = flattened(schema)
     shown = {key: schema[key] for key in _SHOWN if key in schema}
-    if is_outermost:
+    if is_root:
         shown.pop("description", None)
     shown["type"] = kind = _type(schema)
     if kind == "object":
         members = schema.get("properties", {}).items()
-        shown["properties"] = {name: _shown(each) for name, each in members if each is not False}
+        shown["properties"] = {
+            name: _simplify(member) for name, member in members if member is not False
+        }
     if isinstance(schema.get("items"), dict):
         items = schema["items"]
-        shown["items"] = _shown(items) if items else items
+        shown["items"] = _simplify(items) if items else items
     hidden = {key: schema[key] for key in _DESCRIBED if isinstance(schema.get(key), dict | list)}
     if kind == "string":
         hidden.pop("enum", None)
@@ -99,26 +110,31 @@ def _shown(schema: Any, is_outermost: bool = False) -> Json:
     return shown
 
 
-def _flattened(schema: Any) -> Json:
-    """Merge `allOf` into a schema, and a union of which only one option is not null."""
+def flattened(schema: Any) -> Json:
+    """Merge a schema's `allOf` into it, and likewise any union with only one non-null option."""
     flat = dict(schema) if isinstance(schema, dict) else {}
     parts = list(flat.pop("allOf", ()))
     for keyword in ("anyOf", "oneOf"):
         options = flat.get(keyword, ())
-        others = [each for each in options if each != {"type": "null"}]
-        if len(others) == 1:
-            flat |= {"nullable": True} if len(options) > 1 else {}
-            parts += others
+        non_null = [option for option in options if option != {"type": "null"}]
+        if len(non_null) == 1:
+            if len(options) > 1:
+                flat["nullable"] = True
+            parts += non_null
             del flat[keyword]
-    for part in map(_flattened, parts):
+    for part in map(flattened, parts):
         properties = part.get("properties", {}) | flat.get("properties", {})
         required = list(dict.fromkeys([*part.get("required", ()), *flat.get("required", ())]))
         flat = part | flat
-        flat |= {"properties": properties} if properties else {}
-        flat |= {"required": required} if required else {}
+        if properties:
+            flat["properties"] = properties
+        if required:
+            flat["required"] = required
     if isinstance(types := flat.get("type"), list) and "null" in types and len(types) > 1:
-        flat |= {"type": [each for each in types if each != "null"], "nullable": True}
-    return flat | ({"enum": [flat["const"]]} if "const" in flat else {})
+        flat |= {"type": [option for option in types if option != "null"], "nullable": True}
+    if "const" in flat:
+        flat["enum"] = [flat["const"]]
+    return flat
 
 
 def _type(schema: Json) -> str:
@@ -126,6 +142,6 @@ def _type(schema: Json) -> str:
         return types if isinstance(types, str) else " or ".join(types)
     if "properties" in schema or "items" in schema:
         return "object" if "properties" in schema else "array"
-    options = [_flattened(each) for each in (*schema.get("anyOf", ()), *schema.get("oneOf", ()))]
+    options = [flattened(option) for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ()))]
     kinds = [*map(type_of, schema.get("enum", ())), *map(_type, options)]
     return " or ".join(dict.fromkeys(kinds)) or "any"

@@ -1,4 +1,4 @@
-"""A turn is a reply's text, its reasoning and its calls. The parser parts them as they come."""
+"""A streaming parser that splits a reply into text, reasoning and tool calls."""
 
 from __future__ import annotations
 
@@ -10,50 +10,50 @@ from engine.constraints.checker import Checker
 from engine.constraints.context import TooCostly
 from engine.constraints.frames import Frames, Rest
 from engine.constraints.grammar import CallTail, Constraint, Grammar, ParsedCall
-from engine.text.formats import ThoughtFormat, as_bytes
+from engine.text.formats import TAGGED, ThoughtFormat, as_bytes
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str  # JSON
 
 
 class Aside(NamedTuple):
-    """An aside is a piece of reasoning, or a call. `at` characters of text come before it."""
+    """A piece of reasoning or a tool call, which comes after `at` characters of the text."""
 
     at: int
     reasoning: str = ""
-    call: Call | None = None
+    call: ToolCall | None = None
 
 
 def in_order(text: str, asides: Iterable[Aside], offset: int = 0) -> list[str | Aside]:
-    """Put asides between the pieces of a text, before which lie `offset` characters."""
+    """Interleave asides with `text`, which starts `offset` characters into the reply's text."""
     parts: list[str | Aside] = []
     start = 0
     for aside in asides:
         parts += [text[start : aside.at - offset], aside]
         start = aside.at - offset
-    return [each for each in (*parts, text[start:]) if each]
+    return [part for part in (*parts, text[start:]) if part]
 
 
 @dataclass(frozen=True)
 class TurnFormat:
     thought: ThoughtFormat | None = None
-    is_thinking: bool = False  # whether the prompt has opened a thought
-    constraint: Constraint | None = None  # which has any tools
-    marker_texts: Mapping[str, str] = field(default_factory=dict)  # by mark
+    is_thinking: bool = False  # whether the prompt ends inside a reasoning block
+    constraint: Constraint | None = None  # includes the tools, if there are any
+    marker_texts: Mapping[str, str] = field(default_factory=dict)  # mark -> the marker's text
 
     @property
     def is_strict(self) -> bool:
-        """Whether the text is held to a schema, so that markers in it are only text."""
+        """Whether the text is constrained, in which case markers inside it are plain text."""
         return bool(self.constraint and not self.constraint.is_free)
 
 
 class CallReader:
-    """This reads one call, from after its opener, with the checker that has held it."""
+    """Parses one tool call, from after its opener, with the grammar that constrained it."""
 
     def __init__(self, grammar: Grammar) -> None:
-        self.text = b""  # all that it has been given
+        self.text = b""  # all input so far
         self._grammar = grammar
         self._parsed: ParsedCall | None = None
         self._checker: Checker | None = Checker(grammar.call(self._on_call), grammar.context)
@@ -63,11 +63,11 @@ class CallReader:
         return self._grammar.rest()
 
     @property
-    def is_wrong(self) -> bool:
+    def is_invalid(self) -> bool:
         return self._checker is None
 
-    def feed(self, text: str, is_last: bool) -> tuple[Call, str] | None:
-        """Once the call is whole, return it and the text after it."""
+    def feed(self, text: str, is_last: bool) -> tuple[ToolCall, str] | None:
+        """Consume more text. Once the call is complete, return it and the text that follows it."""
         self.text += as_bytes(text)
         try:
             self._checker = self._checker and self._checker.feed_all(as_bytes(text))
@@ -80,16 +80,16 @@ class CallReader:
                 return self._call(frame.call), ""
         return None
 
-    def _call(self, parsed: ParsedCall) -> Call:
+    def _call(self, parsed: ParsedCall) -> ToolCall:
         constraint = self._grammar.constraint
         if not constraint.calls.arguments_key:
-            return Call(parsed.name, parsed.arguments)
+            return ToolCall(parsed.name, parsed.arguments)
         as_written = _as_text(self.text[parsed.span]).strip()
-        return Call(parsed.name, _spelled(as_written, constraint.marker_texts))
+        return ToolCall(parsed.name, _expand_marks(as_written, constraint.marker_texts))
 
 
 class TurnParser:
-    """Its result is the same however the reply is cut into pieces."""
+    """Parses a reply incrementally. The result does not depend on how the input is chunked."""
 
     def __init__(self, format_: TurnFormat) -> None:
         self.asides: list[Aside] = []
@@ -97,34 +97,39 @@ class TurnParser:
         constraint = format_.constraint
         self._grammar = Grammar(constraint) if constraint and constraint.tools else None
         self._call_opener = constraint.calls.opener if constraint and constraint.tools else ""
-        self._pending = ""  # text that is not yet known for what it is
-        self._shown: list[str] = []  # since the last call to `feed`
-        self._length = 0  # of all that has been shown
-        self._read = self._in_thought if format_.is_thinking else self._at_start
-        self._is_fresh = format_.is_thinking  # whether white space is dropped here
-        self._label = ""  # that may yet begin the thought
+        calls = constraint.calls if constraint else TAGGED
+        self._section_marks = list(filter(None, [calls.section_opener, calls.section_closer]))
+        self._pending = ""  # input that has not been classified yet
+        self._shown: list[str] = []  # text to return from the current `feed`
+        self._length = 0  # the total length of the text shown so far
+        self._state = self._in_thought if format_.is_thinking else self._at_start
+        self._strips_space = format_.is_thinking  # whether to drop leading whitespace
+        self._label = ""  # a label to strip if the reasoning starts with it
         self._call: CallReader | None = None
-        self._is_opened = False  # whether that call had its opener
+        self._is_opened = False  # whether the current call had an opener
         self.feed(constraint.given if constraint else "")
 
     def feed(self, piece: str, is_last: bool = False) -> str:
-        """Give the text that is now sure to be shown."""
+        """Consume more of the reply, and return the new text that is certain to be shown."""
+        for mark in self._section_marks:
+            piece = piece.replace(mark, "")
         self._pending += piece
-        while self._read(is_last):
+        while self._state(is_last):
             pass
         shown = "".join(self._shown)
         self._shown = []
         return shown
 
-    # Each of these four takes what it can of the pending text, and says if another is to go on.
+    # The four parser states follow. Each consumes what it can of the pending text, and returns True
+    # if it has switched to another state that should run next.
 
     def _at_start(self, is_last: bool) -> bool:
-        """Gemma sometimes leaves out the opener of its thought, and begins with the label."""
+        """Handle Gemma omitting the reasoning opener and starting with the label."""
         thought = self._format.thought
         if thought and thought.label and not self._format.is_strict:
             heading = f"{thought.label}\n"
-            begins_so = heading.startswith(self._pending[: len(heading)])
-            if begins_so and thought.closer not in self._pending and not is_last:
+            may_be_heading = heading.startswith(self._pending[: len(heading)])
+            if may_be_heading and thought.closer not in self._pending and not is_last:
                 return False
             if self._pending.startswith(heading) and thought.closer in self._pending:
                 return self._open_thought()
@@ -133,137 +138,140 @@ class TurnParser:
         return self._after_thought()
 
     def _in_text(self, is_last: bool) -> bool:
-        text = self._skip_fresh_space()
+        text = self._skip_leading_space()
         thought = self._format.thought
-        openers = [each for each in (thought and thought.opener, self._call_opener) if each]
-        if self._format.is_strict:  # where one can only come first
+        openers = [marker for marker in (thought and thought.opener, self._call_opener) if marker]
+        if self._format.is_strict:  # a marker then only counts at the very start
             start = "" if self._length else text.lstrip()
             is_first = not self._length
             openers = [o for o in openers if is_first and start.startswith(o[: len(start)])]
-        at, opener = _first_of(openers, text)
+        at, opener = _find_first(openers, text)
         if not opener:
-            stop = len(text) if is_last else _before_start_of(openers, text)
+            stop = len(text) if is_last else _safe_length(openers, text)
             if is_last or self._length or text[:stop].strip():
-                self._show(self._take(stop))
+                self._show(self._consume(stop))
             return False
-        before = self._take(at, opener)
+        before = self._consume(at, opener)
         if self._length or before.strip():
             self._show(before)
-        return (
-            self._open_call(is_opened=True) if opener == self._call_opener else self._open_thought()
-        )
+        if opener == self._call_opener:
+            return self._open_call(is_opened=True)
+        return self._open_thought()
 
     def _in_thought(self, is_last: bool) -> bool:
         assert self._format.thought
         closers = [self._format.thought.closer]
-        if self._call_opener in self._format.marker_texts:  # a call's own token ends a thought too
+        # A tool call's opener token also ends reasoning.
+        if self._call_opener in self._format.marker_texts:
             closers.append(self._call_opener)
         if self._label.startswith(self._pending) and not is_last:
             return False
         self._pending = self._pending.removeprefix(self._label)
         self._label = ""
-        text = self._skip_fresh_space()
-        stop, closer = _first_of(closers, text)
+        text = self._skip_leading_space()
+        stop, closer = _find_first(closers, text)
         if not closer:
-            stop = len(text) if is_last else _before_start_of(closers, text)
-        written = self._take(len(text[:stop].rstrip()))
+            stop = len(text) if is_last else _safe_length(closers, text)
+        written = self._consume(len(text[:stop].rstrip()))
         if reasoning := self._without_marks(written):
             self.asides.append(Aside(self._length, reasoning))
         if not closer:
             return False
-        self._take(stop - len(written), closer)
-        self._is_fresh = True
-        return (
-            self._open_call(is_opened=True)
-            if closer == self._call_opener
-            else self._after_thought()
-        )
+        self._consume(stop - len(written), closer)
+        self._strips_space = True
+        if closer == self._call_opener:
+            return self._open_call(is_opened=True)
+        return self._after_thought()
 
     def _in_call(self, is_last: bool) -> bool:
         reader = self._call
         assert reader
-        if found := reader.feed(self._take(len(self._pending)), is_last):
+        if found := reader.feed(self._consume(len(self._pending)), is_last):
             call, self._pending = found
             self.asides.append(Aside(self._length, call=call))
-            self._is_fresh = True
-        elif not reader.is_wrong and not is_last:
+            self._strips_space = True
+        elif not reader.is_invalid and not is_last:
             return False
-        elif (
-            self._is_opened and not reader.is_wrong
-        ):  # it was cut, and may hold what looks like one
+        elif self._is_opened and not reader.is_invalid:
+            # The call was truncated. Show it without reparsing: it may contain call-like text.
             self._show(self._call_opener + _as_text(reader.text))
         else:
             self._show(self._call_opener if self._is_opened else "")
             self._pending = _as_text(reader.text)
-        self._read = self._in_text
+        self._state = self._in_text
         return True
 
     def _open_thought(self) -> bool:
         assert self._format.thought
         self._label = self._format.thought.label
-        self._is_fresh = True
-        self._read = self._in_thought
+        self._strips_space = True
+        self._state = self._in_thought
         return True
 
     def _after_thought(self) -> bool:
-        """Llama's calls have no opener, and Gemma sometimes leaves its own out here."""
+        """Try a call with no opener: Llama's have none, and Gemma sometimes omits it here."""
         thought = self._format.thought
-        is_gemmas = thought and thought.label and not self._format.is_strict
-        if self._grammar and (not self._call_opener or is_gemmas):
+        may_omit_opener = thought and thought.label and not self._format.is_strict
+        if self._grammar and (not self._call_opener or may_omit_opener):
             return self._open_call(is_opened=False)
-        self._read = self._in_text
+        self._state = self._in_text
         return True
 
     def _open_call(self, is_opened: bool) -> bool:
         assert self._grammar
         self._call = CallReader(self._grammar)
         self._is_opened = is_opened
-        self._is_fresh &= not is_opened
-        self._read = self._in_call
+        if is_opened:
+            self._strips_space = False
+        self._state = self._in_call
         return True
 
-    def _skip_fresh_space(self) -> str:
-        if self._is_fresh:
+    def _skip_leading_space(self) -> str:
+        if self._strips_space:
             self._pending = self._pending.lstrip()
-            self._is_fresh = not self._pending
+            self._strips_space = not self._pending
         return self._pending
 
-    def _take(self, count: int, marker: str = "") -> str:
+    def _consume(self, count: int, marker: str = "") -> str:
         taken = self._pending[:count]
         self._pending = self._pending[count + len(marker) :]
         return taken
 
     def _show(self, text: str) -> None:
         format_ = self._format
-        text = (
-            _spelled(text, format_.marker_texts) if format_.is_strict else self._without_marks(text)
-        )
+        if format_.is_strict:
+            text = _expand_marks(text, format_.marker_texts)
+        else:
+            text = self._without_marks(text)
         self._shown.append(text)
         self._length += len(text)
 
     def _without_marks(self, text: str) -> str:
-        """A stray marker of a thought is dropped, and one of a call is spelled out."""
+        """Drop stray reasoning marks, and turn stray tool call marks back into their text."""
         texts = self._format.marker_texts
         dropped = {mark: "" for mark in self._format.thought or () if mark in texts}
-        return _spelled(text, {**texts, **dropped})
+        return _expand_marks(text, {**texts, **dropped})
 
 
 def _as_text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-def _spelled(text: str, marker_texts: Mapping[str, str]) -> str:
+def _expand_marks(text: str, marker_texts: Mapping[str, str]) -> str:
     for mark, marker in marker_texts.items():
         text = text.replace(mark, marker)
     return text
 
 
-def _first_of(markers: Iterable[str], text: str) -> tuple[int, str]:
-    return min(((text.find(each), each) for each in markers if each in text), default=(-1, ""))
+def _find_first(markers: Iterable[str], text: str) -> tuple[int, str]:
+    return min(
+        ((text.find(marker), marker) for marker in markers if marker in text), default=(-1, "")
+    )
 
 
-def _before_start_of(markers: Iterable[str], text: str) -> int:
-    """Give the length of the text, less any end of it that may be the start of a marker."""
-    longest = max(map(len, markers := list(markers)), default=0)
+def _safe_length(markers: Iterable[str], text: str) -> int:
+    """Return the length of the text, excluding any suffix that may be the start of a marker."""
+    markers = list(markers)
+    longest = max(map(len, markers), default=0)
     starts = range(max(0, len(text) - longest + 1), len(text))
     return next((at for at in starts if any(m.startswith(text[at:]) for m in markers)), len(text))

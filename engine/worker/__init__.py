@@ -1,1 +1,1 @@
-"""This package runs in the worker process. The parent imports only `entry`."""
+"""Code that runs in the worker process. The parent imports only `entry`."""

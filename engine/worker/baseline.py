@@ -1,4 +1,4 @@
-"""This program times the published LLaDA algorithm, as a child process of `unmask bench`.
+"""Time the published LLaDA algorithm. `unmask bench` runs this as a child process.
 
 It reads the arguments of `time_baseline` as JSON on standard input, and prints the result as JSON.
 """

@@ -1,4 +1,4 @@
-"""int4 is fitted to the activations that these texts cause. They were written for this purpose."""
+"""Calibration texts for int4 quantization, written for this purpose."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from itertools import cycle
 
 from engine.errors import InvalidRequest
 from engine.text.tokenizer import Tokenizer
-from model.batch import STEP_ROWS
-from model.families.family import Family
-from model.spans import Grid, Span
+from engine.worker.methods.base import Method
+from model.spans import Span
 
-_MOST_TOKENS = 96  # of a reply, and of a prompt
-_MASK_RATIOS = (0.1, 0.5, 0.9, 0.3, 0.7)
-# Each is a prompt and its reply. With no prompt, the reply is a document.
+_MAX_TOKENS = 96  # for the prompt and for the reply, separately
+_NOISE_RATIOS = (0.1, 0.5, 0.9, 0.3, 0.7)
+# (prompt, reply) pairs. With an empty prompt, the reply is a plain document.
 _TEXTS = (
     (
         "Why does bread rise?",
@@ -56,27 +55,20 @@ _TEXTS = (
 )
 
 
-def calibration_spans(tokenizer: Tokenizer, family: Family) -> list[Span]:
-    """Give the texts as the model meets text, which for a diffusion model is partly noise."""
-    assert family.architecture
-    shape, rng, spans = family.architecture, random.Random(0), []
-    block = Grid(family.defaults.get("block_length", STEP_ROWS))
-    grid = {"full": None, "block": block, "causal": Grid(1)}[family.attention]
-    is_renoised = family.method == "renoising"
-    for (prompt, reply), ratio in zip(_TEXTS, cycle(_MASK_RATIOS)):
-        opening = tokenizer.encode_opening(prompt)[0]
-        with suppress(InvalidRequest):  # a template may want more than one user's turn
+def calibration_spans(tokenizer: Tokenizer, method: Method) -> list[Span]:
+    """Return the texts as the model sees them in decoding: partly noised, for diffusion models."""
+    architecture = method.family.architecture
+    assert architecture
+    rng = random.Random(0)
+    spans = []
+    for (prompt, reply), noise in zip(_TEXTS, cycle(_NOISE_RATIOS)):
+        prompt_ids = tokenizer.encode_opening(prompt)[0]
+        with suppress(InvalidRequest):  # a chat template may reject a lone user message
             if prompt:
-                opening = tokenizer.encode_chat([{"role": "user", "content": prompt}])
-        tokens = list(tokenizer.encode_part(reply)[0][:_MOST_TOKENS])
-        if is_renoised:
-            tokens = [
-                rng.randrange(shape.vocab_size) if rng.random() < ratio else t for t in tokens
-            ]
-        elif family.method != "causal" and tokenizer.mask_id is not None:
-            tokens = [tokenizer.mask_id if rng.random() < ratio else token for token in tokens]
-        tokens = [t for t in (*opening[:_MOST_TOKENS], *tokens) if t < shape.vocab_size]
-        spans.append(
-            Span(tokens[: shape.context], 0, wanted=(), grid=None if is_renoised else grid)
-        )
+                prompt_ids = tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        reply_ids = tokenizer.encode_part(reply)[0][:_MAX_TOKENS]
+        span = method.calibration_span(prompt_ids[:_MAX_TOKENS], reply_ids, noise, rng)
+        in_vocabulary = [token for token in span.tokens if token < architecture.vocab_size]
+        span.tokens = in_vocabulary[: architecture.context]
+        spans.append(span)
     return spans

@@ -1,4 +1,4 @@
-"""This runs first in the worker: it ties the process to its parent, then starts the loop."""
+"""The worker's entry point: tie the process's lifetime to its parent, then start the loop."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from engine.children import PACKAGE_ROOT
 from engine.messages import Command, Heartbeat, ModelInfo, Report
 from engine.params.options import EngineOptions
 
-# A terminal and systemd signal the whole group, but it is for the parent to say when we stop.
+# A terminal and systemd signal the whole process group, but only the parent decides when we stop.
 GROUP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _PR_SET_PDEATHSIG = 1
 
@@ -36,7 +36,7 @@ def main(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
     _die_with_parent()
     spin_briefly()
-    _avoid_gpu_fragments()
+    _avoid_gpu_fragmentation()
     logging.basicConfig(handlers=[_LogSender(logs)], format="%(message)s", force=True)
     logging.getLogger("unmask").setLevel(logging.DEBUG)  # the host's levels do the filtering
     logging.captureWarnings(True)
@@ -56,27 +56,32 @@ def main(
 
 
 def spin_briefly() -> None:
-    """Shorten OpenMP's spin. This must be called before torch is imported.
+    """Shorten OpenMP's spin wait. This must be called before torch is imported.
 
-    OpenMP's threads spin for milliseconds at each barrier. When other programs want the cores
-    too, that makes a step several times slower. This spin outlasts the Python between two kernels.
+    By default, OpenMP's threads spin for milliseconds at each barrier. When other programs compete
+    for the cores, that makes a step several times slower. The shorter spin is still long enough to
+    cover the Python code between two kernels.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
 def _choose_threads() -> None:
-    """torch and the native kernels share OpenMP's threads, which by default ignore a quota."""
+    """Set the OpenMP thread count for torch and the native kernels. Its default ignores quotas."""
     from model.runtime.quotas import usable_cores
 
     if not os.environ.get("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(usable_cores())
 
 
-def _avoid_gpu_fragments() -> None:
-    """Otherwise weights settle in the blocks that quantizing has freed, and strand the rest."""
+def _avoid_gpu_fragmentation() -> None:
+    """Enable expandable segments to avoid GPU memory fragmentation.
+
+    Otherwise weights are allocated inside blocks that quantization has freed, and the rest of each
+    block is wasted.
+    """
     is_set = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
-    if not is_set and os.path.exists("/dev/nvidiactl"):  # which WSL, whose driver differs, lacks
+    if not is_set and os.path.exists("/dev/nvidiactl"):  # absent on WSL, whose driver differs
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
 
 
@@ -86,11 +91,11 @@ class _LogSender(logging.handlers.QueueHandler):
         self.logs = logs
 
     def enqueue(self, record: logging.LogRecord) -> None:
-        self.logs.put(record)  # written at once, so a crash loses nothing
+        self.logs.put(record)  # unbuffered, so a crash loses nothing
 
 
 def _die_with_parent() -> None:
-    if sys.platform == "linux":  # this holds even while we are frozen
+    if sys.platform == "linux":  # works even if this process hangs
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def watch() -> None:
@@ -102,7 +107,7 @@ def _die_with_parent() -> None:
 
 
 def _import_own_model_package() -> None:
-    """A calling script's folder is first on the path, and may hold a model.py of its own."""
+    """Import our `model` package, which a model.py next to the user's script would shadow."""
     sys.path.insert(0, str(PACKAGE_ROOT))
     importlib.import_module("model")
     del sys.path[0]

@@ -1,4 +1,4 @@
-"""This is what the tick loop needs of a loaded model, real or mock."""
+"""What the tick loop needs from a loaded model, real or mock."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from engine.messages import Job, ModelInfo, ScoreJob
 from engine.proposers.base import Proposer
-from engine.worker.lanes.base import Lane, Runner
+from engine.worker.lanes.base import Lane, RunnerLike
 from engine.worker.pages import PageManager
 from engine.worker.windows import WindowManager
 from model.spans import window_capacity
@@ -16,14 +16,15 @@ from model.spans import window_capacity
 @dataclass(frozen=True)
 class LoadedModel:
     info: ModelInfo
-    runner: Runner
+    runner: RunnerLike
     make_lane: Callable[[Job | ScoreJob], Lane]
-    token_budget: int  # rows in one pass
+    token_budget: int  # max rows in one forward pass
     proposer: Proposer | None = None
-    window: int = 0  # of the layers that have one
+    window: int = 0  # the sliding window's size, or 0 if no layer has one
 
-    def page_manager(self, most_idle: int | None = None) -> PageManager:
-        capacity, windows = self.info.cache_tokens, None
+    def page_manager(self, max_idle: int | None = None) -> PageManager:
+        capacity = self.info.cache_tokens
+        windows = None
         if self.window:
             windows = WindowManager(window_capacity(capacity, self.window), self.window)
-        return PageManager(capacity, most_idle, windows)
+        return PageManager(capacity, max_idle, windows)

@@ -1,4 +1,4 @@
-"""The worker loads its model, and then ticks until it is told to stop."""
+"""The worker's main loop: load the model, then run ticks until told to stop."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import select
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.queues import SimpleQueue
 
 from engine.messages import (
@@ -21,19 +22,21 @@ from engine.messages import (
     Report,
     ScoreJob,
 )
-from engine.params.adaptive_config import BUILT_IN, FOR_SELF
+from engine.params.adaptive_config import DEFAULT_ADAPTIVE_CONFIG, SELF_DRAFT_CONFIG
 from engine.params.options import EngineOptions
 from engine.worker.loaded import LoadedModel
 from engine.worker.mock import load_mock
+from engine.worker.plugins import load_plugins
 from engine.worker.scheduler import Scheduler
 from engine.worker.speculation.controller import AdaptiveController, Controller, FixedController
 from model.errors import LoadError
 
 log = logging.getLogger("unmask.worker")
 
-# On a CPU a page takes memory once it is used, so by default only this many outlive their requests.
-_MOST_IDLE = 16384
-_AWAKE_SECONDS = 0.003
+# On a CPU, a page takes up memory only once it has been used. So by default the prefix cache keeps
+# only this many pages from finished requests.
+_MAX_IDLE_PAGES = 16384
+_SPIN_SECONDS = 0.003
 
 
 def serve(
@@ -45,34 +48,36 @@ def serve(
     heartbeat: Heartbeat,
 ) -> None:
     try:
+        rules = load_plugins(options.plugin)  # first, so that a typo fails before any download
         model = _load(options, previous, excluded, lambda detail: send(Loading(detail)), heartbeat)
     except LoadError as error:
-        heartbeat.set_suspect("")  # the cause is known
+        heartbeat.set_suspect("")  # the cause is known, so do not blame a kernel
         return send(LoadFailed(str(error)))
     except Exception as error:
         log.exception("the load failed unexpectedly")
         return send(LoadFailed(f"{type(error).__name__}: {error}"))
-    is_frugal = model.info.device == "cpu" and not options.cache_tokens
+    limits_idle_pages = model.info.device == "cpu" and not options.cache_tokens
     scheduler = Scheduler(
         model.runner,
         model.make_lane,
         send,
-        pages=model.page_manager(_MOST_IDLE if is_frugal else None),
+        pages=model.page_manager(_MAX_IDLE_PAGES if limits_idle_pages else None),
         max_batch=options.batch_limit,
         token_budget=model.token_budget,
         controller=_controller(options),
         proposer=model.proposer,
         heartbeat=heartbeat,
     )
-    send(Ready(model.info))
+    send(Ready(replace(model.info, rules=rules)))
 
-    arrived = select.poll()  # the queue's own `empty` would build one of these at every tick
-    arrived.register(commands._reader, select.POLLIN)  # type: ignore[attr-defined]
+    poller = select.poll()  # the queue's `empty()` would build a new selector on every tick
+    poller.register(commands._reader, select.POLLIN)  # type: ignore[attr-defined]
     while True:
         if scheduler.idle:
-            _wait_for(arrived)
-        while arrived.poll(0):
-            if isinstance(command := commands.get(), Job | ScoreJob):
+            _wait_for(poller)
+        while poller.poll(0):
+            command = commands.get()
+            if isinstance(command, Job | ScoreJob):
                 scheduler.add(command)
             elif isinstance(command, Abort):
                 scheduler.remove(command.key)
@@ -82,22 +87,23 @@ def serve(
         heartbeat.beat()
 
 
-def _wait_for(arrived: select.poll) -> None:
-    """Stay awake for a moment first, since a core that has slept is slow for the next request."""
-    deadline = time.monotonic() + _AWAKE_SECONDS
-    while not arrived.poll(0 if time.monotonic() < deadline else None):
+def _wait_for(poller: select.poll) -> None:
+    """Wait for a command. Spin briefly first, because a core that has slept is slow to respond."""
+    deadline = time.monotonic() + _SPIN_SECONDS
+    while not poller.poll(0 if time.monotonic() < deadline else None):
         os.sched_yield()
 
 
 def _controller(options: EngineOptions) -> Controller:
     choice = options.draft_length if options.draft else options.self_speculation
     if choice == "auto" and not options.mock:
-        return AdaptiveController(
-            options.adaptive_config or (FOR_SELF if options.draft == "self" else BUILT_IN)
-        )
+        default_config = SELF_DRAFT_CONFIG if options.draft == "self" else DEFAULT_ADAPTIVE_CONFIG
+        return AdaptiveController(options.adaptive_config or default_config)
     if not choice.isdigit() or (options.draft and options.mock):
         return FixedController(0)
-    return FixedController(int(choice) - (not options.draft))  # a depth counts the ordinary step
+    if options.draft:
+        return FixedController(int(choice))
+    return FixedController(int(choice) - 1)  # the depth includes the ordinary step
 
 
 def _load(
@@ -117,7 +123,7 @@ def _load(
         raise LoadError(
             f"{error.name} is not installed. Install unmask with its dependencies, or use --mock"
         ) from error
-    # These print their records themselves, and the host is to get each line once.
+    # These libraries install their own handlers. Remove them so that each line is logged once.
     for name in ("transformers", "huggingface_hub"):
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).propagate = True

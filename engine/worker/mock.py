@@ -1,57 +1,59 @@
-"""The mock model says what it is told to, through the real lane and loop, with no torch."""
+"""A mock model that replays a scripted reply through the real lanes and loop, without torch."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-from engine.messages import Job, ModelInfo, ScoreJob
+from engine.messages import Job, ModelInfo
 from engine.params.options import EngineOptions
 from engine.text import mock
-from engine.worker.lanes import LaneFactory
-from engine.worker.lanes.base import Lane
-from engine.worker.lanes.diffusion import DiffusionLane
-from engine.worker.lanes.rules import Block, UpdateRule
+from engine.worker.factory import LaneFactory
+from engine.worker.lanes.rules import Block, Predictions, Rule
 from engine.worker.loaded import LoadedModel
+from engine.worker.methods.masked import MaskedDiffusion
 from model.families.family import Family
 from model.spans import Prediction, Span
 
-_LANES = LaneFactory(Family("mock", None), mock.MASK_ID)
+
+class _MockMethod(MaskedDiffusion):
+    def rule(self, job: Job) -> Rule:
+        return _Scripted(job, super().rule(job))
 
 
-def _make_lane(job: Job | ScoreJob) -> Lane:
-    if isinstance(lane := _LANES(job), DiffusionLane):
-        lane.rule = _Scripted(lane.job, lane.rule)
-    return lane
+class _Scripted(Rule):
+    """Wraps a rule: that rule chooses the positions, and the job's script supplies the tokens."""
 
+    def __init__(self, job: Job, rule: Rule) -> None:
+        self.job = job
+        self.rule = rule
+        self.can_speculate = rule.can_speculate
+        self.revises = rule.revises
 
-@dataclass(frozen=True)
-class _Scripted(UpdateRule):
-    job: Job
-    rule: UpdateRule
-
-    def __call__(self, block: Block, predictions: Mapping[int, Prediction], step: int) -> Block:
-        after, first = self.rule(block, predictions, step), block.start - len(self.job.prompt)
-        tokens = list(after.tokens)
-        for index, token in enumerate(self.job.script[first : first + len(tokens)]):
-            if block.start + index not in after.masked:
-                tokens[index] = token
-        if self.job.top_logprobs is not None:
-            assert isinstance(predictions, dict)  # the lane's own, from which it takes its details
-            for at, each in predictions.items():
-                logprob, token = math.log(each.confidence), tokens[at - block.start]
-                rivals = ((token, logprob),)[: self.job.top_logprobs]
-                predictions[at] = each._replace(logprob=logprob, top_logprobs=rivals)
-        return after._replace(tokens=tuple(tokens))
+    def step(self, block: Block, predictions: Predictions, step: int) -> Block:
+        assert isinstance(predictions, dict)  # the lane's dict, so token details see our edits
+        script = self.job.script
+        for position, prediction in predictions.items():
+            offset = position - len(self.job.prompt)
+            if offset < len(script):
+                prediction = prediction._replace(token=script[offset])
+                predictions[position] = prediction
+            if self.job.top_logprobs is not None or self.job.decoding.rule:
+                logprob = math.log(prediction.confidence)
+                top_logprobs = ((prediction.token, logprob),)
+                predictions[position] = prediction._replace(
+                    logprob=logprob, top_logprobs=top_logprobs
+                )
+        return self.rule.step(block, predictions, step)
 
 
 class MockRunner:
-    """It predicts each span's targets or the end of the text, and is surest of the earliest."""
+    """Predicts a span's targets, or else the end token, most confidently at earlier positions."""
 
     def __init__(self, delay: float, heartbeat: Callable[[], None]) -> None:
-        self.delay, self.heartbeat = delay, heartbeat
+        self.delay = delay
+        self.heartbeat = heartbeat
         self._ends = [Prediction(mock.END_ID, rank / 20) for rank in range(mock.CONTEXT)]
 
     def run(self, spans: Sequence[Span]) -> list[list[Prediction]]:
@@ -69,6 +71,7 @@ class MockRunner:
 
 
 def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> LoadedModel:
+    method = _MockMethod(Family("mock", None), mock.MASK_ID)
     info = ModelInfo(
         name="mock",
         folder=None,
@@ -79,7 +82,9 @@ def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> LoadedMo
         mask_id=mock.MASK_ID,
         stop_ids=(mock.END_ID,),
         family="mock",
+        method=method.info,
         cache_tokens=options.cache_tokens or options.batch_limit * mock.CONTEXT,
     )
 
-    return LoadedModel(info, MockRunner(options.mock_delay, heartbeat), _make_lane, 2**20)
+    runner = MockRunner(options.mock_delay, heartbeat)
+    return LoadedModel(info, runner, LaneFactory(method), token_budget=2**20)

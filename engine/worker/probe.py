@@ -1,4 +1,4 @@
-"""`unmask bench` runs this in a process of its own, to name a device and time its memory."""
+"""Describe a device and measure its memory bandwidth. `unmask bench` runs this in a subprocess."""
 
 import json
 import sys
@@ -26,11 +26,14 @@ def describe(device: torch.device) -> str:
 
 
 def bytes_per_second(device: torch.device) -> float:
-    block, seconds = torch.ones(2**28, device=device), []  # 1 GiB, far more than any cache
+    block = torch.ones(2**28, device=device)  # 1 GiB, far more than any cache
+    repeats = 1 if block.is_cpu else 8
+    seconds = []
     for _ in range(10):
         began = time.perf_counter()
-        [block.sum() for _ in range(1 if block.is_cpu else 8)][-1].item()
-        seconds.append((time.perf_counter() - began) / (1 if block.is_cpu else 8))
+        sums = [block.sum() for _ in range(repeats)]
+        sums[-1].item()  # wait for the device
+        seconds.append((time.perf_counter() - began) / repeats)
     return block.nbytes / min(seconds)
 
 

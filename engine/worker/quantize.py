@@ -1,4 +1,4 @@
-"""`unmask quantize` becomes this program. Its one argument is the options, as JSON."""
+"""The program that `unmask quantize` execs. Its only argument is the options, as JSON."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from engine.messages import Heartbeat
 from engine.params.options import EngineOptions
 from engine.worker.startup import Startup, enough_memory
 from model.errors import LoadError
+from model.runtime.footprint import Footprint
 from model.runtime.kernels import torch_or_native
-from model.runtime.loader import Reader
+from model.runtime.loader import WeightReader
 from model.runtime.saver import new_folder, save
 
 log = logging.getLogger("unmask.worker")
@@ -31,22 +32,23 @@ def quantize(output: Path, options: EngineOptions, bar: progress.Progress) -> st
         bar.update(task, description=detail)
 
     def advance(done: float) -> None:
-        if bar.disable and int(10 * done) > int(10 * bar.tasks[task].completed) and is_large:
-            log.warning("%.0f%% done", 100 * done)  # for a log, which has no bar
+        is_new_tenth = int(10 * done) > int(10 * bar.tasks[task].completed)
+        if bar.disable and is_new_tenth and is_large:
+            log.warning("%.0f%% done", 100 * done)  # there is no progress bar without a terminal
         bar.update(task, completed=done)
 
-    source = Startup(options, None, report, Heartbeat(), is_serving=False).source
-    if not source.family.architecture:
-        raise LoadError(f"--quantize does not apply to {source.family.name}. Serve it as it is")
-    if source.checkpoint.files.saved_format:
-        raise LoadError(f"{source.name} is quantized already. Serve it as it is")
-    plan = source.plan
-    is_large = plan.weight_bytes > 10**8
-    with new_folder(output, plan.weight_bytes) as folder, enough_memory(plan.device):
+    loader = Startup(options, None, report, Heartbeat(), is_serving=False).loader
+    if not loader.family.architecture:
+        raise LoadError(f"--quantize does not apply to {loader.family.name}. Serve it as it is")
+    if loader.checkpoint.files.saved_format:
+        raise LoadError(f"{loader.name} is quantized already. Serve it as it is")
+    plan = loader.plan
+    is_large = Footprint(plan).weight_bytes > 10**8
+    with new_folder(output, Footprint(plan).weight_bytes) as folder, enough_memory(plan.device):
         report(f"quantizing to {plan.quantize}")
-        source.tokenizer.save(folder)
-        reader = Reader(source.checkpoint, plan, torch_or_native(plan), source.calibration)
-        name = " ".join(dict.fromkeys(source.checkpoint.config.names))
+        loader.tokenizer.save(folder)
+        reader = WeightReader(loader.checkpoint, plan, torch_or_native(plan), loader.calibration)
+        name = " ".join(dict.fromkeys(loader.checkpoint.config.names))
         save(reader, name, folder, advance)
     size = sum(file.stat().st_size for file in output.iterdir())
     return f"saved {size / 1e6:,.1f} MB. To serve it, run: unmask serve --model {output}"
@@ -71,7 +73,7 @@ def main(output: str, **options: Any) -> None:
     except LoadError as error:
         sys.exit(f"unmask: {error}")
     except KeyboardInterrupt:
-        os._exit(130)  # without waiting for a download, which the next run resumes
+        os._exit(130)  # do not wait for a download; the next run resumes it
     print(f"unmask: {outcome}", file=sys.stderr)
 
 

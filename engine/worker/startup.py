@@ -1,4 +1,4 @@
-"""Start-up goes from options to a real model that is ready to serve."""
+"""Worker start-up: turn the engine options into a loaded model that is ready to serve."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ import torch
 from engine.constraints.vocabulary import Vocabulary
 from engine.messages import Heartbeat, ModelInfo
 from engine.params.options import EngineOptions
-from engine.worker.lanes import LaneFactory
+from engine.worker.factory import LaneFactory
 from engine.worker.loaded import LoadedModel
-from engine.worker.source import Source
+from engine.worker.model_loader import ModelLoader
 from engine.worker.speculation.startup import ProposerStartup
 from model.checkpoint.locate import NO_ADAPTER, Locator
 from model.errors import LoadError
 from model.runtime import hardware
-from model.runtime.budget import make_budget, rows_on_a_cpu
+from model.runtime.budget import cpu_rows_per_pass, make_budget
 from model.runtime.choices import EVERY_KERNEL, Guard
-from model.runtime.plan import MOST_ROWS, SMALL_MODEL
+from model.runtime.footprint import MAX_ROWS, Footprint
+from model.runtime.planner import SMALL_MODEL
 from model.spans import Span
 
 log = logging.getLogger("unmask.notices")
@@ -33,7 +34,11 @@ CPU_MODEL = "dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1"
 
 
 class Startup:
-    """A replacement for the `previous` worker takes its folders and settings, with no network."""
+    """Locates and loads the served model, and its drafter if there is one.
+
+    A restarted worker reuses the folders and settings of the `previous` one, so it needs no network
+    access.
+    """
 
     def __init__(
         self,
@@ -44,7 +49,7 @@ class Startup:
         excluded: frozenset[str] = frozenset(),
         is_serving: bool = True,
     ) -> None:
-        if previous:  # waiting requests were admitted against these
+        if previous:  # queued requests were validated against these settings
             options = replace(
                 options,
                 model=previous.name,
@@ -52,14 +57,17 @@ class Startup:
                 dtype=previous.dtype,
                 chat_template=None,
             )
-        self.options, self.previous = options, previous
-        self.device = hardware.choose_device(options.device, insist_on_gpu=options.model is None)
+        self.options = options
+        self.previous = previous
+        self.device = hardware.choose_device(options.device, require_gpu=options.model is None)
         name = options.model or _default_model(self.device.type)
         report(f"reading {name}")
         folder = (previous and previous.folder) or name
         loras = [NO_ADAPTER, *previous.adapters] if previous else options.lora
-        locator = Locator(report, hardware.free_bytes(self.device) if is_serving else math.inf)
-        checkpoint = locator.checkpoint(folder, options.revision, name, options.attention, loras)
+        free_bytes = hardware.free_bytes(self.device) if is_serving else math.inf
+        checkpoint = Locator(report, free_bytes).checkpoint(
+            folder, revision=options.revision, name=name, attention=options.attention, loras=loras
+        )
         if previous and checkpoint.fingerprint() != previous.fingerprint:
             raise LoadError(
                 f"the files of {name} have changed since the server started. Restart the server "
@@ -71,89 +79,98 @@ class Startup:
             checkpoint.family = checkpoint.family.as_target
         template = previous.chat_template if previous else options.chat_template_text
         guard = Guard(heartbeat.set_suspect, excluded, heartbeat.beat)
-        self.source = Source(
-            name,
-            checkpoint,
-            options,
-            self.device,
-            report,
-            heartbeat.beat,
-            guard,
-            None,
-            template,
-            is_serving,
+        self.loader = ModelLoader(
+            name=name,
+            checkpoint=checkpoint,
+            options=options,
+            device=self.device,
+            report=report,
+            heartbeat=heartbeat.beat,
+            guard=guard,
+            chat_template=template,
+            is_serving=is_serving,
         )
-        self.mask_id = self.source.tokenizer.mask_id
+        self.mask_id = self.loader.tokenizer.mask_id
         self.drafting: ProposerStartup | None = None
         if options.draft:
             draft_folder = previous.draft_folder if previous else None
             self.drafting = ProposerStartup(
-                options.draft, self.source, draft_folder, bool(previous)
+                options.draft, target=self.loader, folder=draft_folder, is_restart=bool(previous)
             )
 
     def load(self) -> LoadedModel:
         with enough_memory(self.device):
-            is_decoder = self.source.family.architecture
-            model = self._decoder() if is_decoder else self._encoder()
-            # A broken kernel or weight fails the load, and not each request.
+            is_decoder = self.loader.family.architecture
+            model = self._load_decoder() if is_decoder else self._load_encoder()
+            # Run one token, so that a broken kernel or weight fails the load instead of every
+            # request.
             [[prediction]] = model.runner.run([Span([0], 0, wanted=[0])])
         if math.isnan(prediction.odds_against):
-            self.source.checkpoint.require_finite()
+            self.loader.checkpoint.require_finite()
         return model
 
-    def _decoder(self) -> LoadedModel:
-        """Plans and kernels come first, then weights, and last the caches, in what is left."""
-        source, drafting = self.source, self.drafting
-        sources = [source, drafting.source] if drafting and drafting.source else [source]
-        plans = [each.plan for each in sources]
-        backends = [each.kernels.backend for each in sources]  # whose trials need the memory
-        network, *_ = [each.network for each in sources]
+    def _load_decoder(self) -> LoadedModel:
+        """Plan and choose kernels, then load weights, then size the KV caches from what is left."""
+        loader = self.loader
+        drafting = self.drafting
+        loaders = [loader, drafting.loader] if drafting and drafting.loader else [loader]
+        plans = [model.plan for model in loaders]
+        # Kernel trials need free memory, so they run before any weights are loaded.
+        backends = [model.kernels.backend for model in loaders]
+        networks = [model.network for model in loaders]  # loads the drafter's weights too
+        network = networks[0]
         if any(backend.name == "triton" for backend in backends):
-            source.guard.suspect(EVERY_KERNEL)
+            loader.guard.suspect(EVERY_KERNEL)
         cache_tokens, rows = make_budget(network, plans, self.options.batch_limit)
         if self.previous:
             cache_tokens = self.previous.cache_tokens
 
-        plan, shape = source.plan, network.architecture
-        usable = source.usable_ids(shape.vocab_size)
-        runner = source.runner(cache_tokens, usable, drafting.taps if drafting else ())
+        plan = loader.plan
+        architecture = network.architecture
+        usable = loader.usable_ids(architecture.vocab_size)
+        runner = loader.runner(cache_tokens, usable, drafting.taps if drafting else ())
         if plan.lean:
             log.info("the GPU is nearly full, so the embedding stays in the host's memory")
         info = self._info(
             dtype=plan.dtype_name,
-            context=shape.context,
-            vocab_size=shape.vocab_size,
-            is_toy=shape.sizes.total() < SMALL_MODEL,
+            context=architecture.context,
+            vocab_size=architecture.vocab_size,
+            is_toy=architecture.sizes.total() < SMALL_MODEL,
             cache_tokens=cache_tokens,
-            kernels=source.kernels.name,
-            kernel_choices=tuple(choice._asdict() for choice in source.kernels.choices),
-            weight_bytes=plan.weight_bytes,
-            step_bytes=plan.step_bytes,
+            kernels=loader.kernels.name,
+            kernel_choices=tuple(choice._asdict() for choice in loader.kernels.choices),
+            weight_bytes=Footprint(plan).weight_bytes,
+            step_bytes=Footprint(plan).step_bytes,
             cache_bytes=runner.cache.nbytes,
-            row_bytes=shape.activations_per_token * plan.activation_dtype.itemsize,
+            row_bytes=architecture.activations_per_token * plan.activation_dtype.itemsize,
         )
-        lanes = LaneFactory(
-            source.family, self.mask_id, usable if drafting else None, self._vocabulary(info)
-        )
+        make_lane = LaneFactory(loader.method, usable if drafting else None, self._vocabulary(info))
         proposer = drafting.finish(runner, usable) if drafting else None
-        return LoadedModel(info, runner, lanes, rows, proposer, shape.window)
+        return LoadedModel(
+            info,
+            runner,
+            make_lane,
+            token_budget=rows,
+            proposer=proposer,
+            window=architecture.window,
+        )
 
-    def _encoder(self) -> LoadedModel:
+    def _load_encoder(self) -> LoadedModel:
         from model.runtime import encoder  # transformers' model classes take seconds to import
 
-        source = self.source
+        loader = self.loader
         if self.options.quantize != "none":
-            raise LoadError(f"--quantize does not apply to {source.family.name}. Leave it out")
+            raise LoadError(f"--quantize does not apply to {loader.family.name}. Leave it out")
         if self.options.kernels not in ("auto", "torch"):
-            raise LoadError(f"{source.family.name} runs through transformers. Leave out --kernels")
-        narrow = self.device.type == "cuda" and hardware.has_fast_bfloat16(self.device)
-        dtype = self.options.dtype.replace("auto", "bfloat16" if narrow else "float32")
+            raise LoadError(f"{loader.family.name} runs through transformers. Leave out --kernels")
+        use_bfloat16 = self.device.type == "cuda" and hardware.has_fast_bfloat16(self.device)
+        dtype = self.options.dtype.replace("auto", "bfloat16" if use_bfloat16 else "float32")
         model = encoder.load_encoder(
-            source.checkpoint, self.device, getattr(torch, dtype), source.report
+            loader.checkpoint, self.device, getattr(torch, dtype), loader.report
         )
         vocab_size = model.config.vocab_size
-        banned = sorted(set(range(vocab_size)) - source.usable_ids(vocab_size))
-        runner = encoder.EncoderRunner(model, banned, source.heartbeat)
+        banned = sorted(set(range(vocab_size)) - loader.usable_ids(vocab_size))
+        runner = encoder.EncoderRunner(model, banned, loader.heartbeat)
         info = self._info(
             dtype=dtype,
             context=encoder.encoder_context(model),
@@ -162,34 +179,36 @@ class Startup:
             kernels="transformers",
             weight_bytes=model.get_memory_footprint(),
         )
-        rows = rows_on_a_cpu(model.num_parameters()) if self.device.type == "cpu" else MOST_ROWS
-        lanes = LaneFactory(source.family, self.mask_id, vocabulary=self._vocabulary(info))
-        return LoadedModel(info, runner, lanes, rows)
+        rows = cpu_rows_per_pass(model.num_parameters()) if self.device.type == "cpu" else MAX_ROWS
+        make_lane = LaneFactory(loader.method, vocabulary=self._vocabulary(info))
+        return LoadedModel(info, runner, make_lane, token_budget=rows)
 
     def _vocabulary(self, info: ModelInfo) -> Vocabulary:
-        return Vocabulary(self.source.tokenizer.spelling, info.vocab_size)
+        return Vocabulary(self.loader.tokenizer.spelling, info.vocab_size)
 
     def _info(self, **loaded: Any) -> ModelInfo:
-        source, family = self.source, self.source.family
-        drafter = self.drafting.source if self.drafting else None
+        loader = self.loader
+        family = self.loader.family
+        drafter = self.drafting.loader if self.drafting else None
         return ModelInfo(
-            name=source.name,
-            folder=str(source.checkpoint.path),
-            fingerprint=source.checkpoint.fingerprint(),
-            adapters=tuple(str(each.path) for each in source.checkpoint.adapters),
-            tokenizer=source.checkpoint.tokenizer,
-            chat_template=source.chat_template,
+            name=loader.name,
+            folder=str(loader.checkpoint.path),
+            fingerprint=loader.checkpoint.fingerprint(),
+            adapters=tuple(str(adapter.path) for adapter in loader.checkpoint.adapters),
+            tokenizer=loader.checkpoint.tokenizer,
+            chat_template=loader.chat_template,
             device=str(self.device),
             threads=torch.get_num_threads(),
             mask_id=self.mask_id,
-            stop_ids=source.tokenizer.stop_ids,
+            stop_ids=loader.tokenizer.stop_ids,
             draft=self.options.draft,
             draft_folder=str(drafter.checkpoint.path) if drafter else None,
             family=family.name,
-            method=family.method,
+            method=loader.method.info,
             attention=family.attention,
             stop_strings=family.stop_strings,
             needs_bos=family.needs_bos,
+            has_baseline=family.has_baseline,
             is_tempered=family.tempered != "never",
             template_options=family.template_options,
             defaults=family.defaults,

@@ -1,1 +1,1 @@
-"""A back end implements the operations of a pass. `base.py` has the interface."""
+"""Back ends implement the operations of a forward pass. `base.py` defines the interface."""

@@ -1,4 +1,4 @@
-"""This is all that the layers and the runner ask of a back end."""
+"""The interface through which the layers and the runner use a back end."""
 
 from __future__ import annotations
 
@@ -12,95 +12,101 @@ from model.families.architecture import Experts
 from model.quant.weights import Weight
 from model.sampling import Chunk, Head, Samples
 
-# Each key under which a tile is tuned, with the tiles to choose from.
+# What there is to autotune: pairs of a tuning key and its candidate tiles.
 Choices = Sequence[tuple[str, Sequence[Any]]]
 
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Give x Wᵀ for x [rows, inputs], or add it to `residual` [rows, outputs] in place."""
+        """Return x Wᵀ for x [rows, inputs], or add it to `residual` [rows, outputs] in place."""
 
 
-class Table(Linear, Protocol):
+class EmbeddingTable(Linear, Protocol):
     def rows(self, ids: Tensor) -> Tensor:
-        """Give those rows of W, as [ids, inputs], so that a tied head is the embedding too."""
+        """Look up rows of W, as [ids, inputs], so that a tied LM head can be the embedding."""
 
 
 class Matmul(NamedTuple):
-    """A matmul is one matrix kernel. `pack` lays a weight out as that kernel reads it."""
+    """A matmul kernel. `pack` converts a weight to the layout that the kernel reads."""
 
     name: str
     pack: Callable[[Any], Linear]
-    is_plain: bool = False  # the reference, which defines the format and is slow
+    is_reference: bool = False  # True for the slow reference kernel, which defines the format
 
 
 class Sampler(Protocol):
-    # Whether it reads its settings from the batch and leaves the logits as they are. Only then can
-    # a graph hold it. Otherwise it reads the chunk's parts, and consumes the logits.
+    # True if the sampler reads its settings from the batch and does not modify the logits, which
+    # CUDA graph capture requires. Otherwise it reads `chunk.parts`, and may overwrite the logits.
     is_on_device: bool
 
     def __call__(self, logits: Tensor, batch: Batch | None, chunk: Chunk) -> Samples:
-        """Adjust and sample a chunk's logits [rows, vocabulary]. Constraints are ignored."""
+        """Adjust and sample a chunk's logits [rows, vocabulary]."""
 
 
 class ExpertOutputs(NamedTuple):
-    """The outputs of each row's experts, which the next operation may add up for itself."""
+    """The outputs of each row's experts, left unsummed so that the next kernel can fuse the sum."""
 
     outputs: Tensor  # [rows, active, width]
-    weights: Tensor | None  # float32 [rows, active], or None if `outputs` is their one sum
+    weights: Tensor | None  # float32 [rows, active], or None if `outputs` is already summed
 
 
 class Routing(NamedTuple):
     shape: Experts
     router: Tensor  # float32 [experts, width]
     bias: Tensor | None = None  # float32 [experts]
-    gains: Tensor | None = None  # float32 [experts], which multiply their weights
+    gains: Tensor | None = None  # float32 [experts], a multiplier for each routing weight
     gelu: bool = False  # as for `Backend.swiglu`
 
 
 class Backend(Protocol):
-    """All tensors are contiguous, and on the back end's device. `qkv` is always
-    [rows, heads + 2 * kv_heads, head_size], and `cache` is one layer of the `KVCache`.
+    """The operations of a forward pass.
+
+    All tensors are contiguous and on the back end's device. `qkv` is always [rows, heads + 2 *
+    kv_heads, head_size], and `cache` is one layer of the `KVCache`.
     """
 
     name: str
-    matmuls: dict[str, Matmul]  # the one in use for each base format
+    matmuls: dict[str, Matmul]  # the kernel in use for each base format
     is_batch_invariant: bool  # whether a row gives the same bits in any batch
-    is_capturable: bool  # whether a graph can hold a pass, whose spans it then cannot know
+    # Whether a pass can be captured in a CUDA graph. If so, it must not read spans on the host.
+    is_capturable: bool
 
     def candidates(self, format_: str) -> list[Matmul]:
-        """Give its matmuls for weights in that format, the likeliest to win first."""
+        """Return the matmul kernels for a weight format, with the probable fastest first."""
 
     def quantize(self, weight: Tensor, format_: str, importance: Tensor | None = None) -> Weight:
-        """Do as `model.quant.quantizer.quantize`, for this back end's device."""
+        """Quantize like `model.quant.quantizer.quantize`, for this back end's device."""
 
     def linear(self, weight: Weight) -> Linear:
         """Repack a weight [outputs, inputs]."""
 
     def matmul_into(self, linear: Linear, x: Tensor, out: Tensor) -> Tensor:
-        """Store `linear(x)` in `out`, which may be some columns of a wider tensor."""
+        """Store `linear(x)` in `out`, which may be a column slice of a wider tensor."""
 
-    def table(self, weight: Weight) -> Table:
-        """Repack a weight so that its rows can still be read. Only the native one takes groups."""
+    def table(self, weight: Weight) -> EmbeddingTable:
+        """Repack a weight for both embedding lookups and matmuls.
+
+        Only the native back end accepts group-quantized weights here.
+        """
 
     def stack(self, weight: Weight, count: int) -> Any:
         """Repack the weights of `count` experts, which are stacked by rows, for `experts`."""
 
     def as_input(self, x: Tensor) -> Tensor:
-        """Return x as one of this back end's own kernels would hand it to a matmul."""
+        """Prepare x as a matmul input, as if one of this back end's kernels had produced it."""
 
     def attention_choices(self, qkv: Tensor, cache: Tensor) -> Choices:
-        """Return what there is to tune in attention at these shapes."""
+        """Return the tuning keys and candidate tiles for attention at these shapes."""
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Give the RMS norm of x [rows, width], times `weight` [width]."""
+        """Return the RMS norm of x [rows, width], times `weight` [width]."""
 
     def add_and_norm(
         self, residual: Tensor, branch: Tensor, weights: Tensor, eps: float
     ) -> list[Tensor]:
         """Add the norm of `branch` to `residual` in place, and return several norms of the sum.
 
-        `weights` [1 + norms, width] has that of the branch first.
+        `weights` is [1 + norms, width]: the branch's norm weight, then one for each result.
         """
 
     def merge_branches(
@@ -114,15 +120,15 @@ class Backend(Protocol):
         next_weight: Tensor,
         eps: float,
     ) -> Tensor:
-        """End a layer that has a dense MLP beside its experts, and return the next one's input.
+        """Finish a layer that has both a dense MLP and experts, and return the next layer's input.
 
-        In place, residual = (residual + norm(norm(dense) + norm(routed))) * scalars[kinds], where
-        `weights` [3, width] are those of the dense, the routed and the outer norm. The result is
-        the norm of that, with `next_weight`.
+        In place, residual = (residual + norm(norm(dense) + norm(routed))) * scalars[kinds].
+        `weights` [3, width] holds the weights of the dense, the routed and the outer norm. The
+        result is the new residual, normalized with `next_weight`.
         """
 
     def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
-        """Give silu(gate) * up, or the like with tanh GELU, from the halves of `gate_up(x)`."""
+        """Return silu(gate) * up, from the halves of `gate_up(x)`. `gelu` selects tanh GELU."""
 
     def rope(
         self,
@@ -133,10 +139,10 @@ class Backend(Protocol):
         batch: Batch,
         cache: Tensor,
     ) -> None:
-        """Norm and rotate the queries and keys in place, and store the K/V that are kept.
+        """Apply QK norm and RoPE in place, and write K/V to the cache for spans that keep them.
 
-        `cos_sin` is float32 [positions, 2, rotated channels / 2]. `norms` is [2 * head_size], for
-        the queries and then the keys, or has a third part with which the values are normed too.
+        `cos_sin` is float32 [positions, 2, rotated channels / 2]. `norms` is [2 * head_size]: the
+        query weights, then the key weights. If it has a third part, the values are normalized too.
         """
 
     def attention(
@@ -148,11 +154,11 @@ class Backend(Protocol):
         only_wanted: bool = False,
         scale: float | None = None,
     ) -> Tensor:
-        """Give the attention output [rows, heads * head_size].
+        """Return the attention output [rows, heads * head_size].
 
         With a `window`, a row sees only `window - 1` positions before its block. With
-        `only_wanted`, the other rows of the result may hold anything. With no `scale`, the scores
-        are divided by the root of the head's size.
+        `only_wanted`, the output is undefined for rows whose logits are not wanted. `scale`
+        defaults to 1 / sqrt(head_size).
         """
 
     def experts(
@@ -164,16 +170,19 @@ class Backend(Protocol):
         residual: Tensor,
         routed: Tensor | None = None,
         live: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """Add the weighted outputs of each row's experts to `residual` [rows, width], in place.
 
-        The router reads x, or else `routed`. Rows from `live` [1] on are padding.
+        The router's input is `routed` if given, and otherwise x. `live` [1] counts the real rows,
+        and the rest are padding. A router that selects experts per block needs `positions` [rows]:
+        a block begins at each multiple of the block size.
         """
 
     def expert_outputs(
         self, x: Tensor, routing: Routing, gate_up: Any, down: Any, routed: Tensor, live: Tensor
     ) -> ExpertOutputs:
-        """Do as `experts`, for `merge_branches`."""
+        """Run the experts like `experts`, but return their outputs for `merge_branches`."""
 
-    def sampler(self, head: Head, most_rows: int) -> Sampler:
-        """Return a sampler for chunks of up to `most_rows`."""
+    def sampler(self, head: Head, max_rows: int) -> Sampler:
+        """Return a sampler for chunks of up to `max_rows`."""

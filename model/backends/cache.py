@@ -1,4 +1,4 @@
-"""Compiled kernels are kept between starts in the user's cache folder."""
+"""Locate the user's cache folder, where compiled kernels are stored between starts."""
 
 import os
 from pathlib import Path

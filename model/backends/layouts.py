@@ -1,6 +1,6 @@
-"""How a GPU holds each format, and in how many bytes. `triton/packing.py` does the packing.
+"""The GPU memory layout and size of each weight format. `triton/packing.py` does the packing.
 
-This is apart from the Triton back end so that memory can be planned without importing Triton.
+This is separate from the Triton back end so that memory can be planned without importing Triton.
 """
 
 from __future__ import annotations
@@ -8,23 +8,23 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from model.quant.groups import GROUP_SIZE, GROUPED, stretches
+from model.quant.groups import GROUP_SIZE, GROUPED, super_blocks
 
 BLOCK_OUTPUTS = 64
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Kernels are compiled for a layout, so formats that are held alike share them."""
+class WeightLayout:
+    """How a format is stored. Kernels are compiled per layout, so formats can share them."""
 
     bits: int  # of a code, or 0 for unquantized weights
     scaling: Literal["none", "row", "affine", "symmetric", "two-level"]
-    span: int = GROUP_SIZE  # the inputs that share a scale, unless a whole row does
+    span: int = GROUP_SIZE  # inputs per scale, unless scaling is per row
     is_float: bool = False  # the codes are e4m3 or e2m1, and not integers
 
     @property
     def is_packed(self) -> bool:
-        """Tensor cores read unquantized and int8 weights as they are."""
+        """Whether weights need repacking. Tensor cores read unquantized and int8 ones directly."""
         return self.is_float or self.has_groups
 
     @property
@@ -33,7 +33,7 @@ class Layout:
 
     @property
     def counts_from_zero(self) -> bool:
-        """A scale multiplies the code in Q4_K and Q5_K, and elsewhere the code less `middle`."""
+        """Whether the scale multiplies the raw code (Q4_K, Q5_K) instead of `code - middle`."""
         return self.scaling == "two-level" and self.span == GROUP_SIZE
 
     @property
@@ -41,25 +41,25 @@ class Layout:
         return 2 ** (self.bits - 1)
 
 
-def layout_of(format_: str) -> Layout:
+def layout_of(format_: str) -> WeightLayout:
     if grouped := GROUPED.get(format_):
-        return Layout(grouped.bits, grouped.scaling, grouped.span, is_float=format_ == "fp4")
+        return WeightLayout(grouped.bits, grouped.scaling, grouped.span, is_float=format_ == "fp4")
     return {
-        "none": Layout(0, "none"),
-        "int8": Layout(8, "row"),
-        "fp8": Layout(8, "row", is_float=True),
-        "int4": Layout(4, "affine"),
+        "none": WeightLayout(0, "none"),
+        "int8": WeightLayout(8, "row"),
+        "fp8": WeightLayout(8, "row", is_float=True),
+        "int4": WeightLayout(4, "affine"),
     }[format_]
 
 
 def packed_row_bytes(format_: str, inputs: int, itemsize: int) -> int:
-    """Count the bytes of one output of a quantized matrix. `itemsize` is the activations'."""
+    """Return the bytes in one row of a quantized matrix. `itemsize` is the activation dtype's."""
     layout = layout_of(format_)
-    codes = inputs * layout.bits // 8
+    code_bytes = inputs * layout.bits // 8
     if layout.scaling == "row":
-        return codes + 4
+        return code_bytes + 4
     if layout.scaling == "two-level":
-        factors = 2 if format_ == "q6" else 4
-        return codes + 4 * -(-inputs // 64) + factors * stretches(inputs)
-    values = 2 if layout.scaling == "affine" else 1
-    return codes + values * itemsize * (inputs // layout.span)
+        factor_bytes = 2 if format_ == "q6" else 4
+        return code_bytes + 4 * -(-inputs // 64) + factor_bytes * super_blocks(inputs)
+    values_per_group = 2 if layout.scaling == "affine" else 1
+    return code_bytes + values_per_group * itemsize * (inputs // layout.span)

@@ -1,4 +1,4 @@
-"""A back end that takes each operation from whichever candidate has won it."""
+"""A back end that delegates each operation to whichever back end was selected for it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import torch
 from model.backends.base import Backend
 from model.backends.torch.backend import TorchBackend
 
-# The methods that make each operation. The matmuls of each base format are an operation too.
+# The methods that implement each operation. Each base format's matmul is an operation too.
 METHODS = {
     "swiglu": ["swiglu"],
     "rope": ["rope"],
@@ -16,18 +16,19 @@ METHODS = {
     "experts": ["stack", "experts", "expert_outputs"],
     "sampler": ["sampler"],
 }
-_NEED_THE_HOST = ("attention", "experts", "sampler")  # unless their back end is capturable
+# These depend on the host, and so prevent CUDA graph capture, unless their back end is capturable.
+_HOST_DEPENDENT = ("attention", "experts", "sampler")
 
 
 class MixedBackend(TorchBackend):
-    def __init__(self, usual: TorchBackend, device: torch.device) -> None:
-        """It begins as `usual`, whose name it keeps."""
-        super().__init__(device, usual.dtype)
-        self.name = usual.name
-        self.is_capturable = usual.is_capturable
-        self.matmul_into = usual.matmul_into  # type: ignore[method-assign]
-        for operation in (*METHODS, *usual.matmuls):
-            self.use(operation, usual)
+    def __init__(self, default: TorchBackend, device: torch.device) -> None:
+        """Start with every operation of `default`, and take its name."""
+        super().__init__(device, default.dtype)
+        self.name = default.name
+        self.is_capturable = default.is_capturable
+        self.matmul_into = default.matmul_into  # type: ignore[method-assign]
+        for operation in (*METHODS, *default.matmuls):
+            self.use(operation, default)
 
     def use(self, operation: str, backend: Backend) -> None:
         if operation in METHODS:
@@ -37,5 +38,5 @@ class MixedBackend(TorchBackend):
             self.matmuls[operation] = backend.matmuls[operation]
         if operation == "none":
             self.table = backend.table  # type: ignore[method-assign]
-        if operation in _NEED_THE_HOST and not backend.is_capturable:
+        if operation in _HOST_DEPENDENT and not backend.is_capturable:
             self.is_capturable = False

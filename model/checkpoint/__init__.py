@@ -1,1 +1,1 @@
-"""This package finds a checkpoint in any of its formats, checks it, and reads its tensors."""
+"""Locate a checkpoint in any supported format, validate it, and read its tensors."""

@@ -1,4 +1,4 @@
-"""This module reads compressed-tensors checkpoints, and keeps the values that they hold."""
+"""Read compressed-tensors checkpoints, preserving their quantized values."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from model.checkpoint.stored import FLOAT_TYPES, Stored
 from model.errors import LoadError
-from model.quant.groups import GROUP_SIZE, STRETCH, pack_codes, split_pairs, stretches
+from model.quant.groups import GROUP_SIZE, SUPER_BLOCK, pack_codes, split_pairs, super_blocks
 from model.quant.weights import QuantizedWeight, Weight, unpack_int4
 
 _INTEGERS = {4: "q4", 8: "q8"}
-# For each of its formats, ours for each number of bits.
+# Maps a compressed-tensors format and a bit width to our format.
 _FORMATS = {
     "pack-quantized": _INTEGERS,
     "int-quantized": _INTEGERS,
@@ -26,38 +26,40 @@ _FORMATS = {
     "naive-quantized": _INTEGERS,
     "nvfp4-pack-quantized": {4: "fp4"},
 }
-# These only say how to round activations and the cache, which we do not.
+# These tensors are for quantizing activations and the KV cache, and we do not use them.
 _UNUSED = re.compile(r"\.(input|output|q|k|v)_(scale|zero_point|global_scale)$")
 
 
 class Scheme:
-    """This is a checked `quantization_config`. The tensors themselves say which are quantized."""
+    """A validated `quantization_config`. Which tensors are quantized is read from the files."""
 
     def __init__(self, config: Any) -> None:
         config = config if isinstance(config, dict) else {}
         if (method := config.get("quant_method")) != "compressed-tensors":
             is_mlx = not method and {"bits", "group_size"} <= config.keys()
-            _refuse(f"the quant_method {json.dumps(method)}" + ", as in MLX" * is_mlx)
+            hint = ", as in MLX" if is_mlx else ""
+            _refuse(f"the quant_method {json.dumps(method)}{hint}")
         if config.get("transform_config"):
             _refuse("a transform_config")
         try:
-            if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            sparse = (config.get("sparsity_config") or {}).get("format", "dense")
+            if sparse != "dense":
                 _refuse(f"the sparse format {json.dumps(sparse)}")
             groups = list(config["config_groups"].values())
             formats = [_format_of(g, config.get("format")) for g in groups if g.get("weights")]
-            self.format = formats[0]  # which stands for all matrices until they are downloaded
+            self.format = formats[0]  # assumed for all matrices until they are downloaded
         except (AttributeError, LookupError, TypeError):
             _refuse("no usable config_groups")
-        is_rounded = config.get("kv_cache_scheme") or any(
-            g.get("input_activations") for g in groups
-        )
-        self.notice = bool(is_rounded) * (
-            "this checkpoint also rounds activations or the cache. Here they keep more bits"
-        )
+        self.notice = ""
+        if config.get("kv_cache_scheme") or any(g.get("input_activations") for g in groups):
+            self.notice = (
+                "this checkpoint also rounds activations or the cache. Here they keep more bits"
+            )
 
 
-def _format_of(group: Mapping[str, Any], usual: Any) -> str:
-    name, bits = group.get("format") or usual, group["weights"].get("num_bits", 8)
+def _format_of(group: Mapping[str, Any], default: Any) -> str:
+    name = group.get("format") or default
+    bits = group["weights"].get("num_bits", 8)
     if bits not in _FORMATS.get(name, ()):
         _refuse(f"the format {json.dumps(name)} with {bits} bits")
     return _FORMATS[name][bits]
@@ -71,15 +73,15 @@ def _refuse(what: str) -> NoReturn:
 
 
 def decompress(found: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Put one `weight` in the place of each quantized module's tensors."""
-    tensors = {n: each for n, each in found.items() if not _UNUSED.search(n)}
+    """Replace each quantized module's tensors with a single `weight`."""
+    tensors = {n: tensor for n, tensor in found.items() if not _UNUSED.search(n)}
     for weight in [name.removesuffix("_scale") for name in found if name.endswith(".weight_scale")]:
         suffixes = ("", "_packed", "_scale", "_zero_point", "_global_scale", "_shape", "_g_idx")
         parts = {s: tensors.pop(weight + s) for s in suffixes if weight + s in tensors}
         if "_g_idx" in parts:
             _refuse(f"actorder by group, for {weight}")
         try:
-            tensors[weight] = _Module(parts).stored()
+            tensors[weight] = _QuantizedModule(parts).stored()
         except (KeyError, ValueError, ZeroDivisionError) as error:
             raise LoadError(
                 f"the quantized tensors of {weight} in {parts['_scale'].file} do not fit together. "
@@ -88,52 +90,66 @@ def decompress(found: Mapping[str, Stored]) -> dict[str, Stored]:
     return tensors
 
 
-class _Module:
+class _QuantizedModule:
     def __init__(self, parts: Mapping[str, Stored]) -> None:
-        self.parts, self.scales = parts, parts["_scale"]
+        self.parts = parts
+        self.scales = parts["_scale"]
         self.codes = parts.get("_packed") or parts[""]
         self.outputs, columns = self.codes.shape
-        self.inputs, self.bits = (2 * columns, 4) if self.codes.format == "U8" else (columns, 8)
-        if self.codes.format == "I32":
+        if self.codes.format == "U8":
+            self.inputs = 2 * columns
+            self.bits = 4
+        elif self.codes.format == "I32":
             _, self.inputs = map(int, parts["_shape"].floats())
-            self.bits = {-(-self.inputs // 8): 4, -(-self.inputs // 4): 8}[columns]
+            bits_by_columns = {-(-self.inputs // 8): 4, -(-self.inputs // 4): 8}
+            self.bits = bits_by_columns[columns]
+        else:
+            self.inputs = columns
+            self.bits = 8
         # A scale is for a whole tensor, a row, a group of inputs, or a block of rows and inputs.
         scale_rows, self.groups = self.scales.shape if len(self.scales.shape) == 2 else (1, 1)
         self.is_by_row = scale_rows == self.outputs
         if self.inputs % self.groups or self.outputs % scale_rows:
             raise ValueError
-        self.size, self.height = self.inputs // self.groups, self.outputs // scale_rows
+        self.group_size = self.inputs // self.groups
+        self.rows_per_scale = self.outputs // scale_rows
 
     def stored(self) -> Stored:
-        plain = Stored(self.codes.file, (self.outputs, self.inputs), "F32", self._floats)
+        dequantized = Stored(self.codes.file, (self.outputs, self.inputs), "F32", self._floats)
         kind = self.codes.format
         if kind == "U8":
-            if self.size != 16 or self.inputs % GROUP_SIZE or "_global_scale" not in self.parts:
+            if (
+                self.group_size != 16
+                or self.inputs % GROUP_SIZE
+                or "_global_scale" not in self.parts
+            ):
                 raise ValueError
             if self.scales.format != "F8_E4M3":
                 raise ValueError
-            return replace(plain, format="fp4", read=self._fp4)
+            return replace(dequantized, format="fp4", read=self._fp4)
         if kind == "F8_E4M3":
-            by_row = replace(plain, format="fp8", read=self._fp8)
-            return by_row if self.groups == 1 else plain.converted("q8", "FP8 in blocks")
+            by_row = replace(dequantized, format="fp8", read=self._fp8)
+            return by_row if self.groups == 1 else dequantized.converted("q8", "FP8 in blocks")
         if kind not in ("I8", "I32") or self.scales.format not in FLOAT_TYPES:
             raise ValueError
-        if self.size % GROUP_SIZE:
-            return plain.converted("q8", f"groups of {self.size}")
-        return replace(plain, format=self._integer_format(), read=self._integers)
+        if self.group_size % GROUP_SIZE:
+            return dequantized.converted("q8", f"groups of {self.group_size}")
+        return replace(dequantized, format=self._integer_format(), read=self._integers)
 
     def _integer_format(self) -> str:
         """Return the variant that holds these scales in the fewest bytes."""
         base = _INTEGERS[self.bits]
-        if (span := math.gcd(self.size, STRETCH)) > GROUP_SIZE:
+        if (span := math.gcd(self.group_size, SUPER_BLOCK)) > GROUP_SIZE:
             return f"{base}_g{span}"
         return base if "_zero_point" in self.parts else f"{base}_0"
 
     def _by_row(self, tensor: Stored, first: int, stop: int) -> Tensor:
-        """Give float32 [rows, groups]."""
+        """Return float32 [rows, groups]."""
         if self.is_by_row:
             return tensor.floats(first, stop).view(stop - first, -1)
-        return tensor.floats().view(-1, self.groups)[torch.arange(first, stop) // self.height]
+        return tensor.floats().view(-1, self.groups)[
+            torch.arange(first, stop) // self.rows_per_scale
+        ]
 
     def _bytes(self, first: int, stop: int) -> Tensor:
         rows = self.codes.read(first, stop)
@@ -141,33 +157,35 @@ class _Module:
         return rows.view(torch.uint8)
 
     def _codes(self, first: int, stop: int) -> Tensor:
-        """Give uint8 [rows, inputs]. An integer is raised by half of its range."""
+        """Return uint8 [rows, inputs]. Signed integers are offset by half of their range."""
         rows = self._bytes(first, stop)
         if self.codes.format == "I8":
             return rows ^ 128
         return (unpack_int4(rows) if self.bits == 4 else rows)[:, : self.inputs]
 
     def _zeros(self, first: int, stop: int) -> Tensor:
-        """Give the code that stands for zero, as [rows, groups]."""
-        middle, zeros = 2 ** (self.bits - 1), self.parts.get("_zero_point")
+        """Return the code that stands for zero, as [rows, groups]."""
+        middle = 2 ** (self.bits - 1)
+        zeros = self.parts.get("_zero_point")
         if not zeros:
             return torch.full((stop - first, self.groups), middle)
         if zeros.format != "I32":
             return self._by_row(zeros, first, stop) + middle
-        words, bits = zeros.whole(), torch.arange(first, stop) * self.bits  # packed down the rows
+        words = zeros.whole()
+        bits = torch.arange(first, stop) * self.bits  # zero points are packed along the output axis
         assert isinstance(words, Tensor)
-        return words[bits // 32] >> bits[:, None] % 32 & 2 * middle - 1
+        return (words[bits // 32] >> (bits[:, None] % 32)) & (2 * middle - 1)
 
     def _integers(self, first: int, stop: int) -> Weight:
         scales = self._by_row(self.scales, first, stop)
         pairs = torch.stack([scales, -scales * self._zeros(first, stop)], 2)
-        fields = split_pairs(pairs.repeat_interleave(self.size // GROUP_SIZE, 1))
+        fields = split_pairs(pairs.repeat_interleave(self.group_size // GROUP_SIZE, 1))
         codes = pack_codes(self._codes(first, stop), self.bits)
         return QuantizedWeight.of(self._integer_format(), (codes, *fields))
 
     def _fp4(self, first: int, stop: int) -> Weight:
         pairs = self._by_row(self.scales, first, stop).unflatten(1, (-1, 2)).half()
-        factors = torch.ones(stop - first, stretches(self.inputs), 2)
+        factors = torch.ones(stop - first, super_blocks(self.inputs), 2)
         factors /= self.parts["_global_scale"].floats()
         return QuantizedWeight.of("fp4", (pack_codes(self._codes(first, stop), 4), pairs, factors))
 
@@ -176,7 +194,7 @@ class _Module:
         return QuantizedWeight("fp8", self._bytes(first, stop), scales)
 
     def _floats(self, first: int, stop: int) -> Tensor:
-        groups = stop - first, self.groups, self.size
+        groups = stop - first, self.groups, self.group_size
         if self.codes.format == "F8_E4M3":
             levels = self.codes.floats(first, stop).view(groups)
         else:

@@ -1,4 +1,4 @@
-"""A checkpoint is a model's files and its adapters. Opening it checks them against its config."""
+"""A checkpoint: a model's files and LoRA adapters, validated against its config when opened."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from model import families
 from model.checkpoint.fingerprint import fingerprint
 from model.checkpoint.folder import Folder
 from model.checkpoint.hub import Repo
-from model.checkpoint.lora import CONFIG, WEIGHTS, Adapter
+from model.checkpoint.lora import CONFIG, WEIGHTS, Lora
 from model.checkpoint.stored import FLOAT_TYPES, Stored, in_one_format, stacked
 from model.errors import LoadError
 from model.families.architecture import Architecture, expert_matrices
 from model.families.config import Config
-from model.quant.weights import widen
+from model.quant.weights import dequantize
 
 if TYPE_CHECKING:
     from model.checkpoint.gguf import GgufFile
@@ -38,16 +38,17 @@ class Checkpoint:
         repo: Repo | None = None,
         names: Sequence[str] = (),
         attention: str = "auto",
-        adapters: Sequence[Adapter] = (),
+        adapters: Sequence[Lora] = (),
     ) -> None:
-        self.path, self.adapters = path, adapters
+        self.path = path
+        self.adapters = adapters
         self.files = files = Folder(path, repo) if path.is_dir() else _gguf_file(path)
         self.config = Config(files.config, files.generation, names or [path.name], attention)
         try:
             self.family = families.describe(self.config)
         except LoadError as error:
-            raise self._in_its_own_terms(str(error)) from error
-        self.tensors: dict[str, Stored] = {}  # once it is open
+            raise self._load_error(str(error)) from error
+        self.tensors: dict[str, Stored] = {}  # filled in by `open`
         self._architecture = self.family.architecture
         if not self._architecture and (adapters or files.scheme):
             what = "LoRA adapters" if adapters else "quantized checkpoints"
@@ -67,33 +68,41 @@ class Checkpoint:
 
     @property
     def tokenizer(self) -> Path | Mapping[str, Any]:
-        """Training may have added tokens or a template, and saved them beside its adapter."""
-        own = [each.path for each in self.adapters if (each.path / "tokenizer.json").exists()]
-        return own[-1] if own else self.files.tokenizer
+        """The last adapter's tokenizer, if any adapter has one, or else the model's.
+
+        Fine-tuning may have added tokens or a chat template, and saved them with the adapter.
+        """
+        paths = [
+            adapter.path for adapter in self.adapters if (adapter.path / "tokenizer.json").exists()
+        ]
+        return paths[-1] if paths else self.files.tokenizer
 
     @property
     def is_16_bit(self) -> bool:
-        """Until it is open, this is the config's word for the type of its weights."""
-        if not self.tensors:  # LLaDA-8B-Base names no type
+        """Whether no matrix is stored in float32. Before `open`, this relies on the config."""
+        if not self.tensors:  # LLaDA-8B-Base's config has no dtype
             return (self.config.get("dtype") or self.config.get("torch_dtype")) != "float32"
         parameters = (p for p in self.architecture.parameters().values() if p.kind != "router")
-        matrices = (self.tensors[name] for each in parameters for name in each.tensors)
-        return all(each.format != "F32" for each in matrices if len(each.shape) > 1)
+        tensors = (self.tensors[name] for parameter in parameters for name in parameter.tensors)
+        return all(tensor.format != "F32" for tensor in tensors if len(tensor.shape) > 1)
 
     @property
     def formats(self) -> dict[str, str]:
-        """Give that of each quantized tensor. Until it is open, this is the config's word too."""
+        """The format of each quantized tensor. Before `open`, this relies on the config."""
         if self.tensors or not self.files.scheme:
-            return {name: each.format for name, each in self.tensors.items() if each.is_quantized}
-        layers = (
+            return {
+                name: tensor.format for name, tensor in self.tensors.items() if tensor.is_quantized
+            }
+        matrices = (
             p for p in self.architecture.parameters().values() if p.kind in ("matrix", "experts")
         )
-        return {name: self.files.scheme.format for each in layers for name in each.tensors}
+        return {name: self.files.scheme.format for matrix in matrices for name in matrix.tensors}
 
     def open(self, report: Callable[[str], None] = lambda _: None) -> None:
-        """Download what is absent, and check that the tensors are just those of the config."""
-        for each in (*self.adapters, self.files):
-            each.download(report)
+        """Download any missing files, and check that the tensors match the config exactly."""
+        for adapter in self.adapters:
+            adapter.download(report)
+        self.files.download(report)
         found = self.files.tensors(self._architecture)
         if not self._architecture:
             return
@@ -104,85 +113,107 @@ class Checkpoint:
                 same = in_one_format([found[name] for name in parameter.tensors])
                 found |= zip(parameter.tensors, same, strict=True)
         self.tensors = {name: found[name] for name in self.architecture.tensors()}
-        changes = ((each.converted_from, each.format) for each in self.tensors.values())
-        for (source, format_), count in Counter(each for each in changes if each[0]).items():
+        conversions = Counter(
+            (tensor.converted_from, tensor.format)
+            for tensor in self.tensors.values()
+            if tensor.converted_from
+        )
+        for (source, format_), count in conversions.items():
             log.warning(
                 "%s: %d tensors have no kernel of their own, so they are rounded to %s",
-                *(source, count, format_),
+                source,
+                count,
+                format_,
             )
 
     def fingerprint(self) -> str:
-        """It covers the weights, the config and the adapters, which must all be here."""
-        adapters = (each.path / name for each in self.adapters for name in (CONFIG, WEIGHTS))
+        """Hash the weights, the config and the adapters. They must all be downloaded already."""
+        adapters = (adapter.path / name for adapter in self.adapters for name in (CONFIG, WEIGHTS))
         return fingerprint([*self.files.paths, *adapters])
 
     def require_finite(self) -> None:
-        """This reads every weight, so it is for when the logits have shown a fault."""
+        """Raise if any weight is NaN or infinite.
+
+        This reads every weight, so call it only after the logits have shown a problem.
+        """
         for name, tensor in (self.tensors or self.files.tensors(None)).items():
-            if not all(widen(piece, torch.float32).isfinite().all() for piece in tensor.pieces()):
+            if not all(
+                dequantize(piece, torch.float32).isfinite().all() for piece in tensor.pieces()
+            ):
                 raise LoadError(
                     f"{name} in {tensor.file} holds NaN or infinity. The file is damaged, or the "
                     "training that wrote it diverged. Use another checkpoint"
                 )
 
     def _merged(self, found: dict[str, Stored]) -> dict[str, Stored]:
-        """Apply the adapters. Tensors that the config ties may differ, before that or after."""
-        shape, twins = self.architecture, self.architecture.twins()
-        embedding, head = (f"{shape.names[role]}.weight" for role in ("embedding", "head"))
-        for twin, original in twins.items():
-            if held := [found[name] for name in (original, twin) if name in found]:
-                is_rounded_apart = twin != head and any(each.is_quantized for each in held)
-                found[original], found[twin] = held[0], held[0 if is_rounded_apart else -1]
+        """Merge the adapters, and resolve tied tensors.
+
+        Tensors that the config ties may differ, either in the files or after the merge.
+        """
+        arch = self.architecture
+        aliases = self.architecture.tied_aliases()
+        embedding = f"{arch.names['embedding']}.weight"
+        head = f"{arch.names['head']}.weight"
+        for alias, original in aliases.items():
+            if copies := [found[name] for name in (original, alias) if name in found]:
+                is_quantized_separately = alias != head and any(
+                    tensor.is_quantized for tensor in copies
+                )
+                found[original] = copies[0]
+                found[alias] = copies[0] if is_quantized_separately else copies[-1]
         for adapter in self.adapters:
             log.info("merging the adapter in %s", adapter.path)
-            before, found = found, adapter.merge(found)
-            if adapter.ties_weights and head in twins and found[head] is before[head]:
+            before = found
+            found = adapter.merge(found)
+            if adapter.ties_weights and head in aliases and found[head] is before[head]:
                 found[head] = found[embedding]
-        if (self.adapters or self.files.saved_format) and embedding in found:  # with new tokens
-            shape = replace(shape, vocab_size=max(shape.vocab_size, found[embedding].rows))
-        for twin in [each for each in twins if each in found]:
-            if found[twin].equals(found[twins[twin]]):
-                del found[twin]
-            elif twin == head:
-                shape = replace(shape, tied=False)
+        # Fine-tuning may have added tokens to the vocabulary.
+        if (self.adapters or self.files.saved_format) and embedding in found:
+            arch = replace(arch, vocab_size=max(arch.vocab_size, found[embedding].rows))
+        for alias in [name for name in aliases if name in found]:
+            if found[alias].equals(found[aliases[alias]]):
+                del found[alias]
+            elif alias == head:
+                arch = replace(arch, tied=False)
             else:
                 raise LoadError(
-                    f"{twin} and {twins[twin]} are one tensor in this model, but its files or its "
-                    "adapter make them differ. To share the change, merge it with PEFT first"
+                    f"{alias} and {aliases[alias]} are one tensor in this model, but its files or "
+                    "its adapter make them differ. To share the change, merge it with PEFT first"
                 )
-        self._architecture = shape
+        self._architecture = arch
         return found
 
     def _verify(self, found: dict[str, Stored]) -> None:
         expected = self.architecture.tensors()
         advice = "Use the config.json that came with these weights"
         for name, shape in expected.items():
-            if not (each := found.get(name)):
+            if not (tensor := found.get(name)):
                 is_unmerged = any(".lora_" in other for other in found)
                 advice = (
                     "Save it after merge_and_unload" if is_unmerged else "Download the model again"
                 )
                 raise LoadError(f"the tensor {name} is missing from {self.path}. {advice}")
-            if each.format == "F64":
-                found[name] = each = each.widened()
-            if each.format not in FLOAT_TYPES and not each.is_quantized:
+            if tensor.format == "F64":
+                found[name] = tensor = tensor.widened()
+            if tensor.format not in FLOAT_TYPES and not tensor.is_quantized:
                 raise LoadError(
-                    f"{name} in {each.file} is stored as {each.format}, with no scheme in "
+                    f"{name} in {tensor.file} is stored as {tensor.format}, with no scheme in "
                     "config.json. Use the unquantized checkpoint, perhaps with --quantize"
                 )
-            if each.shape != shape:
-                raise self._in_its_own_terms(
-                    f"{name} in {each.file} has the shape {list(each.shape)}, but config.json "
+            if tensor.shape != shape:
+                raise self._load_error(
+                    f"{name} in {tensor.file} has the shape {list(tensor.shape)}, but config.json "
                     f"implies {list(shape)}. {advice}"
                 )
         extra = found.keys() - expected.keys()
         if unused := sorted(name for name in extra if not self.architecture.is_redundant(name)):
-            raise self._in_its_own_terms(
+            raise self._load_error(
                 f"config.json has no use for the tensor {unused[0]}, so the result would be "
                 f"wrong. {advice}"
             )
 
-    def _in_its_own_terms(self, message: str) -> LoadError:
+    def _load_error(self, message: str) -> LoadError:
+        """Build the error. For a GGUF file, reword it to cite the header, not config.json."""
         if isinstance(self.files, Folder):
             return LoadError(message)
         cause = re.sub(r"(generation_)?config\.json", "its header", message.rpartition(". ")[0])
@@ -195,12 +226,12 @@ def _gguf_file(path: Path) -> GgufFile:
     return GgufFile(path)
 
 
-def _with_experts_stacked(found: dict[str, Stored], shape: Architecture) -> dict[str, Stored]:
-    """Quantizers take a stack of experts apart, into a matrix for each."""
-    for name, size in shape.tensors().items():
-        if name in found or not (parts := expert_matrices(name, size)):
+def _with_experts_stacked(found: dict[str, Stored], arch: Architecture) -> dict[str, Stored]:
+    """Restack expert tensors that a quantizer has split into one matrix per expert."""
+    for name, shape in arch.tensors().items():
+        if name in found or not (parts := expert_matrices(name, shape)):
             continue
-        matrix = size[0] * size[1] // len(parts), size[2]
+        matrix = shape[0] * shape[1] // len(parts), shape[2]
         if all(part in found and found[part].shape == matrix for part in parts):
-            found[name] = stacked([found.pop(part) for part in parts], size)
+            found[name] = stacked([found.pop(part) for part in parts], shape)
     return found

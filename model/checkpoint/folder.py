@@ -1,4 +1,4 @@
-"""A folder holds a config, a tokenizer and safetensors files, which may still be on the hub."""
+"""A model folder: a config, a tokenizer, and safetensors files that may still be on the hub."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from model.checkpoint.stored import Stored
 from model.errors import LoadError
 from model.families.architecture import Architecture
 
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
 
 
 def has_file(folder: Path, repo: Repo | None, name: str) -> bool:
@@ -26,10 +27,13 @@ def has_weights(folder: Path, repo: Repo | None) -> bool:
 
 class Folder:
     def __init__(self, path: Path, repo: Repo | None = None) -> None:
-        self.path, self._repo, self._shards = path, repo, Shards()
+        self.path = path
+        self._repo = repo
+        self._shards = Shards()
         self.tokenizer: Path | Mapping[str, Any] = path
-        self.config, advice = read_json(path / "config.json"), path / "generation_config.json"
-        self.generation = read_json(advice) if advice.exists() else {}
+        self.config = read_json(path / "config.json")
+        generation_file = path / "generation_config.json"
+        self.generation = read_json(generation_file) if generation_file.exists() else {}
         self.saved_format = saved.format_of(self.config)
         scheme = self.config.get("quantization_config") or self.config.get("compression_config")
         self.scheme = compressed.Scheme(scheme) if scheme and not saved.owns(scheme) else None
@@ -38,13 +42,15 @@ class Folder:
         self._files = sorted(set(self._weight_map.values()))
 
     def _find_weights(self) -> dict[str, str]:
-        """As in transformers, a single file comes before an index that lies beside it."""
+        """Return the weight map.
+
+        As in transformers, a single file takes precedence over an index.
+        """
         is_single = (
             has_file(self.path, self._repo, _SINGLE_FILE) or not (self.path / _INDEX).exists()
         )
-        name = str(
-            self.config.get("transformers_weights") or (_SINGLE_FILE if is_single else _INDEX)
-        )
+        default_name = _SINGLE_FILE if is_single else _INDEX
+        name = str(self.config.get("transformers_weights") or default_name)
         shards = {"": name}
         if name.endswith(".index.json") and Path(name).name == name:
             shards = read_json(self.path / name).get("weight_map", {})
@@ -70,8 +76,8 @@ class Folder:
                 f"{self.path} has no {self.absent[0]}. Download it; weights in other formats than "
                 "safetensors and GGUF are not read, because loading a pickle can run code"
             )
-        held = self._shards.indexed(self.path, self._weight_map)
-        found = {unwrapped(name): each for name, each in held.items()}
+        stored = self._shards.indexed(self.path, self._weight_map)
+        found = {unwrapped(name): tensor for name, tensor in stored.items()}
         if self.scheme:
             return compressed.decompress(found)
         return saved.read(found) if self.saved_format else found

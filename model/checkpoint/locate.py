@@ -1,4 +1,4 @@
-"""This module turns what the user calls a model into its files and its adapters."""
+"""Resolve a model name, path or hub id to its checkpoint files and LoRA adapters."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from model.checkpoint.shards import read_json
 from model.errors import LoadError
 from model.sizes import as_size
 
-NO_ADAPTER = "none"  # among adapters, this passes over the one in the model's own folder
+NO_ADAPTER = "none"  # as a --lora value, skips the adapter in the model's own folder
 _DEMO = Path(__file__).parents[1] / "demo"
 BUNDLED = {
     "demo": _DEMO / "llada",
@@ -28,7 +28,7 @@ BUNDLED = {
 @dataclass
 class Locator:
     report: Callable[[str], None] = lambda _: None
-    room: float = float("inf")  # bytes of memory. A larger GGUF file is not downloaded
+    room: float = float("inf")  # free memory in bytes; a larger GGUF file is not downloaded
 
     def checkpoint(
         self,
@@ -38,32 +38,35 @@ class Locator:
         attention: str = "auto",
         loras: Sequence[str] = (),
     ) -> Checkpoint:
-        """`source` is a bundled model, a path or a hub id. `name` is what the user called it."""
+        """Return the checkpoint for `source`, which is a bundled model, a path or a hub id.
+
+        `name` is what the user called the model.
+        """
         path, repo = self._find(source, revision)
-        named = [self._adapter(each) for each in loras if each != NO_ADAPTER]
-        own: list[lora.Adapter] = []
+        requested = [self._adapter(entry) for entry in loras if entry != NO_ADAPTER]
+        implicit: list[lora.Lora] = []
         base = ""
         if (path / lora.CONFIG).exists():
             has_weights_too = (path / "config.json").exists() and has_weights(path, repo)
-            is_decided = NO_ADAPTER in loras or path in [each.path for each in named]
+            user_has_chosen = NO_ADAPTER in loras or path in [entry.path for entry in requested]
             if not has_weights_too:
-                adapter = lora.Adapter(path, repo)
-                own = [] if is_decided else [adapter]
+                adapter = lora.Lora(path, repo)
+                implicit = [] if user_has_chosen else [adapter]
                 base = adapter.base
                 path, repo = self._base_of(adapter)
-            elif not is_decided:
-                own = [_adapter_beside_its_base(source, path, repo)]
-        adapters = list({each.path: each for each in (*own, *named)}.values())
+            elif not user_has_chosen:
+                implicit = [_adapter_beside_its_base(source, path, repo)]
+        adapters = list({entry.path: entry for entry in (*implicit, *requested)}.values())
         names = [base, name or source, "" if repo else os.path.abspath(source)]
         return Checkpoint(path, repo, names, attention, adapters)
 
-    def _adapter(self, source: str) -> lora.Adapter:
+    def _adapter(self, source: str) -> lora.Lora:
         folder, repo = self._folder(source, None, "--lora")
         if not (folder / lora.CONFIG).exists():
             raise LoadError(f"{source} has no {lora.CONFIG}. Give --lora a PEFT adapter's folder")
-        return lora.Adapter(folder, repo)
+        return lora.Lora(folder, repo)
 
-    def _base_of(self, adapter: lora.Adapter) -> tuple[Path, Repo | None]:
+    def _base_of(self, adapter: lora.Lora) -> tuple[Path, Repo | None]:
         try:
             if not adapter.base:
                 raise LoadError("it names none")
@@ -75,25 +78,27 @@ class Locator:
             ) from error
 
     def _find(self, source: str, revision: str | None) -> tuple[Path, Repo | None]:
-        """Give a folder or a GGUF file."""
+        """Return a folder or a GGUF file."""
         if (path := Path(source).expanduser()).is_file() and source not in BUNDLED:
             if not _is_gguf(path):
                 raise LoadError(
                     f"{source} is a file, but no GGUF. Give --model the folder with config.json"
                 )
-            return path.absolute(), None  # its parts lie beside the link, if it is one
-        place, _, tag = (
-            source.rpartition(":") if ":" in source and not path.exists() else (source, "", "")
-        )
-        folder, repo = self._folder(place, revision, "--model")
-        files = repo.files if repo else {each.name for each in folder.iterdir()}
-        is_described = {"config.json", lora.CONFIG} & files
-        if tag or (choice.models_in(files) and not (is_described and has_weights(folder, repo))):
-            file = choice.choose(place, files, tag)
+            # Do not resolve symlinks: the other parts are next to the link.
+            return path.absolute(), None
+        location = source
+        tag = ""
+        if ":" in source and not path.exists():
+            location, _, tag = source.rpartition(":")
+        folder, repo = self._folder(location, revision, "--model")
+        files = repo.files if repo else {entry.name for entry in folder.iterdir()}
+        has_config = {"config.json", lora.CONFIG} & files
+        if tag or (choice.models_in(files) and not (has_config and has_weights(folder, repo))):
+            file = choice.choose(location, files, tag)
             if repo and (absent := [f for f in choice.parts_of(file) if not (folder / f).exists()]):
                 self._download(repo, absent)
             return folder / file, None
-        if not is_described:
+        if not has_config:
             steps = sorted(folder.glob("checkpoint-*/*config.json"), key=os.path.getmtime)
             advice = f"Try --model {steps[-1].parent}" if steps else "Check --model"
             raise LoadError(f"{source} has neither a config.json nor a GGUF file. {advice}")
@@ -120,11 +125,14 @@ class Locator:
         return repo.folder, repo
 
 
-def _adapter_beside_its_base(source: str, path: Path, repo: Repo | None) -> lora.Adapter:
-    """Unless the adapter names these very weights, they may already hold its change."""
+def _adapter_beside_its_base(source: str, path: Path, repo: Repo | None) -> lora.Lora:
+    """Return the adapter in a folder that also has full weights, if it names them as its base.
+
+    Otherwise raise LoadError, because the adapter may already be merged into those weights.
+    """
     base = str(read_json(path / lora.CONFIG).get("base_model_name_or_path") or "")
     if base and (base == (repo and repo.name) or Path(base).expanduser().resolve() == path):
-        return lora.Adapter(path, repo)
+        return lora.Lora(path, repo)
     raise LoadError(
         f"{source} has whole weights, and also an adapter for {base or 'an unnamed base'}. "
         f"If the adapter is merged into those weights already, pass --lora {NO_ADAPTER}. "
@@ -133,7 +141,7 @@ def _adapter_beside_its_base(source: str, path: Path, repo: Repo | None) -> lora
 
 
 def _is_gguf(file: Path) -> bool:
-    """Ollama keeps its files under their hashes, so the name need not tell."""
+    """Check the suffix, then the magic bytes, since Ollama names its files by hash."""
     if file.suffix.lower() == ".gguf" or not os.access(file, os.R_OK):
         return True
     with file.open("rb") as opened:

@@ -1,4 +1,4 @@
-"""This module reads a folder's JSON and safetensors files, and names the one that is damaged."""
+"""Read a folder's JSON and safetensors files, with errors that name any damaged file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from model.checkpoint.stored import Stored
 from model.errors import LoadError
 
 FETCH_AGAIN = "Delete it and download it again (in a git clone, run `git lfs pull`)"
-_MOST_MAPPED = 2**26  # bytes
+_MAX_MAPPED_BYTES = 2**26
 # What DDP, torch.compile, PEFT, FSDP and activation checkpointing add to a tensor's name.
 _WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.|base_model\.model\.)+"
@@ -41,7 +41,11 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 class Shards:
-    """A mapped page counts as our memory, so a file is mapped afresh once enough has been read."""
+    """Reads safetensors files through mmap.
+
+    Mapped pages count toward the process's memory, so the files are remapped after every
+    `_MAX_MAPPED_BYTES` of reads.
+    """
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
@@ -54,14 +58,19 @@ class Shards:
                 headers = {n: (tuple(v.get_shape()), v.get_dtype()) for n, v in views.items()}
         except (SafetensorError, OSError) as error:
             raise LoadError(f"{file} is truncated or damaged ({error}). {FETCH_AGAIN}") from error
-        return {n: Stored(file, *each, partial(self._read, file, n)) for n, each in headers.items()}
+        return {
+            name: Stored(file, shape, dtype, partial(self._read, file, name))
+            for name, (shape, dtype) in headers.items()
+        }
 
     def indexed(self, folder: Path, weight_map: Mapping[str, str]) -> dict[str, Stored]:
-        """A shard may hold stale copies of another's tensors, so the index decides."""
+        """Return the tensors of all shards. If a shard holds a stale copy, the index decides."""
         found: dict[str, Stored] = {}
         for shard in sorted(set(weight_map.values())):
-            held = self.tensors(folder / shard).items()
-            found |= {name: each for name, each in held if weight_map.get(name, shard) == shard}
+            in_shard = self.tensors(folder / shard).items()
+            found |= {
+                name: tensor for name, tensor in in_shard if weight_map.get(name, shard) == shard
+            }
         return found
 
     def _read(self, file: Path, name: str, first: int, stop: int) -> Tensor:
@@ -70,9 +79,10 @@ class Shards:
         tensor = self._open[file].get_tensor(name)
         rows = (tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.flatten())[first:stop]
         self._mapped += rows.nbytes
-        if self._mapped > _MOST_MAPPED:
+        if self._mapped > _MAX_MAPPED_BYTES:
             self.close()
         return rows
 
     def close(self) -> None:
-        self._open, self._mapped = {}, 0
+        self._open = {}
+        self._mapped = 0

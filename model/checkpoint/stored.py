@@ -1,4 +1,4 @@
-"""Every format is read through one interface: a tensor in a file, which gives a range of rows."""
+"""`Stored` is the interface to all checkpoint formats: a tensor on disk, read by row range."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ from torch import Tensor
 
 from model.families.architecture import Shape
 from model.quant.groups import GROUP_SIZE, base_format, round_to_groups
-from model.quant.weights import FORMATS, QuantizedWeight, Weight, join_rows, widen
+from model.quant.weights import FORMATS, QuantizedWeight, Weight, dequantize, join_rows
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_READ_AT_ONCE = 2**21  # weights
+_WEIGHTS_PER_READ = 2**21  # weights per read
 
 
 @dataclass(frozen=True)
 class Stored:
     file: Path
     shape: Shape
-    format: str  # one of ours if it is quantized, or else safetensors' name for its type
-    read: Callable[[int, int], Weight]  # from one row up to another, of all matrices in a stack
-    converted_from: str = ""  # what the file holds, if reading has to round it again
+    format: str  # our format name if it is quantized, or else the safetensors dtype name
+    # Reads rows [first, stop), counted across all matrices of a stack.
+    read: Callable[[int, int], Weight]
+    converted_from: str = ""  # the file's own format, if reading has to requantize
 
     @property
     def is_quantized(self) -> bool:
@@ -32,27 +33,27 @@ class Stored:
 
     @property
     def rows(self) -> int:
-        """A vector has one value in each."""
+        """The number of rows. Each element of a vector counts as a row."""
         return math.prod(self.shape[:-1] or self.shape)
 
     def pieces(self) -> Iterator[Weight]:
-        """Go through its rows, so few at a time that the copies on the way take no memory."""
-        count = max(1, _READ_AT_ONCE * self.rows // max(1, math.prod(self.shape)))
+        """Yield the rows in small pieces, so that temporary copies take little memory."""
+        count = max(1, _WEIGHTS_PER_READ * self.rows // max(1, math.prod(self.shape)))
         return (self.read(n, min(n + count, self.rows)) for n in range(0, self.rows, count))
 
     def whole(self) -> Weight:
         return join_rows(self.pieces(), self.rows)
 
     def floats(self, first: int = 0, stop: int | None = None) -> Tensor:
-        return widen(self.read(first, self.rows if stop is None else stop), torch.float32)
+        return dequantize(self.read(first, self.rows if stop is None else stop), torch.float32)
 
     def part(self, first: int, shape: Shape) -> Stored:
-        """Give the matrix that begins at that row."""
+        """Return the sub-matrix of this shape that starts at row `first`."""
         return replace(self, shape=shape, read=lambda a, b: self.read(first + a, first + b))
 
     def widened(self, format_: str = "F32") -> Stored:
         dtype = FLOAT_TYPES[format_]
-        return replace(self, format=format_, read=lambda a, b: widen(self.read(a, b), dtype))
+        return replace(self, format=format_, read=lambda a, b: dequantize(self.read(a, b), dtype))
 
     def as_base(self) -> Stored:
         """Return the same values, named by their base format."""
@@ -67,7 +68,7 @@ class Stored:
         return replace(self, format=base, read=read)
 
     def converted(self, format_: str, source: str) -> Stored:
-        """Round it to a grouped format, if its rows can be cut into groups."""
+        """Requantize to a grouped format, or to float32 if the rows do not split into groups."""
         if len(self.shape) < 2 or self.shape[-1] % GROUP_SIZE:
             return self.widened()
 
@@ -77,27 +78,35 @@ class Stored:
         return Stored(self.file, self.shape, format_, read, source)
 
     def equals(self, other: Stored) -> bool:
-        if self is other or (self.shape, self.format) != (other.shape, other.format):
-            return self is other
+        if self is other:
+            return True
+        if (self.shape, self.format) != (other.shape, other.format):
+            return False
         pairs = zip(self.pieces(), other.pieces(), strict=True)
-        return all(torch.equal(*(widen(each, torch.float32) for each in pair)) for pair in pairs)
+        return all(
+            torch.equal(dequantize(a, torch.float32), dequantize(b, torch.float32))
+            for a, b in pairs
+        )
 
 
 def in_one_format(parts: Sequence[Stored]) -> Sequence[Stored]:
-    """One kernel reads all the experts of a layer, so they cannot differ in format."""
-    if len({each.format for each in parts}) == 1:
+    """Convert the parts to a common format, since one kernel reads all of a layer's experts."""
+    if len({part.format for part in parts}) == 1:
         return parts
-    if not any(each.is_quantized for each in parts):
-        return [each.widened() for each in parts]
-    bases = [each.as_base() for each in parts]
-    if len({each.format for each in bases}) == 1:
+    if not any(part.is_quantized for part in parts):
+        return [part.widened() for part in parts]
+    bases = [part.as_base() for part in parts]
+    if len({part.format for part in bases}) == 1:
         return bases
-    return [e if e.format == "q8" else e.converted("q8", "mixed experts") for e in bases]
+    return [
+        part if part.format == "q8" else part.converted("q8", "mixed experts") for part in bases
+    ]
 
 
 def stacked(parts: Sequence[Stored], shape: Shape) -> Stored:
-    """Join matrices of one shape by their rows."""
-    parts, height = in_one_format(parts), parts[0].rows
+    """Concatenate matrices of the same shape by rows."""
+    height = parts[0].rows
+    parts = in_one_format(parts)
 
     def read(first: int, stop: int) -> Weight:
         pieces = (
@@ -106,4 +115,4 @@ def stacked(parts: Sequence[Stored], shape: Shape) -> Stored:
         )
         return join_rows(pieces, stop - first)
 
-    return replace(max(parts, key=lambda each: each.converted_from), shape=shape, read=read)
+    return replace(max(parts, key=lambda part: part.converted_from), shape=shape, read=read)

@@ -1,7 +1,7 @@
 """Train a demo model on its tasks: python -m model.demo.train {diffusion|causal} FOLDER STEPS.
 
 `diffusion` is a masked diffusion model, saved in LLaDA's layout. `causal` is its
-left-to-right twin with the same tokenizer, saved as a plain Llama. An interrupted
+autoregressive counterpart with the same tokenizer, saved as a plain Llama. An interrupted
 run resumes from FOLDER.state.
 """
 
@@ -24,19 +24,26 @@ SPECIALS = [
     "<|startoftext|>", "<|endoftext|>", "<|start_header_id|>", "<|end_header_id|>",
     "<|eot_id|>", "<|mdm_mask|>",
 ]  # fmt: skip
-BOS, EOS, EOT, MASK = 0, 1, 4, 5
+BOS = 0
+EOS = 1
+EOT = 4
+MASK = 5
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m['role'] }}<|end_header_id|>"
     "\n\n{{ m['content'] | trim }}<|eot_id|>{% endfor %}{% if add_generation_prompt %}"
     "<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
 )
-VOCABULARY, WIDTH, LAYERS, HEADS, THETA = 1024, 128, 4, 4, 10_000.0
-ROW_LENGTHS = {64: 25, 96: 30, 160: 35, 320: 10}  # prompt plus canvas: share of the batches
+VOCABULARY = 1024
+WIDTH = 128
+LAYERS = 4
+HEADS = 4
+THETA = 10_000.0
+ROW_LENGTHS = {64: 25, 96: 30, 160: 35, 320: 10}  # sequence length: percentage of batches
 BATCH_TOKENS = 3840
 
 
 class Muon(torch.optim.Optimizer):
-    """Orthogonalised momentum in float32: torch's own uses bfloat16, which many CPUs emulate."""
+    """The Muon optimizer in float32. torch's version uses bfloat16, which many CPUs emulate."""
 
     def __init__(self, matrices: list[torch.nn.Parameter], weight_decay: float) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
@@ -56,13 +63,13 @@ class Muon(torch.optim.Optimizer):
             p.sub_(x.T if tall else x, alpha=group["lr"] * max(1, p.shape[0] / p.shape[1]) ** 0.5)
 
 
-def descend(
+def optimizer_step(
     loss: torch.Tensor,
     model: torch.nn.Module,
     rates: Mapping[torch.optim.Optimizer, float],
     share: float,
 ) -> None:
-    """Take one step, in which each optimizer has that share of its peak rate."""
+    """Take one optimizer step, with each learning rate at the fraction `share` of its peak."""
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer, rate in rates.items():
@@ -112,7 +119,8 @@ def hidden_states(model: LlamaForCausalLM, tokens: torch.Tensor, causal: bool) -
     x = model.model.embed_tokens(tokens)
     size = WIDTH // HEADS
     angles = torch.arange(tokens.shape[1])[:, None] * THETA ** (-torch.arange(0, size, 2) / size)
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
 
     def heads(t: torch.Tensor) -> torch.Tensor:
         return t.unflatten(-1, (HEADS, size)).transpose(1, 2)
@@ -122,8 +130,10 @@ def hidden_states(model: LlamaForCausalLM, tokens: torch.Tensor, causal: bool) -
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(t.dtype)
 
     for layer in model.model.layers:
-        h, attention = layer.input_layernorm(x), layer.self_attn
-        q, k = rotate(heads(attention.q_proj(h))), rotate(heads(attention.k_proj(h)))
+        h = layer.input_layernorm(x)
+        attention = layer.self_attn
+        q = rotate(heads(attention.q_proj(h)))
+        k = rotate(heads(attention.k_proj(h)))
         mixed = F.scaled_dot_product_attention(q, k, heads(attention.v_proj(h)), is_causal=causal)
         x = x + attention.o_proj(mixed.transpose(1, 2).flatten(2))
         x = x + layer.mlp(layer.post_attention_layernorm(x))
@@ -133,9 +143,10 @@ def hidden_states(model: LlamaForCausalLM, tokens: torch.Tensor, causal: bool) -
 def draw_rows(
     tokenizer: PreTrainedTokenizerFast, rng: random.Random, length: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Rows of prompt, answer and end-of-text padding; where each answer starts and ends."""
+    """Return rows of prompt, answer and EOS padding, and where each answer starts and ends."""
     rows: list[list[int]] = []
-    starts, ends = [], []
+    starts = []
+    ends = []
     encode = tokenizer.backend_tokenizer.encode
     while len(rows) < BATCH_TOKENS // length:
         example = tasks.draw(rng)
@@ -156,7 +167,10 @@ def draw_rows(
 def corrupt(
     rows: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Mask most rows as block-by-block decoding sees them, the rest uniformly; weigh the loss."""
+    """Return the masked rows and per-token loss weights.
+
+    Most rows are masked as block-by-block decoding sees them, and the rest uniformly.
+    """
     count, length = rows.shape
     position = torch.arange(length)
     block = torch.tensor([8, 16, 32, 32])[torch.randint(4, (count, 1))]
@@ -164,12 +178,15 @@ def corrupt(
         starts + (torch.rand(count, 1) * (ends.clamp(max=length) - starts)).long() // block * block
     )
     uniform = torch.rand(count, 1) < 0.3
-    first, last = first.where(~uniform, starts), (first + block).where(~uniform, length)
+    last = (first + block).where(~uniform, length)
+    first = first.where(~uniform, starts)
     rate = (torch.rand(count, 1) * 1.2).clamp(0.05, 1)
     # Visible padding gives the answer's end away, so some rows show only a prefix.
-    prefix, back = torch.rand(count, 1) < 0.45, torch.rand(count, 1) ** 2 * (ends - starts)
+    prefix = torch.rand(count, 1) < 0.45
+    back = torch.rand(count, 1) ** 2 * (ends - starts)
     cut = (ends - 1 - back.long()).clamp(max=length - 1)
-    first, last = first.where(~prefix, cut), last.where(~prefix, cut + 12)
+    first = first.where(~prefix, cut)
+    last = last.where(~prefix, cut + 12)
     rate = rate.where(~prefix, 1.0)
     masked = (position >= first) & ((torch.rand(count, length) < rate) | (position >= last))
     weight = masked * torch.where(position < last, 1.0, 0.05)
@@ -178,7 +195,8 @@ def corrupt(
 
 def main(kind: str, folder: Path, steps: int) -> None:
     torch.manual_seed(0)
-    tokenizer, causal = train_tokenizer(), kind == "causal"
+    tokenizer = train_tokenizer()
+    causal = kind == "causal"
     config = LlamaConfig(
         vocab_size=len(tokenizer), hidden_size=WIDTH, intermediate_size=3 * WIDTH,
         num_hidden_layers=LAYERS, num_attention_heads=HEADS, max_position_embeddings=4096,
@@ -193,32 +211,38 @@ def main(kind: str, folder: Path, steps: int) -> None:
         torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0.0): 0.003,
     }
     forward = torch.compile(hidden_states, dynamic=False)
-    parts, state, done, running = [model, *optimizers], folder.with_suffix(".state"), 0, 0.0
+    parts = [model, *optimizers]
+    state = folder.with_suffix(".state")
+    done = 0
+    running_loss = 0.0
     if state.exists():
         done, saved = torch.load(state, weights_only=True)
         for part, values in zip(parts, saved, strict=True):
             part.load_state_dict(values)
     for step in range(done + 1, steps + 1):
         torch.manual_seed(step)
-        rng, progress = random.Random(step), step / steps
+        rng = random.Random(step)
+        progress = step / steps
         (length,) = rng.choices(list(ROW_LENGTHS), weights=list(ROW_LENGTHS.values()))
         rows, starts, ends = draw_rows(tokenizer, rng, length)
         if causal:
             following = torch.arange(1, length + 1)
-            inputs, targets = rows, rows.roll(-1, 1)
+            inputs = rows
+            targets = rows.roll(-1, 1)
             weight = ((following >= starts) & (following < ends.clamp(max=length))).float()
         else:
-            (inputs, weight), targets = corrupt(rows, starts, ends), rows
+            inputs, weight = corrupt(rows, starts, ends)
+            targets = rows
         scored = weight > 0
         with torch.autocast("cpu", torch.bfloat16, torch.cpu._is_avx512_bf16_supported()):
             logits = model.lm_head(forward(model, inputs, causal)[scored])
         losses = F.cross_entropy(logits.float(), targets[scored], reduction="none")
         loss = (losses * weight[scored]).sum() / weight.sum()
-        descend(loss, model, optimizers, min(step / 100, 1, (1 - progress) / 0.6))
-        running += loss.item() / 250
+        optimizer_step(loss, model, optimizers, min(step / 100, 1, (1 - progress) / 0.6))
+        running_loss += loss.item() / 250
         if step % 250 == 0:
-            print(f"step {step}  {progress:.0%}  loss {running:.4f}", flush=True)
-            running = 0.0
+            print(f"step {step}  {progress:.0%}  loss {running_loss:.4f}", flush=True)
+            running_loss = 0.0
             torch.save((step, [part.state_dict() for part in parts]), state)
     if causal:
         model.to(torch.bfloat16).save_pretrained(folder)

@@ -19,7 +19,7 @@ from model.families import (
 from model.families.config import Config
 from model.families.family import Family
 
-# By `architectures`, because `model_type` is shared by models that differ.
+# Keyed by the config's `architectures`, because different models share a `model_type`.
 FAMILIES: dict[str, Callable[[Config], Family]] = {
     "LLaDAModelLM": llada.describe,
     "LLaDAMoEModel": llada_moe.describe,
@@ -43,8 +43,6 @@ SUPPORTED = f"{', '.join(FAMILIES)}, and the ...ForMaskedLM classes of transform
 
 def describe(config: Config) -> Family:
     name = config.class_name
-    if config.get("expert_capacity"):  # the same class and tensors as 2.1, but another router
-        name = f"{name} with expert_capacity (LLaDA2.2)"
     if name not in FAMILIES and not name.endswith("ForMaskedLM"):
         raise LoadError(
             f"the architecture {name!r} in config.json is not supported. "

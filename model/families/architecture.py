@@ -1,4 +1,4 @@
-"""An architecture is a decoder's shape, with the checkpoint's name for each of its tensors."""
+"""A decoder's dimensions and options, and the checkpoint's name for each of its tensors."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple
 Shape = tuple[int, ...]
 Tensors = dict[str, Shape]
 # A parameter's kind decides how it is stored: a router stays float32, and matrices are quantized.
-# `transposed_embedding` is the embedding as a matmul that takes probabilities.
+# `transposed_embedding` multiplies probabilities by the embedding table, for self-conditioning.
 Kind = Literal["embedding", "head", "transposed_embedding", "matrix", "experts", "vector", "router"]
 
 
 class Parameter(NamedTuple):
     kind: Kind
-    tensors: Tensors  # the checkpoint's, which are stacked by rows to make it
+    tensors: Tensors  # the checkpoint tensors that are concatenated by rows to form it
 
     @property
     def size(self) -> int:
@@ -26,12 +26,10 @@ class Parameter(NamedTuple):
 
 
 def expert_matrices(name: str, shape: Shape) -> list[str]:
-    """If that tensor is a stack of experts, give the names that its matrices have when apart."""
+    """Return the per-expert matrix names of a stacked expert tensor, or [] for other tensors."""
     module, _, stack = name.rpartition(".")
     roles = stack.removesuffix("_proj").split("_") if len(shape) == 3 else []
-    return [
-        f"{module}.{n}.{role}_proj.weight" for n in range(shape[0] * bool(roles)) for role in roles
-    ]
+    return [f"{module}.{n}.{role}_proj.weight" for n in range(shape[0]) for role in roles]
 
 
 @dataclass(frozen=True)
@@ -39,18 +37,19 @@ class Rope:
     theta: float
     size: int  # the channels of a head that are rotated
     kind: str = "default"  # or linear, llama3, yarn
-    # That kind's config keys, a `gain` on the result, and how many frequencies are `turning`.
+    # The config keys for `kind`. `gain` multiplies cos and sin, and `turning` is the number of
+    # frequencies that rotate.
     scaling: Mapping[str, float] = field(default_factory=dict)
     divisors: tuple[float, ...] = ()  # one for each frequency, as a GGUF file gives them
 
 
 class Heads(NamedTuple):
-    """These are the sizes of one layer's attention."""
+    """The attention settings of one layer."""
 
     kv_heads: int
     size: int
     rope: Rope
-    window: int = 0  # with one, a row sees only `window - 1` positions before its block
+    window: int = 0  # if nonzero, a row attends to only `window - 1` positions before its block
 
 
 @dataclass(frozen=True)
@@ -60,16 +59,20 @@ class Experts:
     active: int
     width: int
     shared_width: int = 0
-    sigmoid: bool = False  # with a bias for choosing; otherwise the scores are a softmax
+    sigmoid: bool = False  # sigmoid scores with a selection bias; otherwise softmax
     normalized: bool = False  # the chosen experts' weights sum to `scale`
     scale: float = 1.0
     groups: int = 1
     active_groups: int = 1
+    # Block-level routing. If `capacity` is set, each aligned block of `block_size` positions first
+    # selects that many experts, by their best score in the block. Its rows then choose among those.
+    capacity: int = 0
+    block_size: int = 1
 
 
 @dataclass(frozen=True)
 class Drafts:
-    """These settings make a decoder a DFlash drafter, with no embedding or head of its own."""
+    """The settings of a DFlash drafter, a decoder with no embedding or LM head of its own."""
 
     taps: tuple[int, ...]  # the target's layers whose outputs it reads
     target_layers: int
@@ -78,7 +81,7 @@ class Drafts:
 
 @dataclass(frozen=True)
 class Architecture:
-    """This describes a pre-norm RoPE decoder whose gated MLPs are dense or routed."""
+    """A pre-norm RoPE decoder whose gated MLPs are dense or mixture-of-experts."""
 
     layers: int
     width: int
@@ -98,14 +101,25 @@ class Architecture:
     experts: Experts | None = None
     drafts: Drafts | None = None
     network: Literal["decoder", "gemma"] = "decoder"
-    gelu: bool = False  # gates the MLPs, in its tanh form, in place of SiLU
-    window: int = 0  # of the layers that have one
+    gelu: bool = False  # the MLPs use tanh GELU instead of SiLU
+    window: int = 0  # the sliding window size, for the layers that use one
     # With (beta, length), queries are multiplied by 1 + beta * ln(1 + position // length).
     query_growth: tuple[float, int] | None = None
-    # As in Gemma: both ends of each branch have a norm, and so have the values of attention.
+    # As in Gemma: each branch has a norm before and after it, and attention normalizes V too.
     has_sandwich_norms: bool = False
     softcap: float = 0.0  # of the logits
-    conditions_itself: bool = False  # whether a step reads the last step's probabilities
+    # Self-conditioning: a step reads the previous step's probabilities.
+    is_self_conditioning: bool = False
+
+    @property
+    def step_state_width(self) -> int:
+        """How many values the network keeps for each position from one step to the next."""
+        return self.width if self.is_self_conditioning else 0
+
+    @property
+    def rope_table_size(self) -> int:
+        """How many cosines and sines the network computes once and keeps."""
+        return self.context * self.rope.size
 
     def heads_of(self, layer: int) -> Heads:
         return Heads(self.kv_heads, self.head_size, self.rope, self.window)
@@ -115,7 +129,7 @@ class Architecture:
         return [self.heads_of(layer) for layer in range(self.layers)]
 
     def parameters(self) -> dict[str, Parameter]:
-        """Give the network's parameters by its own names. A tied head is none of them."""
+        """Return the network's parameters by our own names. A tied head is not included."""
         table = (self.vocab_size, self.width)
         shapes: dict[str, tuple[Kind, str, Shape]] = {
             "norm": ("vector", self.names["norm"], (self.width,))
@@ -128,16 +142,18 @@ class Architecture:
             if not self.tied:
                 shapes["head"] = "head", self.names["head"], table
         parameters = {
-            name: Parameter(kind, {f"{theirs}.weight": shape})
-            for name, (kind, theirs, shape) in shapes.items()
+            name: Parameter(kind, {f"{module}.weight": shape})
+            for name, (kind, module, shape) in shapes.items()
         }
         for n in range(self.layers):
-            parameters |= {f"layers.{n}.{name}": each for name, each in self._layer(n).items()}
+            parameters |= {f"layers.{n}.{name}": param for name, param in self._layer(n).items()}
         return parameters
 
     def _layer(self, number: int) -> dict[str, Parameter]:
-        width, head = self.width, (self.head_size,)
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        width = self.width
+        head = (self.head_size,)
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
 
         def stack(
             kind: Kind, prefixes: Sequence[str] = ("",), suffix: str = ".weight", **shapes: Shape
@@ -152,11 +168,13 @@ class Architecture:
             gate_up = stack(kind, prefixes, gate=(inner, width), up=(inner, width))
             return gate_up, stack(kind, prefixes, down=(width, inner))
 
+        if "qkv" in self.names:
+            qkv = stack("matrix", qkv=(queries + 2 * keys, width))
+        else:
+            qkv = stack("matrix", q=(queries, width), k=(keys, width), v=(keys, width))
         layer = {
             "attention_norm": stack("vector", attention_norm=(width,)),
-            "qkv": stack("matrix", qkv=(queries + 2 * keys, width))
-            if "qkv" in self.names
-            else stack("matrix", q=(queries, width), k=(keys, width), v=(keys, width)),
+            "qkv": qkv,
             "out": stack("matrix", out=(width, queries)),
             "mlp_norm": stack("vector", mlp_norm=(width,)),
         }
@@ -178,23 +196,26 @@ class Architecture:
         return layer
 
     def tensors(self) -> Tensors:
-        """Give every tensor that the checkpoint must hold."""
+        """Return the shape of every tensor that the checkpoint must hold."""
         return {
-            n: shape for each in self.parameters().values() for n, shape in each.tensors.items()
+            name: shape
+            for parameter in self.parameters().values()
+            for name, shape in parameter.tensors.items()
         }
 
-    def twins(self) -> dict[str, str]:
-        """Map the second name of each tied tensor to its first. A file may hold either, or both."""
-        head, embedding = (f"{self.names[role]}.weight" for role in ("head", "embedding"))
+    def tied_aliases(self) -> dict[str, str]:
+        """Map each tied tensor's alias to its primary name. A file may hold either, or both."""
+        head = f"{self.names['head']}.weight"
+        embedding = f"{self.names['embedding']}.weight"
         return {head: embedding} if self.tied and not self.drafts else {}
 
     def is_redundant(self, tensor: str) -> bool:
-        """Say whether a checkpoint may hold this tensor as well, to no effect."""
+        """Return whether this is an extra checkpoint tensor that is safe to ignore."""
         return tensor.endswith(".inv_freq")
 
     @cached_property
     def sizes(self) -> Counter[Kind]:
-        """These are the numbers of weights of each kind."""
+        """The number of weights of each kind."""
         sizes: Counter[Kind] = Counter()
         for parameter in self.parameters().values():
             sizes[parameter.kind] += parameter.size
@@ -207,12 +228,14 @@ class Architecture:
 
     @property
     def activations_per_token(self) -> int:
-        """This many values are alive at a layer's widest point, which is in its MLP."""
-        attention = max(2 * (self.heads + each.kv_heads) * each.size for each in self.layer_heads)
+        """The peak number of live activation values per token, which a layer reaches in its MLP."""
+        attention = max(
+            2 * (self.heads + heads.kv_heads) * heads.size for heads in self.layer_heads
+        )
         routed = self.experts.active * (self.experts.width + 2 * self.width) if self.experts else 0
         return 2 * self.width + attention + 3 * max(*self.mlp_widths, routed)
 
     def cache_values(self, windowed: bool) -> int:
-        """Count a token's K/V in the layers that have a window, or in the others."""
-        chosen = (each for each in self.layer_heads if bool(each.window) == windowed)
-        return sum(2 * each.kv_heads * each.size for each in chosen)
+        """Count the cached values per token in the sliding-window layers, or in the others."""
+        chosen = (heads for heads in self.layer_heads if bool(heads.window) == windowed)
+        return sum(2 * heads.kv_heads * heads.size for heads in chosen)

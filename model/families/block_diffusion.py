@@ -1,4 +1,4 @@
-"""SDAR, Fast-dLLM v2, and dllm-hub's mdlm and bd3lm, are Qwen models retrained to denoise."""
+"""SDAR, Fast-dLLM v2, and dllm-hub's mdlm and bd3lm: Qwen models retrained for diffusion."""
 
 from model.errors import LoadError
 from model.families.architecture import Experts
@@ -19,6 +19,7 @@ def describe_sdar(config: Config) -> Family:
         "SDAR",
         decoder(config, qk_norm=True, experts=experts),
         method="block_diffusion",
+        attention="block",
         tempered="always",
         mask=config.mask("<|MASK|>"),
         stop_tokens=(*config.stop_ids(), "<|im_end|>"),
@@ -29,7 +30,8 @@ def describe_sdar(config: Config) -> Family:
 
 
 def _qwen3_experts(config: Config) -> Experts:
-    step, dense = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    step = config.size("decoder_sparse_step", 1)
+    dense = config.integers("mlp_only_layers", [])
     layers = range(step - 1, config.size("num_hidden_layers"), step)
     return Experts(
         layers=frozenset(n for n in layers if n not in dense),
@@ -45,7 +47,8 @@ def describe_fast_dllm(config: Config) -> Family:
     return Family(
         "Fast-dLLM v2",
         decoder(config, qkv_bias=True),
-        method="block_diffusion",
+        method="sub_block_diffusion",
+        attention="block",
         shifted=True,
         tempered="when sampling",
         lead="greedy",
@@ -56,23 +59,25 @@ def describe_fast_dllm(config: Config) -> Family:
 
 
 def describe_dllm(config: Config) -> Family:
-    # The two share one config, so only the name tells them apart.
+    # The mdlm and bd3lm models have the same config, so only the name tells them apart.
     named = [{"mdlm": "full", "bd3lm": "block"}[word] for word in set(config.named("mdlm|bd3lm"))]
     if config.attention == "auto" and len(named) != 1:
         raise LoadError(
             "this model's name does not say whether it is mdlm or bd3lm. "
             "Add --attention full for mdlm, or --attention block for bd3lm"
         )
-    by_blocks = (named[0] if config.attention == "auto" else config.attention) == "block"
+    attention = named[0] if config.attention == "auto" else config.attention
+    by_blocks = attention == "block"
     name, other = ("bd3lm", "full") if by_blocks else ("mdlm", "block")
+    guess = f"by its name this model is {name}. If it is not, add --attention {other}"
     return Family(
         name,
         decoder(config),
         method="block_diffusion" if by_blocks else "diffusion",
+        attention="block" if by_blocks else "full",
         pads_left=by_blocks,
         mask=config.mask("<|mask|>"),
         stop_tokens=(*config.stop_ids(), "<|im_end|>"),
         template_options={"enable_thinking": False},
-        notice=(config.attention == "auto")
-        * f"by its name this model is {name}. If it is not, add --attention {other}",
+        notice=guess if config.attention == "auto" else "",
     )

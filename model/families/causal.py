@@ -6,18 +6,21 @@ from model.families.layout import decoder
 
 
 def describe(config: Config) -> Family:
-    advice, defaults = config.generation, {}
-    if advice.get("do_sample"):
-        # Where the authors name no value, they get transformers' own.
-        usual = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
-        defaults = {name: advice.get(name, value) for name, value in usual.items()}
-        defaults |= {"min_p": advice["min_p"]} if "min_p" in advice else {}
-    if "repetition_penalty" in advice:
-        defaults["repetition_penalty"] = Config(advice).number("repetition_penalty")
+    generation = config.generation
+    defaults = {}
+    if generation.get("do_sample"):
+        # Missing values get transformers' defaults.
+        hf_defaults = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
+        defaults = {name: generation.get(name, value) for name, value in hf_defaults.items()}
+        if "min_p" in generation:
+            defaults["min_p"] = generation["min_p"]
+    if "repetition_penalty" in generation:
+        defaults["repetition_penalty"] = Config(generation).number("repetition_penalty")
     return Family(
         config.class_name.removesuffix("ForCausalLM"),
         decoder(config),
         method="causal",
+        attention="causal",
         shifted=True,
         stop_tokens=config.stop_ids(),
         defaults=defaults,

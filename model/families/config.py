@@ -1,4 +1,4 @@
-"""A config gives checked reads from a checkpoint's config.json."""
+"""Validated access to a checkpoint's config.json."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from model.errors import LoadError
 
 
 class Config:
-    """A config also holds the few things beside config.json that tell a family how to read it."""
+    """A config.json, plus the generation config, model names and --attention that go with it."""
 
     def __init__(
         self,
@@ -24,16 +24,21 @@ class Config:
     ) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
         self.generation = {k: v for k, v in (generation or {}).items() if v is not None}
-        # What the config calls the model comes first, since a folder is easily renamed.
+        # Names from the config come first, since a folder is easily renamed.
         saved = self.get("unmask")
-        own = [self.get("_name_or_path"), saved.get("source") if isinstance(saved, dict) else None]
-        self.names = [_name_in(each) for each in (*own, *names) if each and isinstance(each, str)]
+        config_names = [
+            self.get("_name_or_path"),
+            saved.get("source") if isinstance(saved, dict) else None,
+        ]
+        self.names = [
+            _name_in(name) for name in (*config_names, *names) if name and isinstance(name, str)
+        ]
         self.attention = attention  # as the user gave it
         classes = self.get("architectures")
         self.class_name = str(classes[0]) if isinstance(classes, list) and classes else "none"
 
     def named(self, pattern: str) -> list[str]:
-        """Give the pattern's matches in the first of the model's names that has any."""
+        """Return the pattern's matches in the first of the model's names that has any."""
         return next(filter(None, (re.findall(pattern, name) for name in self.names)), [])
 
     def with_keys_of(self, key: str) -> Config:
@@ -47,11 +52,21 @@ class Config:
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
-        # Layers and experts are listed one by one, so an absurd number of them would never end.
-        most = 2**10 if key.endswith(("layers", "experts")) else 2**31
-        if type(value) is not int or not 1 <= value <= most:
-            self.refuse(key, f"a positive whole number, up to {most}")
+        # Layers and experts are enumerated one by one, so an absurd count would hang the load.
+        maximum = 2**10 if key.endswith(("layers", "experts")) else 2**31
+        if type(value) is not int or not 1 <= value <= maximum:
+            self.refuse(key, f"a positive whole number, up to {maximum}")
         return value
+
+    def count(self, key: str) -> int:
+        """Return a size that may be zero, which is also its default."""
+        return 0 if self.get(key, 0) == 0 else self.size(key)
+
+    def integers(self, key: str, default: list[int]) -> list[int]:
+        values = self.get(key, default)
+        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
+            self.refuse(key, "a list of whole numbers")
+        return values
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
@@ -67,13 +82,15 @@ class Config:
             )
         return value
 
-    def mask(self, usual: int | str) -> int | str:
+    def mask(self, default: int | str) -> int | str:
         if "mask_token_id" not in self._values:
-            return usual
-        return self._token_ids("mask_token_id", self._values["mask_token_id"])[0]
+            return default
+        if not (ids := self._token_ids("mask_token_id", self._values["mask_token_id"])):
+            self.refuse("mask_token_id", "a token id")
+        return ids[0]
 
     def stop_ids(self, text: Config | None = None) -> tuple[int, ...]:
-        """Give those of both config.json and generation_config.json, which often disagree.
+        """Return the EOS ids of both config.json and generation_config.json, which often disagree.
 
         `text` is the part of the config that has the vocabulary, if that is nested.
         """
@@ -81,7 +98,8 @@ class Config:
         return tuple(id_ for ids in found for id_ in (text or self)._token_ids("eos_token_id", ids))
 
     def _token_ids(self, key: str, value: Any) -> list[int]:
-        ids, limit = value if isinstance(value, list) else [value], self.size("vocab_size")
+        ids = value if isinstance(value, list) else [value]
+        limit = self.size("vocab_size")
         if any(type(id_) is not int or not 0 <= id_ < limit for id_ in ids):
             self.refuse(key, f"a token id below {limit}")
         return ids
@@ -93,7 +111,7 @@ class Config:
         return value
 
     def require(self, **implemented: Any) -> None:
-        """Refuse options that would change the result, unless they are absent or as given."""
+        """Raise LoadError unless each option is absent or has the one value that is implemented."""
         for key, value in implemented.items():
             if self.get(key, value) != value:
                 raise LoadError(
@@ -110,7 +128,7 @@ class Config:
 
 
 def _name_in(path: str) -> str:
-    """Give the last part of a path or a hub id, unless that is a snapshot or a training step."""
+    """Return the last part of a path or hub id, skipping snapshot and checkpoint-N folders."""
     parts = PurePath(path.lower()).parts
-    telling = [p for p in parts if not re.fullmatch(r"snapshots|[0-9a-f]{40}|checkpoint-\w+", p)]
-    return (telling or [""])[-1]
+    meaningful = [p for p in parts if not re.fullmatch(r"snapshots|[0-9a-f]{40}|checkpoint-\w+", p)]
+    return (meaningful or [""])[-1]

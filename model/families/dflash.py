@@ -1,4 +1,4 @@
-"""A DFlash drafter is a few Qwen3 layers that borrow a target's embedding, head and states."""
+"""A DFlash drafter: a few Qwen3 layers on a target's embedding, LM head and hidden states."""
 
 from model.errors import LoadError
 from model.families.architecture import Architecture, Drafts
@@ -8,10 +8,13 @@ from model.families.layout import NAMES, decoder
 
 
 def describe(config: Config) -> Family:
-    own, depth = config.with_keys_of("dflash_config"), config.size("num_target_layers")
-    own.require(final_logit_softcapping=None)
-    taps = own.get("target_layer_ids") or _spread_over(depth, config.size("num_hidden_layers"))
-    # The last layer runs only for the rows whose logits are wanted.
+    dflash_config = config.with_keys_of("dflash_config")
+    depth = config.size("num_target_layers")
+    dflash_config.require(final_logit_softcapping=None)
+    taps = dflash_config.get("target_layer_ids") or _spread_over(
+        depth, config.size("num_hidden_layers")
+    )
+    # The last layer cannot be read, because it runs only for the rows whose logits are wanted.
     if not isinstance(taps, list) or any(
         type(n) is not int or not 0 <= n < depth - 1 for n in taps
     ):
@@ -19,15 +22,15 @@ def describe(config: Config) -> Family:
             f"target_layer_ids in config.json must be layers from 0 to {depth - 2}, not {taps}. "
             "Choose another drafter"
         )
-    if not isinstance(mask := own.mask(""), int):
+    if not isinstance(mask := dflash_config.mask(""), int):
         raise LoadError("config.json has no mask_token_id. Restore it from the model's source")
     names = {role: name.removeprefix("model.") for role, name in NAMES.items()}
-    drafts = Drafts(tuple(taps), depth, max(2, own.size("block_size")))
+    drafts = Drafts(tuple(taps), depth, max(2, dflash_config.size("block_size")))
     return Family("DFlash", decoder(config, names=names, qk_norm=True, drafts=drafts), mask=mask)
 
 
 def _spread_over(depth: int, count: int) -> list[int]:
-    """Follow the authors' rule for a config that names no layers."""
+    """Return the authors' default target layers, for a config that lists none."""
     if count == 1:
         return [depth // 2]
     return [round(1 + n * (depth - 4) / (count - 1)) for n in range(count)]
@@ -35,13 +38,13 @@ def _spread_over(depth: int, count: int) -> list[int]:
 
 def require_match(drafter: Architecture, target: Architecture) -> None:
     assert drafter.drafts
-    for what, ours, theirs in (
+    for what, expected, actual in (
         ("layers", drafter.drafts.target_layers, target.layers),
         ("channels", drafter.width, target.width),
         ("token ids", drafter.vocab_size, target.vocab_size),
     ):
-        if ours != theirs:
+        if expected != actual:
             raise LoadError(
-                f"this DFlash drafter is for a target with {ours} {what}, but --model has "
-                f"{theirs}. Use the drafter that was trained for that model"
+                f"this DFlash drafter is for a target with {expected} {what}, but --model has "
+                f"{actual}. Use the drafter that was trained for that model"
             )

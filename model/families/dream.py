@@ -1,4 +1,4 @@
-"""Dream, Dream-Coder and DiffuCoder are Qwen2 made bidirectional, with its shift kept."""
+"""Dream, Dream-Coder and DiffuCoder: a bidirectional Qwen2 that keeps its shifted logits."""
 
 from model.families.config import Config
 from model.families.family import Family

@@ -9,49 +9,51 @@ from typing import Any, Literal
 from model.families.architecture import Architecture
 from model.spans import Grid
 
-# A decoding method decides the lane that serves a request, and the fields that it may have.
-Method = Literal[
-    "diffusion",  # fills masks, and every position sees all others
-    "block_diffusion",  # fills masks, and a position sees its own and earlier blocks
-    "causal_diffusion",  # fills a block's masks, after a context that is read left to right
-    "renoising",  # redraws a block of random tokens, after such a context
-    "causal",
-]
+DEFAULT_BLOCK_LENGTH = 32
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     architecture: Architecture | None  # None for a masked LM, which transformers' own class runs
-    method: Method = "diffusion"
+    method: str = "diffusion"  # the decoding method, by its name in engine/worker/methods
+    # Whether a position sees all others, its own and earlier blocks, or only earlier positions.
+    attention: Literal["full", "block", "causal"] = "full"
     shifted: bool = False  # row i - 1 predicts position i
-    # Blocks count from the prompt's end, as if it were padded on the left, and not from its start.
+    # Blocks align to the prompt's end instead of its start, as if it were left-padded.
     pads_left: bool = False
-    # When confidence is taken after temperature and filters.
+    # In which cases confidence is measured after temperature and filters.
     tempered: Literal["never", "when sampling", "always"] = "never"
-    # If set, the pass that stores a block's context gives the block's first token, in this way.
+    # If set, how the pass that caches a block's context picks the block's first token.
     lead: Literal["greedy", "sampled"] | None = None
-    as_target: Family | None = None  # what it is under --draft, if it can also write left to right
-    draft_block: int = 0  # the block in which it can then draft for itself
+    # The family to use under --draft, if the model can also decode autoregressively.
+    as_target: Family | None = None
+    draft_block: int = 0  # the block length with which it can then draft for itself
 
-    # A token is an id, or a spelling for the tokenizer to look up.
-    mask: int | str | None = None  # the tokenizer's own mask token wins over a spelling
+    # Each token is given as an id, or as a string for the tokenizer to look up.
+    mask: int | str | None = None  # the tokenizer's own mask token overrides a string
     stop_tokens: tuple[int | str, ...] = ()
     stop_strings: tuple[str, ...] = ()
-    needs_bos: bool = False  # even before a raw prompt, where its tokenizer may add none
+    control_tokens: tuple[int, ...] = ()  # handled by the decoding method, and never output as text
+    needs_bos: bool = False  # add BOS even to a raw prompt, where the tokenizer may not
     template_options: Mapping[str, Any] = field(default_factory=dict)
 
-    # The authors' settings, by request field, and what differs when a step commits many tokens.
+    # The authors' default request fields, and overrides for when a step commits many tokens.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     parallel_defaults: Mapping[str, Any] = field(default_factory=dict)
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    notice: str = ""  # what we leave out, or have had to guess
+    has_baseline: bool = False  # whether model/baseline.py runs it
+    notice: str = ""  # tells the user what is unsupported, or had to be guessed
 
     @property
-    def attention(self) -> str:
-        """Whether a position sees all others, its own and earlier blocks, or earlier positions."""
-        return {"diffusion": "full", "causal": "causal"}.get(self.method, "block")
+    def shift(self) -> int:
+        return 1 if self.shifted else 0
+
+    @property
+    def block_length(self) -> int:
+        """The block length that the model was trained with."""
+        return self.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
 
     def grid(self, prompt_tokens: int, block_length: int) -> Grid:
-        """Give the blocks of a model that sees no later block."""
+        """Return the attention blocks of a block-causal model."""
         return Grid(block_length, -prompt_tokens % block_length if self.pads_left else 0)

@@ -1,4 +1,4 @@
-"""DiffusionGemma has no mask token: it redraws a whole canvas until that stops changing."""
+"""DiffusionGemma, which has no mask token: it resamples a whole canvas until it converges."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from model.families.architecture import Architecture, Experts, Heads, Kind, Para
 from model.families.config import Config
 from model.families.family import Family
 
-_DECODER, _ENCODER = "model.decoder.", "model.encoder."
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_DECODER = "model.decoder."
+_ENCODER = "model.encoder."
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
 _NORMS = {
     "attention_norm": "input_layernorm",
     "attended_norm": "post_attention_layernorm",
@@ -27,10 +29,15 @@ _NORMS = {
 
 @dataclass(frozen=True, kw_only=True)
 class GemmaArchitecture(Architecture):
-    """The inherited sizes of attention are those of the layers that have a window."""
+    """DiffusionGemma's architecture. The inherited head sizes are for sliding-window layers."""
 
     full_layers: frozenset[int]
     full_heads: Heads
+
+    @property
+    def rope_table_size(self) -> int:
+        """Zero: tables for the long context would take 0.8 GB, so each pass computes its own."""
+        return 0
 
     def heads_of(self, layer: int) -> Heads:
         return self.full_heads if layer in self.full_layers else super().heads_of(layer)
@@ -41,9 +48,8 @@ class GemmaArchitecture(Architecture):
             "norm": Parameter("vector", {module + "pre_norm.weight": (self.width,)}),
             **self._mlp(module),
         }
-        return {
-            f"conditioning.{n}": each for n, each in conditioning.items()
-        } | super().parameters()
+        prefixed = {f"conditioning.{name}": parameter for name, parameter in conditioning.items()}
+        return prefixed | super().parameters()
 
     def _mlp(self, module: str) -> dict[str, Parameter]:
         shape = self.mlp_width, self.width
@@ -55,20 +61,28 @@ class GemmaArchitecture(Architecture):
 
     def _layer(self, number: int) -> dict[str, Parameter]:
         assert self.experts
-        width, count, inner = self.width, self.experts.count, self.experts.width
-        (kv_heads, size, _, window), layer = self.heads_of(number), f"layers.{number}."
+        width = self.width
+        count = self.experts.count
+        inner = self.experts.width
+        kv_heads, size, _, window = self.heads_of(number)
+        layer = f"layers.{number}."
 
         def stack(kind: Kind, shapes: Mapping[str, Shape]) -> Parameter:
             return Parameter(kind, {_DECODER + layer + name: s for name, s in shapes.items()})
 
-        # A full layer's values are its keys before their norm.
-        heads = {"q": self.heads, "k": kv_heads} | ({"v": kv_heads} if window else {})
-        qkv = {f"self_attn.{n}_proj.weight": (each * size, width) for n, each in heads.items()}
+        # A full-attention layer has no V projection. It uses K, before the K norm, as V.
+        heads = {"q": self.heads, "k": kv_heads}
+        if window:
+            heads["v"] = kv_heads
+        qkv = {
+            f"self_attn.{n}_proj.weight": (head_count * size, width)
+            for n, head_count in heads.items()
+        }
         scalars = (
             f"{side}{layer}layer_scalar" for side in (_ENCODER + "language_model.", _DECODER)
         )
         return {
-            **{ours: stack("vector", {f"{n}.weight": (width,)}) for ours, n in _NORMS.items()},
+            **{role: stack("vector", {f"{n}.weight": (width,)}) for role, n in _NORMS.items()},
             "qkv": stack("matrix", qkv),
             "qk_norms": stack("vector", {f"self_attn.{n}_norm.weight": (size,) for n in "qk"}),
             "out": stack("matrix", {"self_attn.o_proj.weight": (width, self.heads * size)}),
@@ -83,15 +97,17 @@ class GemmaArchitecture(Architecture):
             "scalars": Parameter("vector", dict.fromkeys(scalars, (1,))),
         }
 
-    def twins(self) -> dict[str, str]:
-        own = (n for n in self.tensors() if n.startswith(_DECODER) and "self_conditioning" not in n)
-        shared = (name for name in own if not name.endswith("layer_scalar"))
-        return super().twins() | {
+    def tied_aliases(self) -> dict[str, str]:
+        decoder_names = (
+            n for n in self.tensors() if n.startswith(_DECODER) and "self_conditioning" not in n
+        )
+        shared = (name for name in decoder_names if not name.endswith("layer_scalar"))
+        return super().tied_aliases() | {
             n.replace(_DECODER, _ENCODER + "language_model."): n for n in shared
         }
 
     def is_redundant(self, tensor: str) -> bool:
-        """The encoder's other tensors are for images."""
+        """Also ignore the encoder's remaining tensors, which are for vision."""
         return tensor.startswith(_ENCODER) or super().is_redundant(tensor)
 
 
@@ -101,6 +117,7 @@ def describe(config: Config) -> Family:
         "DiffusionGemma",
         _architecture(text),
         method="renoising",
+        attention="block",
         pads_left=True,
         needs_bos=True,
         stop_tokens=(*config.stop_ids(text), "<turn|>", "<|tool_response>"),
@@ -113,13 +130,15 @@ def _architecture(config: Config) -> GemmaArchitecture:
         attention_bias=False, hidden_activation="gelu_pytorch_tanh", tie_word_embeddings=True
     )
     config.choice("use_bidirectional_attention", ["vision"], "vision")
-    layers, heads = config.size("num_hidden_layers"), config.size("num_attention_heads")
+    layers = config.size("num_hidden_layers")
+    heads = config.size("num_attention_heads")
     kinds = config.get("layer_types", [_SLIDING if (n + 1) % 6 else _FULL for n in range(layers)])
     if not isinstance(kinds, list) or [k in (_SLIDING, _FULL) for k in kinds] != [True] * layers:
         config.refuse("layer_types", f"{_SLIDING} or {_FULL} for each of {layers} layers")
-    # transformers makes the last layer a full one, whatever the config says.
+    # transformers always gives the last layer full attention, whatever the config says.
     full = frozenset({layers - 1, *(n for n, kind in enumerate(kinds) if kind == _FULL)})
-    size, kv_heads = config.size("head_dim", 256), config.divisor("num_key_value_heads", of=heads)
+    size = config.size("head_dim", 256)
+    kv_heads = config.divisor("num_key_value_heads", of=heads)
     return GemmaArchitecture(
         layers=layers,
         width=config.size("hidden_size"),
@@ -150,22 +169,31 @@ def _architecture(config: Config) -> GemmaArchitecture:
         window=config.size("sliding_window", 512),
         softcap=config.number("final_logit_softcapping", 30),
         has_sandwich_norms=True,
-        conditions_itself=True,
+        is_self_conditioning=True,
         full_layers=full,
         full_heads=_full_heads(config, full, heads, kv_heads),
     )
 
 
 def _full_heads(config: Config, layers: frozenset[int], heads: int, kv_heads: int) -> Heads:
-    """The published config has two keys for them, and one that transformers saved has a table."""
+    """Return the attention settings of the full-attention layers.
+
+    The published config has two keys for them. A config saved by transformers has a per-layer table
+    instead.
+    """
     if table := config.get("per_layer_config"):
-        own = table.get(max(table)) if isinstance(table, dict) else None
-        is_alike = isinstance(own, dict) and own.keys() <= {"head_dim", "num_key_value_heads"}
-        if not is_alike or {n.lstrip("0") or "0": each for n, each in table.items()} != {
-            str(n): own for n in layers
-        }:
+        overrides = table.get(max(table)) if isinstance(table, dict) else None
+        has_known_keys = isinstance(overrides, dict) and overrides.keys() <= {
+            "head_dim",
+            "num_key_value_heads",
+        }
+        expected = {str(n): overrides for n in layers}
+        if (
+            not has_known_keys
+            or {n.lstrip("0") or "0": entry for n, entry in table.items()} != expected
+        ):
             config.refuse("per_layer_config", "the same sizes of heads for each full layer")
-        sizes = Config(own or {})
+        sizes = Config(overrides or {})
         size = sizes.size("head_dim", config.size("head_dim", 256))
         kv_heads = sizes.divisor("num_key_value_heads", of=heads, default=kv_heads)
     else:
@@ -175,41 +203,43 @@ def _full_heads(config: Config, layers: frozenset[int], heads: int, kv_heads: in
 
 
 def _rope(config: Config, kind: str, size: int) -> Rope:
-    usual: dict[str, Any] = {"rope_theta": 1e4}
+    defaults: dict[str, Any] = {"rope_theta": 1e4}
     if kind == _FULL:
-        usual = {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25}
+        defaults = {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25}
     ropes = config.with_keys_of("rope_parameters")
-    own = ropes.with_keys_of(kind) if ropes.get(kind) else Config(usual)
-    own.require(factor=1)
-    if own.choice("rope_type", ["default", "proportional"], "default") == "default":
-        own.require(partial_rotary_factor=1)
-    share = min(1, own.number("partial_rotary_factor", 1))
-    return Rope(own.number("rope_theta"), size, scaling={"turning": int(share * size // 2)})
+    rope = ropes.with_keys_of(kind) if ropes.get(kind) else Config(defaults)
+    rope.require(factor=1)
+    if rope.choice("rope_type", ["default", "proportional"], "default") == "default":
+        rope.require(partial_rotary_factor=1)
+    rotary_fraction = min(1, rope.number("partial_rotary_factor", 1))
+    return Rope(
+        rope.number("rope_theta"), size, scaling={"turning": int(rotary_fraction * size // 2)}
+    )
 
 
-def _sampler(advice: Mapping[str, Any]) -> dict[str, Any]:
-    """Where generation_config.json names no value, this gives that of transformers."""
-    sampler = advice.get("sampler_config", {})
+def _sampler(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the denoising settings of generation_config.json, with transformers' defaults."""
+    sampler = generation.get("sampler_config", {})
     if not isinstance(sampler, dict) or not sampler.keys() <= {"_cls_name", "entropy_bound"}:
         raise LoadError(
             f"sampler_config in generation_config.json is {sampler}, but only the entropy bound is "
             "implemented. Restore the file from the model's source"
         )
-    usual = {
+    defaults = {
         "max_denoising_steps": 48,
         "t_min": 0.4,
         "t_max": 0.8,
         "stability_threshold": 1,
         "confidence_threshold": 0.005,
     }
-    settings = {name: advice.get(name, value) for name, value in usual.items()}
+    settings = {name: generation.get(name, value) for name, value in defaults.items()}
     settings["entropy_bound"] = sampler.get("entropy_bound", 0.1)
     for name, value in settings.items():
-        kinds = (int,) if isinstance(usual.get(name), int) else (int, float)
-        least = {"max_denoising_steps": 1, "t_max": 0.01}.get(name, 0)
-        if type(value) not in kinds or not least <= value < math.inf:
+        kinds = (int,) if isinstance(defaults.get(name), int) else (int, float)
+        minimum = {"max_denoising_steps": 1, "t_max": 0.01}.get(name, 0)
+        if type(value) not in kinds or not minimum <= value < math.inf:
             raise LoadError(
                 f"{name} in generation_config.json is {value!r}, but must be a number from "
-                f"{least} up. Restore the file from the model's source"
+                f"{minimum} up. Restore the file from the model's source"
             )
     return settings | {"temperature": 1.0}

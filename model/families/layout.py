@@ -1,4 +1,4 @@
-"""Most families borrow the config keys and tensor names of Llama and Qwen."""
+"""The Llama and Qwen config keys and tensor names, which most families share."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ NAMES = {
     "out": _LAYER + "self_attn.o_proj",
     "mlp_norm": _LAYER + "post_attention_layernorm",
     "router": _LAYER + "mlp.gate",
-    # Each of these three holds a gate, an up and a down.
+    # Each of these three modules has gate, up and down projections.
     "mlp": _LAYER + "mlp",
     "experts": _LAYER + "mlp.experts",
     "shared": _LAYER + "mlp.shared_experts",
@@ -40,8 +40,12 @@ _SCALING: dict[str, dict[str, float | None]] = {
 
 
 def decoder(config: Config, **changes: Any) -> Architecture:
-    """Qwen2 adds biases to q, k and v, and Qwen3 a norm on each head. No config key says so."""
-    layers, width = config.size("num_hidden_layers"), config.size("hidden_size")
+    """Build an `Architecture` from a Llama-style config. `changes` overrides its fields.
+
+    Qwen2 adds QKV biases and Qwen3 a QK norm. No config key says so, so the class name decides.
+    """
+    layers = config.size("num_hidden_layers")
+    width = config.size("hidden_size")
     config.require(
         attention_bias=False,
         clip_qkv=None,
@@ -75,7 +79,10 @@ def decoder(config: Config, **changes: Any) -> Architecture:
 
 
 def _rope(config: Config, head_size: int) -> tuple[Rope, int]:
-    """Give the RoPE and the context. transformers 5 moved these keys into `rope_parameters`."""
+    """Return the RoPE settings and the context length.
+
+    transformers 5 moved these keys into `rope_parameters`.
+    """
     config = config.with_keys_of("rope_parameters").with_keys_of("rope_scaling")
     kind = config.choice("rope_type", list(_SCALING), config.get("type", "default"))
     scaling = {key: config.number(key, default) for key, default in _SCALING[kind].items()}
@@ -97,7 +104,7 @@ def _yarn_gain(config: Config, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, factor))
 
-    usual = gain(1)
+    default = gain(1)
     if config.get("mscale") and config.get("mscale_all_dim"):
-        usual = gain(config.number("mscale")) / gain(config.number("mscale_all_dim"))
-    return config.number("attention_factor", usual)
+        default = gain(config.number("mscale")) / gain(config.number("mscale_all_dim"))
+    return config.number("attention_factor", default)

@@ -1,4 +1,4 @@
-"""LLaDA 8B and LLaDA 1.5 are a bidirectional Llama under OLMo's names."""
+"""LLaDA 8B and LLaDA 1.5: a bidirectional Llama with OLMo's config keys and tensor names."""
 
 from model.families.architecture import Architecture, Rope
 from model.families.config import Config
@@ -65,5 +65,6 @@ def describe(config: Config) -> Family:
         "LLaDA",
         architecture,
         mask=config.mask("<|mdm_mask|>"),
-        stop_tokens=(*config.stop_ids(), "<|eot_id|>"),  # the second is in no config file
+        stop_tokens=(*config.stop_ids(), "<|eot_id|>"),  # no config file lists <|eot_id|>
+        has_baseline=True,
     )

@@ -10,6 +10,7 @@ def describe(config: Config) -> Family:
         architecture=None,
         mask=config.mask("[MASK]"),
         stop_tokens=(*config.stop_ids(), "[SEP]"),
-        stop_strings=("[/Answer]",),  # how dllm-hub's chat models end a turn; it is no one token
+        # dllm-hub's chat models end a turn with this, which is not a single token.
+        stop_strings=("[/Answer]",),
         defaults={"cache": "none"},
     )

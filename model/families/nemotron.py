@@ -20,11 +20,14 @@ def describe(config: Config) -> Family:
         "Nemotron",
         decoder(config, names=_NAMES | {"head": "diffusion_head"}, query_growth=growth),
         method="causal_diffusion",
+        attention="block",
         pads_left=True,
         lead="sampled",
         mask=config.mask(100),
         stop_tokens=(*config.stop_ids(), "<|im_end|>"),
         defaults={"block_length": block, "threshold": 0.9},
     )
-    causal = replace(family, method="causal", shifted=True, defaults={}, draft_block=block)
+    causal = replace(
+        family, method="causal", attention="causal", shifted=True, defaults={}, draft_block=block
+    )
     return replace(family, as_target=causal)

@@ -1,1 +1,1 @@
-"""Layers are the parts of a network. Each holds its weights, and computes on a back end."""
+"""The building blocks of a network. Each holds its weights and calls a back end's kernels."""

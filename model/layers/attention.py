@@ -1,4 +1,4 @@
-"""Attention is the only layer in which rows meet, and only the rows of one span do."""
+"""Self-attention over a packed batch. Rows of different spans never attend to each other."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ class Attention:
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, only_wanted: bool = False
     ) -> Tensor:
-        """Add to `residual`, which like x is [rows, width]. `only_wanted` drops the other rows."""
+        """Add the attention output to `residual`. Both it and `x` are [rows, width].
+
+        With `only_wanted`, return only the wanted rows.
+        """
         qkv = self.project(x, batch, cache)
         output = self.backend.attention(qkv, batch, cache, 0, only_wanted)
         if only_wanted:
@@ -33,7 +36,7 @@ class Attention:
         return self.out(output, residual)
 
     def project(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        """Give the rotated queries, keys and values, and store the K/V that the batch keeps."""
+        """Return Q, K and V after RoPE, and write K/V to the cache for spans that set `keep`."""
         qkv = self.qkv(x)
         if self.qkv_bias is not None:
             qkv += self.qkv_bias

@@ -1,4 +1,4 @@
-"""The embedding turns a batch's tokens into the first hidden states."""
+"""The token embedding layer."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from model.batch import Batch
-from model.quant.weights import Weight, widen
+from model.quant.weights import Weight, dequantize
 
 
 @dataclass(frozen=True)
 class Embedding:
-    rows: Callable[[Tensor], Weight]  # of a table of its own, or of a tied head's
+    rows: Callable[[Tensor], Weight]  # gathers rows from the embedding table, or from a tied head
     dtype: torch.dtype
-    is_on_host: bool = False  # where a GPU has no room for it; a batch then brings its rows
+    # Offloaded to save GPU memory; the batch then carries the embedded rows.
+    is_on_host: bool = False
 
     def look_up(self, tokens: Tensor) -> Tensor:
-        return widen(self.rows(tokens), self.dtype)
+        return dequantize(self.rows(tokens), self.dtype)
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Give [rows, width], which the layers then add to in place."""
+        """Return a new [rows, width] tensor, which the layers may modify in place."""
         return self.look_up(batch.tokens) if batch.embedded is None else batch.embedded.clone()

@@ -1,4 +1,7 @@
-"""A GGUF file may hold the queries, keys and values of one layer in different formats."""
+"""A linear layer made of several matmuls, whose outputs are concatenated.
+
+A GGUF file may store the Q, K and V weights of one layer in different formats.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from model.backends.base import Backend, Linear
 class JoinedLinear:
     backend: Backend
     parts: Sequence[Linear]
-    widths: Sequence[int]  # each part gives the next so many outputs
+    widths: Sequence[int]  # the number of outputs of each part
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = x.new_empty(len(x), sum(self.widths))

@@ -1,4 +1,4 @@
-"""A layer's MLP is either gated, or routes each row to a few gated experts out of many."""
+"""The gated MLP, and the mixture-of-experts (MoE) MLP that routes each row to a few experts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class GatedMlp:
     gelu: bool = False
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Add to any `residual`, which like x is [rows, width]."""
+        """Return the MLP's output [rows, width], added to `residual` if there is one."""
         return self.down(self.backend.swiglu(x, self.gate_up, self.gelu), residual)
 
 
@@ -26,13 +26,13 @@ class GatedMlp:
 class RoutedMlp:
     backend: Backend
     routing: Routing
-    gate_up: Any  # these two are all the experts' weights, as the back end has stacked them
+    gate_up: Any  # `gate_up` and `down` hold all experts' weights, from `Backend.stack`
     down: Any
     shared: GatedMlp | None  # an expert that every row goes through
 
-    def __call__(self, x: Tensor, residual: Tensor, live: Tensor) -> Tensor:
-        """Add to `residual`, which like x is [rows, width]. Rows from `live` on are padding."""
+    def __call__(self, x: Tensor, residual: Tensor, live: Tensor, positions: Tensor) -> Tensor:
+        """Add the MLP's output to `residual` [rows, width]. Rows from `live` on are padding."""
         residual = self.backend.experts(
-            x, self.routing, self.gate_up, self.down, residual, live=live
+            x, self.routing, self.gate_up, self.down, residual, live=live, positions=positions
         )
         return self.shared(x, residual) if self.shared else residual

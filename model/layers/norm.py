@@ -1,4 +1,4 @@
-"""The RMS norm is a layer with one weight for each channel."""
+"""The RMSNorm layer."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
@@ -16,18 +17,17 @@ from model.networks.decoder import Decoder, DecoderLayer, Weights
 
 class DFlash(Decoder):
     def __init__(
-        self, shape: Architecture, weights: Weights, backend: Backend, target: Decoder
+        self, arch: Architecture, weights: Weights, backend: Backend, target: Decoder
     ) -> None:
-        """It borrows the target's embedding and head, and reaches as far as the target does."""
-        borrowed = {"embedding": target.embedding, "head": target.head}
-        shape = replace(shape, context=target.architecture.context)
-        super().__init__(shape, {**weights, **borrowed}, backend)
+        """Share the target model's embedding, LM head and context length."""
+        shared = {"embedding": target.embedding, "head": target.head}
+        arch = replace(arch, context=target.architecture.context)
+        super().__init__(arch, {**weights, **shared}, backend)
         self.fuse: Linear = weights["fuse"]
-        self.fused_norm = RMSNorm(backend, weights["fused_norm"], shape.norm_eps)
+        self.fused_norm = RMSNorm(backend, weights["fused_norm"], arch.norm_eps)
 
     def store_context(self, target_outputs: Tensor, batch: Batch, cache: KVCache) -> None:
         """Turn the target's outputs [rows, taps * width] into the K/V of the batch's rows."""
         context = self.fused_norm(self.fuse(target_outputs.to(self.dtype)))
         for layer, pages in zip(self.layers, cache.layers, strict=True):
-            assert isinstance(layer, DecoderLayer)
-            layer.attention.project(context, batch, pages)
+            cast(DecoderLayer, layer).attention.project(context, batch, pages)

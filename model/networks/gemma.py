@@ -1,4 +1,7 @@
-"""DiffusionGemma's weights both encode the context and denoise a canvas, row by row in one pass."""
+"""The DiffusionGemma network.
+
+The same weights encode the context and denoise the canvas, so one pass can mix both kinds of row.
+"""
 
 from __future__ import annotations
 
@@ -16,59 +19,63 @@ from model.kv_cache import KVCache
 from model.layers.mlp import GatedMlp
 from model.layers.norm import RMSNorm
 from model.layers.rope import cos_sin, frequencies_of
-from model.networks.decoder import Decoder, Layer, Weights, under
+from model.networks.decoder import Decoder, Layer, Weights, weights_under
 
 
 class GemmaAttention:
-    """The values are normed too, and the scores are not scaled."""
+    """Attention that also normalizes V, and does not scale the scores."""
 
     def __init__(self, heads: Heads, weights: Weights, backend: Backend, eps: float) -> None:
-        self.heads, self.backend, self.eps = heads, backend, eps
+        self.heads = heads
+        self.backend = backend
+        self.eps = eps
         self.qkv: Linear = weights["qkv"]
         self.out: Linear = weights["out"]
         self.norms = torch.cat([weights["qk_norms"], weights["qk_norms"].new_ones(heads.size)])
         self.frequencies = frequencies_of(heads.rope).to(self.norms.device)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor, only_wanted: bool) -> Tensor:
-        kv_heads, size, _, window = self.heads
-        own, by_row, angles = self._views(batch)
-        qkv = self.qkv(x).view(len(x), -1, size)
+        kv_heads, head_size, _, window = self.heads
+        layer_batch, rope_batch, angles = self._views(batch)
+        qkv = self.qkv(x).view(len(x), -1, head_size)
         if not window:
             qkv = torch.cat([qkv, qkv[:, -kv_heads:]], 1)
-        self.backend.rope(qkv, angles, self.norms, self.eps, by_row, cache)
-        output = self.backend.attention(qkv, own, cache, window, only_wanted, scale=1.0)
+        self.backend.rope(qkv, angles, self.norms, self.eps, rope_batch, cache)
+        output = self.backend.attention(qkv, layer_batch, cache, window, only_wanted, scale=1.0)
         return self.out(output.index_select(0, batch.wanted) if only_wanted else output)
 
     def _views(self, batch: Batch) -> tuple[Batch, Batch, Tensor]:
-        """Give the batch for this kind of layer, and one that reads RoPE from a table of its rows.
+        """Return this layer type's batch, a copy of it for RoPE, and a per-row cos/sin table.
 
-        Tables of the whole context would take 0.8 GB.
+        The copy's positions are row indices into that table. Tables for the whole context would
+        take 0.8 GB.
         """
-        if (key := ("views", self.heads.window)) not in batch.memo:
-            own = batch.windowed() if self.heads.window else replace(batch, memo={})
+        key = ("views", self.heads.window)
+        if key not in batch.memo:
+            layer_batch = batch.windowed() if self.heads.window else replace(batch, memo={})
             rows = torch.arange(len(batch.tokens), device=batch.tokens.device)
             angles = cos_sin(batch.positions, self.frequencies)
-            batch.memo[key] = own, replace(own, positions=rows), angles
+            batch.memo[key] = layer_batch, replace(layer_batch, positions=rows), angles
         return batch.memo[key]
 
 
 class GemmaLayer:
-    """Each branch has a norm at both ends, and a dense MLP runs beside the experts."""
+    """A layer with a norm before and after each branch, and a dense MLP parallel to the MoE."""
 
-    def __init__(self, shape: Architecture, number: int, w: Weights, backend: Backend) -> None:
-        assert shape.experts
+    def __init__(self, arch: Architecture, number: int, w: Weights, backend: Backend) -> None:
+        assert arch.experts
         self.backend = backend
-        self.eps = shape.norm_eps
+        self.eps = arch.norm_eps
         self.input_norm = RMSNorm(backend, w["attention_norm"], self.eps)
-        self.attention = GemmaAttention(shape.heads_of(number), w, backend, self.eps)
+        self.attention = GemmaAttention(arch.heads_of(number), w, backend, self.eps)
         names = "attended_norm", "mlp_norm", "experts_norm", "router_norm"
         self.middle_norms = torch.stack([w[name] for name in names])
-        self.mlp = GatedMlp(backend, w["gate_up"], w["down"], gelu=shape.gelu)
-        router = w["router"] * shape.width**-0.5
-        self.routing = Routing(shape.experts, router, gains=w["expert_gains"], gelu=shape.gelu)
+        self.mlp = GatedMlp(backend, w["gate_up"], w["down"], gelu=arch.gelu)
+        router = w["router"] * arch.width**-0.5
+        self.routing = Routing(arch.experts, router, gains=w["expert_gains"], gelu=arch.gelu)
         self.experts = w["experts.gate_up"], w["experts.down"]
         self.last_norms = torch.stack([w["dense_norm"], w["routed_norm"], w["fed_norm"]])
-        self.scalars = w["scalars"]  # the encoder's, and the decoder's
+        self.scalars = w["scalars"]  # the output scales for encoder rows and for decoder rows
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor, only_wanted: bool) -> Tensor:
         """Run this layer by itself, as calibration does."""
@@ -83,7 +90,10 @@ class GemmaLayer:
         cache: Tensor,
         only_wanted: bool,
     ) -> tuple[Tensor, Tensor]:
-        """Take x and its `input_norm`, and return the next x and its `next_norm`."""
+        """Return the layer's output, and that output after `next_norm`.
+
+        `normed` must be `input_norm(x)`.
+        """
         backend = self.backend
         is_canvas = batch.is_canvas
         attended = self.attention(normed, batch, cache, only_wanted)
@@ -104,37 +114,44 @@ class GemmaLayer:
 
 
 class Gemma(Decoder):
-    def __init__(self, shape: Architecture, weights: Weights, backend: Backend) -> None:
-        super().__init__(shape, weights, backend)
-        own, eps = under("conditioning.", weights), shape.norm_eps
+    def __init__(self, arch: Architecture, weights: Weights, backend: Backend) -> None:
+        super().__init__(arch, weights, backend)
+        conditioning = weights_under("conditioning.", weights)
+        eps = arch.norm_eps
         self.transposed_embedding: Linear = weights["transposed_embedding"]
-        # The mean embeddings are stored unscaled, which to a norm is only a change of epsilon.
-        self.soft_norm = RMSNorm(backend, own["norm"], eps / shape.width)
-        self.soft_mlp = GatedMlp(backend, own["gate_up"], own["down"], gelu=shape.gelu)
-        self.canvas_norm = RMSNorm(backend, torch.ones_like(own["norm"]), eps)
+        # The mean embeddings are stored without the embedding scale. For an RMSNorm, that is
+        # equivalent to a change of epsilon.
+        self.soft_norm = RMSNorm(backend, conditioning["norm"], eps / arch.width)
+        self.soft_mlp = GatedMlp(
+            backend, conditioning["gate_up"], conditioning["down"], gelu=arch.gelu
+        )
+        self.canvas_norm = RMSNorm(backend, torch.ones_like(conditioning["norm"]), eps)
 
     @staticmethod
     def layer_maker(
-        shape: Architecture, backend: Backend, device: torch.device
+        arch: Architecture, backend: Backend, device: torch.device
     ) -> Callable[[int, Weights], Layer]:
-        return lambda number, weights: GemmaLayer(shape, number, weights, backend)
+        return lambda number, weights: GemmaLayer(arch, number, weights, backend)
 
     @staticmethod
     def scale(embedded: Tensor) -> Tensor:
-        """As in transformers, the factor is first rounded to the activations' type."""
+        """Multiply by sqrt(width), first rounded to the activation dtype as in transformers."""
         return embedded.mul_(embedded.new_full((), embedded.shape[1] ** 0.5))
 
     def embed(self, batch: Batch, cache: KVCache) -> Tensor:
-        """A canvas's first step reads zeros, of which the MLP makes zeros."""
+        """Embed the tokens, and add self-conditioning to canvas rows.
+
+        A canvas's first step reads an all-zero state, which the MLP maps to zeros.
+        """
         x = self.scale(self.embedding(batch))
-        soft = self.soft_norm(cache.soft.index_select(0, batch.soft_reads).to(x.dtype))
+        soft = self.soft_norm(cache.step_state.index_select(0, batch.state_reads).to(x.dtype))
         canvas = self.canvas_norm(self.soft_mlp(soft, x.clone()))
         return torch.where(batch.is_canvas[:, None] > 0, canvas, x)
 
     def __call__(
         self, batch: Batch, cache: KVCache, heartbeat: Callable[[], None] = lambda: None
     ) -> Tensor:
-        """Each layer's last kernel also makes the norm that follows the layer."""
+        """Run the layers. Each layer's last kernel is fused with the norm that follows it."""
         layers = cast(list[GemmaLayer], self.layers)
         next_norms = [*(layer.input_norm for layer in layers[1:]), self.norm]
         x = self.embed(batch, cache)
@@ -144,7 +161,9 @@ class Gemma(Decoder):
             heartbeat()
         return normed
 
-    def remember(self, probabilities: Tensor, rows: slice, batch: Batch, cache: KVCache) -> None:
-        """Store the mean embedding under each row of `probabilities`."""
-        means = self.transposed_embedding(probabilities).to(cache.soft.dtype)
-        cache.soft.index_copy_(0, batch.soft_writes[rows], means)
+    def save_step_state(
+        self, probabilities: Tensor, rows: slice, batch: Batch, cache: KVCache
+    ) -> None:
+        """Save the probability-weighted mean embedding of each row, for self-conditioning."""
+        means = self.transposed_embedding(probabilities).to(cache.step_state.dtype)
+        cache.step_state.index_copy_(0, batch.state_writes[rows], means)

@@ -1,7 +1,7 @@
-"""The grouped formats hold other programs' quantized weights with no second rounding.
+"""Grouped formats, which hold other programs' quantized weights without requantizing them.
 
-A group is 32 inputs, and has a pair of float16s. Each 256 inputs also have a pair of float32
-factors, which multiply the pairs of their groups. The two matmuls are:
+A group is 32 inputs, and has a pair of float16s. A stretch (ggml's super-block) is 256 inputs, and
+has a pair of float32 factors that multiply the pairs of its groups. The two products are:
 
     q4, q5, q8   a scale and an offset. A weight is code * scale + offset.
     q6           a scale for each half of the group. A weight is (code - 32) * scale.
@@ -11,8 +11,9 @@ q8's codes are bytes. In the others a group begins with 16 bytes, of which byte 
 bits of inputs j and j + 16. In q5 and q6 the high bits follow, in one or two words of four bytes:
 input 4k + b is in byte b, and the values of k fill the words from their low bits up.
 
-Those five are the base formats. A file's own scales are often simpler than a base format allows,
-and a variant's name says how. The data is the same, but a GPU can then hold it in fewer bytes.
+Those five are the base formats. A file's scales are often more restricted than its base format
+allows, and a variant such as q4_0 or q4_k names the restriction. A variant has the same data as
+its base format, but a GPU can pack it into fewer bytes.
 """
 
 from __future__ import annotations
@@ -23,22 +24,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP_SIZE, STRETCH = 32, 256
-BY_HALVES = ("q6", "fp4")
+GROUP_SIZE = 32
+SUPER_BLOCK = 256
+HALF_GROUP_FORMATS = ("q6", "fp4")  # these have a scale for each half of a group
 
 
 class Grouped(NamedTuple):
-    """What is known about the scales of a grouped format.
+    """The bit width of a grouped format, and the restrictions on its scales.
 
     affine:    any scale and any offset.
     symmetric: the offset makes the middle code zero.
-    two-level: each of the pair fits a byte (e4m3 in fp4), as in ggml's K-quants.
+    two-level: both values of a pair fit in a byte (e4m3 in fp4), as in ggml's K-quants.
     """
 
     base: str
     bits: int
     scaling: Literal["affine", "symmetric", "two-level"]
-    span: int = GROUP_SIZE  # the inputs that share a scale
+    span: int = GROUP_SIZE  # how many inputs share a scale
 
 
 GROUPED = {
@@ -60,8 +62,8 @@ def base_format(format_: str) -> str:
     return GROUPED[format_].base if format_ in GROUPED else format_
 
 
-def stretches(inputs: int) -> int:
-    return -(-inputs // STRETCH)
+def super_blocks(inputs: int) -> int:
+    return -(-inputs // SUPER_BLOCK)
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -93,24 +95,25 @@ def _shifts(bits: int, like: Tensor) -> Tensor:
     return torch.arange(0, 8, bits, dtype=like.dtype, device=like.device)
 
 
-def widen_groups(format_: str, packed: Tensor, pairs: Tensor, factors: Tensor) -> Tensor:
-    """Give float32 [outputs, inputs]."""
+def dequantize_groups(format_: str, packed: Tensor, pairs: Tensor, factors: Tensor) -> Tensor:
+    """Dequantize to float32 [outputs, inputs]."""
     codes = unpack_codes(packed, GROUPED[format_].bits).unflatten(1, (-1, 2, GROUP_SIZE // 2))
     pairs = scaled_pairs(pairs, factors)[..., None]
-    if format_ not in BY_HALVES:
+    if format_ not in HALF_GROUP_FORMATS:
         return torch.addcmul(pairs[:, :, 1:], codes.float(), pairs[:, :, :1]).flatten(1)
     if format_ == "q6":
         return codes.float().sub_(32).mul_(pairs).flatten(1)
-    wide = codes.short()  # e2m1's bits, moved to their places in a float16, make 2 ** -14 of it
+    # Shifting e2m1's bits into a float16 gives the value times 2 ** -14.
+    wide = codes.short()
     levels = ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float().mul_(2**14)
     return levels.mul_(pairs).flatten(1)
 
 
 def split_pairs(pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn float32 [outputs, groups, 2] into pairs and factors. That keeps 11 bits of each."""
+    """Split float32 [outputs, groups, 2] into pairs and factors, with 11 bits of precision."""
     largest = pairs.abs().amax(1, keepdim=True).clamp_(min=1e-30)
     factors = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 2**14  # powers of two
-    return (pairs / factors).half(), factors.repeat(1, stretches(GROUP_SIZE * pairs.shape[1]), 1)
+    return (pairs / factors).half(), factors.repeat(1, super_blocks(GROUP_SIZE * pairs.shape[1]), 1)
 
 
 def round_to_groups(rows: Tensor, format_: str) -> tuple[Tensor, ...]:
@@ -118,10 +121,10 @@ def round_to_groups(rows: Tensor, format_: str) -> tuple[Tensor, ...]:
     _, bits, scaling, span = GROUPED[format_]
     spans = rows.unflatten(1, (-1, span))
     middle = 2 ** (bits - 1)
-    if format_ in BY_HALVES:
+    if format_ in HALF_GROUP_FORMATS:
         largest_level = 31 if format_ == "q6" else 6
         scales = spans.abs().amax(2) / largest_level
-        small, factors = _two_levels(scales.unflatten(1, (-1, 2)), format_)
+        small, factors = _two_level_scales(scales.unflatten(1, (-1, 2)), format_)
         levels = spans / scaled_pairs(small, factors).flatten(1)[..., None]
         codes = levels.round_().add_(middle) if format_ == "q6" else _nearest_e2m1(levels)
         return _packed(codes, bits), small.half(), factors
@@ -133,8 +136,8 @@ def round_to_groups(rows: Tensor, format_: str) -> tuple[Tensor, ...]:
         low = -middle * step
     else:
         step = (high - low).clamp_(min=1e-30) / (2**bits - 1)
-    if scaling == "two-level":  # whose offsets are never positive
-        small, factors = _two_levels(torch.stack([step, -low.clamp_(max=0)], 2), format_)
+    if scaling == "two-level":  # two-level offsets are never positive
+        small, factors = _two_level_scales(torch.stack([step, -low.clamp_(max=0)], 2), format_)
         factors[..., 1] *= -1
         step, low = scaled_pairs(small, factors).unbind(2)
         fields = small.half(), factors
@@ -148,23 +151,29 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
     return pack_codes(codes.to(torch.uint8).flatten(1), bits)
 
 
-def _two_levels(pairs: Tensor, format_: str) -> tuple[Tensor, Tensor]:
+def _two_level_scales(pairs: Tensor, format_: str) -> tuple[Tensor, Tensor]:
     """Split positive pairs [outputs, groups, 2] into values that fit a byte, and their factors."""
     groups = pairs.shape[1]
-    each = STRETCH // GROUP_SIZE
-    largest = F.pad(pairs, (0, 0, 0, -groups % each)).unflatten(1, (-1, each)).amax(2)
-    if format_ in BY_HALVES:  # both halves share one factor
+    groups_per_stretch = SUPER_BLOCK // GROUP_SIZE
+    largest = (
+        F.pad(pairs, (0, 0, 0, -groups % groups_per_stretch))
+        .unflatten(1, (-1, groups_per_stretch))
+        .amax(2)
+    )
+    if format_ in HALF_GROUP_FORMATS:  # both halves share one factor
         largest = largest.amax(2, keepdim=True).repeat(1, 1, 2)
-    most = {"q6": 127, "fp4": 448}.get(format_, 63)
-    factors = (largest / most).half().float().clamp_(min=2**-24)
-    small = (pairs / _by_group(factors, groups)).clamp_(max=most)
+    max_value = {"q6": 127, "fp4": 448}.get(format_, 63)
+    factors = (largest / max_value).half().float().clamp_(min=2**-24)
+    small = (pairs / _by_group(factors, groups)).clamp_(max=max_value)
     if format_ == "fp4":
         return small.clamp_(min=2**-6).to(torch.float8_e4m3fn).float(), factors
     return small.ceil_().clamp_(min=1), factors
 
 
 def _by_group(factors: Tensor, groups: int) -> Tensor:
-    return factors[:, :, None].expand(-1, -1, STRETCH // GROUP_SIZE, -1).flatten(1, 2)[:, :groups]
+    return (
+        factors[:, :, None].expand(-1, -1, SUPER_BLOCK // GROUP_SIZE, -1).flatten(1, 2)[:, :groups]
+    )
 
 
 def scaled_pairs(pairs: Tensor, factors: Tensor) -> Tensor:

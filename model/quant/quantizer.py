@@ -1,4 +1,4 @@
-"""The quantizer rounds a floating-point matrix to one of the formats."""
+"""Quantize a floating-point matrix to one of the supported formats."""
 
 from __future__ import annotations
 
@@ -11,36 +11,44 @@ from torch import Tensor
 from model.quant.groups import GROUP_SIZE, round_to_groups
 from model.quant.weights import QuantizedWeight, QuantizeRows, Weight, join_rows, quantize_rows
 
-# Without VNNI, x86 adds products in 16 bits, and an activation is at most 255. So the weights of
-# one sum may add up to 128: any two of these, and four in all but a rare row.
-WEIGHT_LEVELS, _MOST_IN_A_SUM = 63, 128
-# int4 tries each of these: how many steps the lowest and highest levels lie inside a group's range.
+# Without VNNI, x86 accumulates products in 16 bits, and an activation is at most 255. So the
+# weights in one accumulator may sum to at most 128. With this limit, any two weights fit, and four
+# fit in nearly every row.
+WEIGHT_LEVELS = 63
+_MAX_WEIGHT_SUM = 128
+# The clipping candidates for int4: how many steps the lowest and the highest level lie inside a
+# group's range.
 MARGINS = [(below, above) for below in (-0.2, 0.2, 0.6) for above in (-0.2, 0.2, 0.6)]
 
 
-def rows_at_once(inputs: int, device: torch.device) -> int:
-    """Give how many rows of a matrix may be in floating point at once."""
+def rows_per_chunk(inputs: int, device: torch.device) -> int:
+    """Return how many rows of a matrix to hold in floating point at a time."""
     return max(1, (2**20 if device.type == "cpu" else 2**24) // inputs)
 
 
 def quantize_groups(rows: Tensor, importance: Tensor) -> tuple[Tensor, ...]:
-    """Give the fields of int4. Each input's rounding error is weighed by its `importance`."""
+    """Return int4 codes, scales and offsets. `importance` weights each input's rounding error."""
     groups = rows.unflatten(1, (-1, GROUP_SIZE))
     scales, lowest = _fit_groups(groups, importance.view(-1, GROUP_SIZE))
-    scales, offsets = scales.bfloat16(), (lowest + 8 * scales).bfloat16()
+    offsets = (lowest + 8 * scales).bfloat16()
+    scales = scales.bfloat16()
     codes = _nearest_levels(groups, offsets - 8 * scales.float(), scales).to(torch.uint8).flatten(1)
     return codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0], offsets[..., 0]
 
 
 def _fit_groups(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """Round each group within each pair of margins, and fit a line from its levels to its weights.
+    """Return the scale and the lowest level that fit each group best.
 
-    Give the slope and the intercept of the line that fits best.
+    For each pair of `MARGINS`, quantize the group and fit a weighted least-squares line from its
+    levels to its weights. The result is the slope and the intercept of the best line.
     """
     shares = importance / importance.sum(1, keepdim=True)
-    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    mean, step = (groups * shares).sum(2, keepdim=True), ((high - low) / 15).clamp_(min=1e-30)
-    centred, best = groups - mean, [torch.zeros_like(step), step, low]
+    low = groups.amin(2, keepdim=True)
+    high = groups.amax(2, keepdim=True)
+    mean = (groups * shares).sum(2, keepdim=True)
+    step = ((high - low) / 15).clamp_(min=1e-30)
+    centred = groups - mean
+    best = [torch.zeros_like(step), step, low]
     for below, above in MARGINS:
         levels = _nearest_levels(groups, low + below * step, step * (1 - (below + above) / 15))
         weighted = levels * shares
@@ -66,7 +74,7 @@ def quantize(
     round_rows: QuantizeRows = quantize_rows,
     round_groups: Callable[[Tensor, Tensor], tuple[Tensor, ...]] = quantize_groups,
 ) -> Weight:
-    """Bring `weight` [outputs, inputs] to `device` in that format, a few rows at a time.
+    """Quantize `weight` [outputs, inputs] to `format_` on `device`, a few rows at a time.
 
     `importance` [inputs] is the mean square of each activation, which int4 takes into account.
     """
@@ -79,7 +87,7 @@ def quantize(
         "fp8": _to_fp8,
         "int4": lambda rows: round_groups(rows, importance),
     }
-    count = rows_at_once(weight.shape[1], device)
+    count = rows_per_chunk(weight.shape[1], device)
     round_ = rounders.get(format_, partial(round_to_groups, format_=format_))
     pieces = (round_(rows.to(device).float()) for rows in weight.split(count))
     return join_rows((QuantizedWeight.of(format_, fields) for fields in pieces), len(weight))
@@ -95,15 +103,19 @@ def _to_int8(
 
 
 def may_overflow(codes: Tensor) -> Tensor:
-    """Tell it by row. The native kernel sums inputs 0, 1, 4 and 5 of each eight, and the rest."""
+    """Return whether each row could overflow the native kernel's 16-bit accumulators.
+
+    Of every eight inputs, one accumulator sums inputs 0, 1, 4 and 5, and another sums the rest.
+    """
     words = codes.view(torch.int64)  # eight codes at a time, since 8B weights pass through here
     signs = (words >> 7 & 0x0101010101010101) * 0xFF
     over = torch.zeros_like(words)
-    positives, negatives = words & ~signs, (~words & signs) + (signs & 0x0101010101010101)
-    for sizes in (positives, negatives):
-        pairs = sizes + (sizes >> 32)
-        # Two 16-bit sums, raised so that one past the limit sets its ninth bit.
-        over |= (pairs & 0x00FF00FF) + (pairs >> 8 & 0x00FF00FF) + (255 - _MOST_IN_A_SUM) * 0x10001
+    positives = words & ~signs
+    negatives = (~words & signs) + (signs & 0x0101010101010101)
+    for magnitudes in (positives, negatives):
+        pairs = magnitudes + (magnitudes >> 32)
+        # Two 16-bit sums, biased so that a sum over the limit sets its ninth bit.
+        over |= (pairs & 0x00FF00FF) + (pairs >> 8 & 0x00FF00FF) + (255 - _MAX_WEIGHT_SUM) * 0x10001
     return (over & 0x01000100).any(1)
 
 

@@ -1,15 +1,16 @@
-"""These are the quantized formats, and the arithmetic that defines them.
+"""The quantized weight formats, and the reference arithmetic that defines them.
 
-int8 quantizes weights and activations, with one scale for each row. A few channels of a real
-model's activations are hundreds of times the rest, and would leave those no precision. So both
-sides are first rotated by the same Hadamard matrix, which spreads such a channel over its
-neighbours and leaves the matmul as it was. It needs no calibration data.
+int8 is W8A8: it quantizes weights and activations, with one scale per row. Real activations have a
+few outlier channels that are hundreds of times larger than the rest, which would leave the rest
+with no precision. So both operands are first rotated by the same Hadamard matrix. That spreads an
+outlier over its neighbours and leaves the product unchanged. It needs no calibration data.
 
-int4 has a scale and an offset for each group of inputs. The CPU's kernels round its activations
-to int8, with a scale for every 256. A GPU keeps them in 16 bits, or rounds them in groups of 32.
-fp8 quantizes only weights, to e4m3 with a scale for each row.
+int4 has a scale and an offset for each group of inputs. The CPU kernels quantize its activations to
+int8, with one scale per 256. A GPU keeps them in 16 bits, or quantizes them in groups of 32.
 
-The formats of `groups` are multiplied as int4 is, but with a scale for every 32 activations.
+fp8 quantizes only weights, to e4m3 with one scale per row.
+
+The formats in `groups` are multiplied like int4, but with one scale per 32 activations.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from model.quant.groups import GROUP_SIZE, GROUPED, widen_groups
+from model.quant.groups import GROUP_SIZE, GROUPED, dequantize_groups
 
 ACTIVATION_LEVELS = 127
 FORMATS = ("int8", "fp8", "int4", *GROUPED)
 
-# Takes rows and their largest code, and gives the rotated rows as int8 with a scale for each.
+# Takes rows and the largest code to use. Returns the rotated rows as int8, and a scale per row.
 QuantizeRows = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
@@ -58,8 +59,8 @@ class QuantizedWeight:
 
     @property
     def fields(self) -> list[Tensor]:
-        every = self.codes, self.scales, self.offsets, self.factors
-        return [field for field in every if field is not None]
+        optional_fields = self.codes, self.scales, self.offsets, self.factors
+        return [field for field in optional_fields if field is not None]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -94,14 +95,18 @@ def code_bits(format_: str) -> int:
     return 4 if format_ == "int4" else 8
 
 
-def bytes_for_a_weight(format_: str, inputs: int) -> float:
-    """Count its share of the scales too."""
-    shares = {"int8": 8 / inputs, "fp8": 4 / inputs, "int4": 4 / GROUP_SIZE}
-    return code_bits(format_) / 8 + shares.get(format_, 5 / GROUP_SIZE)
+def bytes_per_weight(format_: str, inputs: int) -> float:
+    """Return the bytes per weight, including the overhead of the scales."""
+    overheads = {"int8": 8 / inputs, "fp8": 4 / inputs, "int4": 4 / GROUP_SIZE}
+    return code_bits(format_) / 8 + overheads.get(format_, 5 / GROUP_SIZE)
 
 
 def join_rows(pieces: Iterable[Weight], rows: int) -> Weight:
-    """Each piece goes straight to its place. Joined later, they would fragment the heap."""
+    """Concatenate pieces by rows.
+
+    Each piece is copied into the result as it arrives. Keeping them all for one `torch.cat` would
+    fragment the heap.
+    """
     fields: list[Tensor] = []
     first = 0
     for piece in pieces:
@@ -114,20 +119,21 @@ def join_rows(pieces: Iterable[Weight], rows: int) -> Weight:
 
 
 def unpack_int4(codes: Tensor) -> Tensor:
-    """Give one uint8 code for each input, as [outputs, inputs]."""
+    """Return one uint8 code for each input, as [outputs, inputs]."""
     return torch.stack([codes & 15, codes >> 4], 2).flatten(1)
 
 
-def widen(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """Give the matrix [outputs, inputs] that a weight stands for, in any format but int8."""
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """Dequantize a weight to a matrix [outputs, inputs] of `dtype`. int8 is not supported."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     if weight.format in GROUPED:
-        return widen_groups(weight.format, *weight.fields).to(dtype)
+        return dequantize_groups(weight.format, *weight.fields).to(dtype)
     if weight.offsets is None:
         return (weight.codes.view(torch.float8_e4m3fn).float() * weight.scales[:, None]).to(dtype)
     levels = unpack_int4(weight.codes).to(dtype).sub_(8).unflatten(1, (-1, GROUP_SIZE))
-    offsets, scales = weight.offsets.to(dtype)[..., None], weight.scales.to(dtype)[..., None]
+    offsets = weight.offsets.to(dtype)[..., None]
+    scales = weight.scales.to(dtype)[..., None]
     return torch.addcmul(offsets, levels, scales).flatten(1)
 
 
@@ -144,7 +150,7 @@ def hadamard(size: int, device: torch.device) -> Tensor:
 
 
 def quantize_rows(x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
-    """Rotate and round x [rows, inputs]. Give its int8 codes, and float32 scales [rows]."""
+    """Rotate and quantize x [rows, inputs]. Return int8 codes and float32 scales [rows]."""
     size = hadamard_size(x.shape[1])
     rotated = (x.float().reshape(-1, size) @ hadamard(size, x.device)).view(x.shape)
     scales = rotated.abs().amax(1).clamp_(min=1e-30) / levels

@@ -1,19 +1,20 @@
-"""What the choice of kernels tells the parent: before a trial, and afterwards."""
+"""What kernel selection reports to the parent: the kernel under test, and the final choices."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-EVERY_KERNEL = "triton"  # is suspected once they all run together
+EVERY_KERNEL = "triton"  # the suspect for a crash while all Triton kernels run together
 
 
 class Guard(NamedTuple):
-    """A kernel can take its process down, so the parent is told which ones are running."""
+    """Tells the parent which kernel is running, so that it can be excluded after a crash."""
 
     suspect: Callable[[str], None] = lambda _: None
-    excluded: frozenset[str] = frozenset()  # the suspects when earlier workers died
-    beat: Callable[[], None] = lambda: None  # says that a long trial has not frozen
+    # The kernels that were running when earlier workers died.
+    excluded: frozenset[str] = frozenset()
+    beat: Callable[[], None] = lambda: None  # a heartbeat, to show that a long trial has not hung
 
 
 class Choice(NamedTuple):

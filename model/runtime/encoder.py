@@ -1,4 +1,4 @@
-"""Masked LMs such as ModernBERT run through transformers' own classes and with no cache."""
+"""Run masked LMs such as ModernBERT through transformers' own classes, with no KV cache."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ def load_encoder(
             f"transformers has no class of its own for {checkpoint.config.class_name}, and a "
             "checkpoint's code is never run. Choose another model, or upgrade transformers"
         ) from error
-    needed, free = empty.num_parameters() * dtype.itemsize, hardware.free_bytes(device)
+    needed = empty.num_parameters() * dtype.itemsize
+    free = hardware.free_bytes(device)
     if needed > free:
         raise LoadError(
             f"not enough memory: the weights need {as_size(needed)}, but {device} has "
@@ -43,11 +44,12 @@ def load_encoder(
         )
     checkpoint.open(report)
     transformers_logging.disable_progress_bar()
-    weights = {name: _as_saved(each) for name, each in checkpoint.files.tensors(None).items()}
-    model, outcome = type(empty).from_pretrained(
+    weights = {name: _as_saved(tensor) for name, tensor in checkpoint.files.tensors(None).items()}
+    model, loading_info = type(empty).from_pretrained(
         None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
     )
-    if missing := sorted(outcome["missing_keys"]):  # which transformers would fill at random
+    # transformers would initialize missing tensors randomly.
+    if missing := sorted(loading_info["missing_keys"]):
         raise LoadError(
             f"the tensor {missing[0]} is missing from {checkpoint.path}. Download the model again"
         )
@@ -57,7 +59,8 @@ def load_encoder(
 def _as_saved(tensor: Stored) -> Tensor:
     rows = tensor.read(0, tensor.rows)
     assert isinstance(rows, Tensor)
-    return rows.reshape(tensor.shape).clone()  # so that the file may change under a running server
+    # Copy out of the mmap, so that the file may change while the server runs.
+    return rows.reshape(tensor.shape).clone()
 
 
 def encoder_context(model: Any) -> int:
@@ -78,11 +81,19 @@ class EncoderRunner(Runner):
                 layer.register_forward_hook(lambda *_: heartbeat())
 
     def forward(self, spans: Sequence[Span]) -> Hidden:
-        """Its states are logits already. Spans are padded on the right, behind a mask."""
-        longest, pad = max(len(span.tokens) for span in spans), self.model.config.pad_token_id or 0
+        """Return logits in place of hidden states.
+
+        Spans are right-padded, with an attention mask.
+        """
+        longest = max(len(span.tokens) for span in spans)
+        pad = self.model.config.pad_token_id or 0
         ids = [[*span.tokens, *[pad] * (longest - len(span.tokens))] for span in spans]
-        seen = torch.arange(longest) < torch.tensor([[len(span.tokens)] for span in spans])
-        wanted = [n * longest + at for n, span in enumerate(spans) for at in span.wanted]
+        attention_mask = torch.arange(longest) < torch.tensor(
+            [[len(span.tokens)] for span in spans]
+        )
+        wanted = [
+            n * longest + position for n, span in enumerate(spans) for position in span.wanted
+        ]
 
         def select(rows: Tensor) -> Tensor:
             return rows.flatten(0, 1)[wanted]
@@ -90,9 +101,11 @@ class EncoderRunner(Runner):
         head = self.model.get_output_embeddings() or nn.Identity()
         with head.register_forward_pre_hook(lambda _, inputs: select(inputs[0])):
             logits = self.model(
-                torch.tensor(ids, device=self.device), attention_mask=seen.long().to(self.device)
+                torch.tensor(ids, device=self.device),
+                attention_mask=attention_mask.long().to(self.device),
             ).logits
-        return Hidden(logits if logits.ndim == 2 else select(logits))  # a few bypass their head
+        # A few models bypass the head module, so the hook does not run.
+        return Hidden(logits if logits.ndim == 2 else select(logits))
 
     def logits_of(self, hidden: Tensor) -> Tensor:
         return hidden

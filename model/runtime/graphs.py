@@ -1,8 +1,8 @@
-"""Graphs replay passes at fixed shapes and fixed addresses.
+"""Capture and replay CUDA graphs, which run a pass at fixed shapes and addresses.
 
-A pass on a GPU is hundreds of small launches, which take longer than reading the weights. A graph
-is chosen by a batch's total rows and wanted rows alone. The kernels read all else from the batch,
-so one graph serves any mix of spans, of any lengths, with any sampling.
+A pass on a GPU is hundreds of small kernel launches, which take longer than reading the weights. A
+graph is chosen only by a batch's total rows and wanted rows. The kernels read everything else from
+the batch, so one graph serves any mix of spans, of any lengths, with any sampling settings.
 """
 
 from __future__ import annotations
@@ -24,20 +24,20 @@ from model.spans import BLANK_PAGE, FIRST_PAGE, Grid, Span
 log = logging.getLogger("unmask.model")
 
 ROWS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-# A pass that fills the cache wants the logits of few rows, so each size has graphs for these too.
+# A prefill needs logits for only a few rows, so each size also gets graphs for these wanted counts.
 FEW_WANTED = (32, 256)
-_TABLE_WORDS = 2**19  # of page tables and adjustments in one pass
+_TABLE_WORDS = 2**19  # the buffer space for one pass's page tables and adjustments
 _CHECKED_KEYS = 600
 
 Result = TypeVar("Result")
 Capture = Callable[[Callable[[], Result]], Callable[[], Result]]
 
-# Even one that is dropped is never destroyed, which would free the cuBLAS workspace of them all.
-_lasting: list[torch.cuda.CUDAGraph] = []
+# Graphs are never destroyed, even unused ones: that would free the cuBLAS workspace they all share.
+_permanent_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 class Passes(Protocol):
-    """Graphs record the passes of a runner."""
+    """The interface that `Graphs` needs from a runner."""
 
     network: Decoder
     cache: KVCache
@@ -55,18 +55,18 @@ def buckets_up_to(largest: Bucket) -> list[Bucket]:
         Bucket(rows, wanted)
         for rows in ROWS
         if rows <= largest.rows
-        for wanted in sorted({min(each, rows, largest.wanted) for each in (*FEW_WANTED, rows)})
+        for wanted in sorted({min(count, rows, largest.wanted) for count in (*FEW_WANTED, rows)})
     ]
 
 
 class Graphs:
-    """This holds a graph for each bucket, so that nothing is built while serving."""
+    """Holds one CUDA graph per bucket, all captured at start-up."""
 
     def __init__(self) -> None:
         self.replays: dict[Bucket, Callable[[], Tensor]] = {}  # the cheapest first
 
     def make_buffer(self, passes: Passes, largest: Bucket) -> None:
-        """One graph runs at a time, so all read their batch from the same buffer."""
+        """Allocate the input buffer. Only one graph runs at a time, so they all share it."""
         self._passes = passes
         words = len(passes.describe([Span([0], 0, [0])], largest).values) + _TABLE_WORDS
         self._buffer = torch.zeros(words, dtype=torch.int64, device=passes.network.device)
@@ -78,7 +78,7 @@ class Graphs:
         for layer in passes.cache.layers:
             layer[:, FIRST_PAGE : FIRST_PAGE + _CHECKED_KEYS].normal_()
         problems = []
-        for bucket in reversed(buckets):  # the largest first, whose memory the others reuse
+        for bucket in reversed(buckets):  # largest first, so that the others reuse its memory
             try:
                 replay = self._capture(bucket, capture)
                 self._check(bucket, replay)
@@ -88,7 +88,9 @@ class Graphs:
         if problems:
             log.warning(
                 "%d of %d CUDA graphs are unusable, so those passes run eagerly (%s)",
-                *(len(problems), len(buckets), problems[0]),
+                len(problems),
+                len(buckets),
+                problems[0],
             )
 
     def bucket_for(self, spans: Sequence[Span]) -> Bucket | None:
@@ -100,7 +102,10 @@ class Graphs:
         return None
 
     def replay(self, spans: Sequence[Span]) -> Tensor | None:
-        """Return the table of samples, which lasts until the next pass. If no graph fits, None."""
+        """Replay a graph and return its samples table, or None if no graph fits.
+
+        The table is valid until the next pass.
+        """
         if not self.replays or not (bucket := self.bucket_for(spans)):
             return None
         description = self._passes.describe(spans, bucket)
@@ -110,17 +115,20 @@ class Graphs:
         return self.replays[bucket]()
 
     def _capture(self, bucket: Bucket, capture: Capture[Tensor]) -> Callable[[], Tensor]:
-        description = self._passes.describe([_checked_span(self._passes, 1, 1)], bucket)
+        description = self._passes.describe([_synthetic_span(self._passes, 1, 1)], bucket)
         description.upload(self._buffer)
         batch = description.batch(self._buffer)
         return capture(lambda: self._passes.whole_pass(replace(batch, memo={})))
 
     def _check(self, bucket: Bucket, replay: Callable[[], Tensor]) -> None:
-        """Compare on two spans that the capture never saw, with padding after them."""
+        """Compare a replay with an eager pass, on two new spans followed by padding."""
         passes = self._passes
         rows = bucket.rows - 3
         wanted = min(rows, bucket.wanted - 1)
-        spans = [_checked_span(passes, rows - 5, max(1, wanted - 5)), _checked_span(passes, 5, 1)]
+        spans = [
+            _synthetic_span(passes, rows - 5, max(1, wanted - 5)),
+            _synthetic_span(passes, 5, 1),
+        ]
         compared = slice(0, min(32, sum(len(span.wanted) for span in spans)))
         passes.whole_pass(passes.describe(spans).on(passes.network.device))
         expected = passes.last_logits(compared).float().clone()
@@ -128,40 +136,46 @@ class Graphs:
         passes.describe(spans, bucket).upload(self._buffer)
         replay()
         errors = (passes.last_logits(compared) - expected).norm(dim=1) / expected.norm(dim=1)
-        # The median, since rounding may send a row to another expert.
+        # Use the median, since rounding may route a row to another expert.
         error = errors.median().item()
-        if not error < (0.03 if passes.network.dtype == torch.float32 else 0.1):  # int8 rounds too
+        # Even float32 needs some slack, because int8 matmuls quantize their activations.
+        tolerance = 0.03 if passes.network.dtype == torch.float32 else 0.1
+        if not error < tolerance:
             raise RuntimeError(f"it differs from the eager pass by {error:.0%}")
 
 
-def _checked_span(passes: Passes, rows: int, wanted: int) -> Span:
-    """Return a span with some cached keys before it, of which it stores none."""
-    shape = passes.network.architecture
-    rows = min(rows, shape.context)
+def _synthetic_span(passes: Passes, rows: int, wanted: int) -> Span:
+    """Return a synthetic span that attends to some cached keys and writes none."""
+    arch = passes.network.architecture
+    rows = min(rows, arch.context)
     wanted = min(wanted, rows)
-    cached = min(_CHECKED_KEYS, shape.context - rows, passes.cache.capacity)
+    cached = min(_CHECKED_KEYS, arch.context - rows, passes.cache.capacity)
     table = [*range(FIRST_PAGE, FIRST_PAGE + cached), *[BLANK_PAGE] * rows]
     return Span(
-        [(7919 * (rows + row) + 11) % shape.vocab_size for row in range(rows)],
+        [(7919 * (rows + row) + 11) % arch.vocab_size for row in range(rows)],
         start=cached,
         wanted=range(cached + rows - wanted, cached + rows),
         pages=table,
-        grid=Grid(rows, -cached % rows),  # one block, which is context and so leaves no state
+        grid=Grid(rows, -cached % rows),  # a single block
         window_pages=table[: passes.cache.shape.window_capacity or 0],
     )
 
 
 def capture_on_cuda(work: Callable[[], Result], pool: Any = None) -> Callable[[], Result]:
-    """A graph with another memory `pool` is for timing, and must go before a lasting one comes."""
-    stream, lasting_pool = _capture_stream_and_memory()
+    """Capture `work` in a CUDA graph, and return a function that replays it.
+
+    With no `pool`, the graph is permanent. A graph in another memory `pool` is for timing, and must
+    be destroyed before any permanent one is captured.
+    """
+    stream, shared_pool = _capture_stream_and_pool()
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        work()  # libraries set themselves up on first use, which cannot be captured
+        work()  # warm up: libraries initialize on first use, which cannot be captured
         if pool is None:
-            _lasting.append(graph)
-            torch.cuda.empty_cache()  # which a capture cannot do when memory runs out
-        graph.capture_begin(pool=lasting_pool if pool is None else pool)
+            _permanent_graphs.append(graph)
+            torch.cuda.empty_cache()  # the allocator cannot do this itself during a capture
+        graph.capture_begin(pool=shared_pool if pool is None else pool)
         try:
             output = work()
         finally:
@@ -176,6 +190,9 @@ def capture_on_cuda(work: Callable[[], Result], pool: Any = None) -> Callable[[]
 
 
 @functools.cache
-def _capture_stream_and_memory() -> tuple[torch.cuda.Stream, Any]:
-    """All graphs share these: one runs at a time, and cuBLAS keeps a workspace for each stream."""
+def _capture_stream_and_pool() -> tuple[torch.cuda.Stream, Any]:
+    """Return the stream and the memory pool that all graphs share.
+
+    Only one graph runs at a time, and cuBLAS allocates a workspace for each stream.
+    """
     return torch.cuda.Stream(), torch.cuda.graph_pool_handle()

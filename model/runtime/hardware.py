@@ -1,4 +1,4 @@
-"""This module finds what the machine offers: devices, memory and arithmetic."""
+"""Query the machine's devices, free memory and supported dtypes."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ from model.runtime.quotas import free_host_bytes
 log = logging.getLogger("unmask.notices")
 
 _NVIDIA_DRIVER = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
-# By the major version of CUDA that torch was built with.
-_NEEDS = {
+# Hardware requirements, by the major CUDA version that torch was built with.
+_CUDA_REQUIREMENTS = {
     "12": "NVIDIA driver 525 or later, and a card that this build has kernels for",
     "13": "NVIDIA driver 580 or later, and a Turing card (sm_75, RTX 20) or newer",
 }
-# What the CPU's allocator, the CUDA runtime and cuBLAS say in a plain RuntimeError.
+# The out-of-memory messages that the CPU allocator, CUDA and cuBLAS put in a plain RuntimeError.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
-def choose_device(name: str, *, insist_on_gpu: bool = False) -> torch.device:
-    """With `insist_on_gpu`, an NVIDIA card that torch cannot use is an error under `auto` too."""
+def choose_device(name: str, *, require_gpu: bool = False) -> torch.device:
+    """Resolve --device.
+
+    With `require_gpu`, an unusable NVIDIA GPU is an error even for `auto`.
+    """
     if name == "mps" and not torch.backends.mps.is_available():
         raise LoadError("this machine has no MPS device. Use --device cpu")
     if name in ("cpu", "mps"):
@@ -37,11 +40,12 @@ def choose_device(name: str, *, insist_on_gpu: bool = False) -> torch.device:
     problem = _cuda_problem(index)
     if problem is None:
         torch.cuda.set_device(index)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # which would plan each new length for 400 ms
+        # cuDNN attention spends 400 ms planning for each new sequence length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return torch.device("cuda", index)
     if name != "auto" or _has_nvidia_card():
         message = f"the GPU cannot be used: {problem}"
-        if name != "auto" or insist_on_gpu:
+        if name != "auto" or require_gpu:
             raise LoadError(f"{message}. Mend that, or use --device cpu")
         log.warning("%s. Running on the CPU", message)
     return torch.device("cpu")
@@ -56,11 +60,13 @@ def _cuda_problem(index: int) -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA (see pytorch.org/get-started)"
     try:
-        with warnings.catch_warnings(action="ignore"):  # the error says the same
+        with warnings.catch_warnings(action="ignore"):  # the exception repeats the warning
             check_device(torch.device("cuda", index))
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
-        needs = _NEEDS.get((torch.version.cuda or "").partition(".")[0], "a recent NVIDIA driver")
+        needs = _CUDA_REQUIREMENTS.get(
+            (torch.version.cuda or "").partition(".")[0], "a recent NVIDIA driver"
+        )
         return f"{cause} (torch {torch.__version__} needs {needs}; see `nvidia-smi`)"
     return None
 
@@ -94,7 +100,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
-    """Give the most memory that `work` takes on a CUDA device, over what is held before it."""
+    """Return the peak CUDA memory that `work` allocates, beyond what was already allocated."""
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     work()
@@ -102,13 +108,13 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the holes that temporary tensors leave between lasting ones."""
-    torch.cuda.empty_cache()  # and so does torch on a GPU
+    """Release the freed memory that torch's CUDA allocator and glibc's heap are holding on to."""
+    torch.cuda.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in _OUT_OF_MEMORY
+        message in str(error) for message in _OUT_OF_MEMORY
     )

@@ -1,4 +1,4 @@
-"""This module chooses a plan's back end, and the kernel for each of its operations."""
+"""Choose the back end for a plan, and the kernel for each operation."""
 
 from __future__ import annotations
 
@@ -29,24 +29,34 @@ class Kernels:
 
     @property
     def name(self) -> str:
-        """This names what runs, such as "native int8" or "triton int4, but torch for rope"."""
+        """Describe the kernels in use, e.g. "native int8" or "triton int4, but torch for rope"."""
         first, *rest = self.plan.formats("matrix", "experts")
         rest = [format_ for format_ in rest if format_ != "none"]
-        own, matmul = self.backend.name, self.backend.matmuls[first].name
-        name = " and ".join([matmul if matmul.startswith(own) else f"{own} with {matmul}", *rest])
-        others = [choice.operation for choice in self.choices if choice.kernel == "torch" != own]
-        return f"{name}, but torch for {', '.join(others)}" if others else name
+        backend_name = self.backend.name
+        matmul = self.backend.matmuls[first].name
+        if not matmul.startswith(backend_name):
+            matmul = f"{backend_name} with {matmul}"
+        name = " and ".join([matmul, *rest])
+        fallbacks = [choice.operation for choice in self.choices if choice.kernel == "torch"]
+        if fallbacks and backend_name != "torch":
+            return f"{name}, but torch for {', '.join(fallbacks)}"
+        return name
 
 
 def choose_kernels(
     plan: Plan, guard: Guard, report: Callable[[str], None] = lambda _: None
 ) -> Kernels:
-    """A back end that the user has named is used for all that it has, or refused."""
-    kernels = (
-        _triton(plan, guard, report) if plan.is_triton else Kernels(torch_or_native(plan), plan)
-    )
+    """Choose the kernels for `plan`.
+
+    A back end named with --kernels is used for every operation that it implements. If it cannot
+    run, this raises LoadError.
+    """
+    if plan.is_triton:
+        kernels = _triton(plan, guard, report)
+    else:
+        kernels = Kernels(torch_or_native(plan), plan)
     for format_ in plan.formats():
-        if format_ != "none" and (matmul := kernels.backend.matmuls[format_]).is_plain:
+        if format_ != "none" and (matmul := kernels.backend.matmuls[format_]).is_reference:
             reason = "no faster kernel runs here, so steps are several times slower"
             kernels.choices.append(Choice(f"{format_} matmuls", f"plain {matmul.name}", reason))
             log.warning("%s matmuls: %s", format_, reason)
@@ -60,11 +70,13 @@ def torch_or_native(plan: Plan) -> TorchBackend:
     elif plan.kernels == "native":
         raise LoadError("--kernels native cannot run: its C code did not compile. Leave it out")
 
-    stored = torch.bfloat16 if plan.is_stored_in_16_bits else plan.dtype
+    stored_dtype = torch.bfloat16 if plan.is_stored_in_16_bits else plan.dtype
     for format_ in plan.formats():
-        candidates = backend.candidates(format_)[: 1 if plan.kernels == "native" else None]
+        candidates = backend.candidates(format_)
+        if plan.kernels == "native":
+            candidates = candidates[:1]
         backend.matmuls[format_] = fastest(
-            candidates, backend, plan.architecture, format_, stored, plan.dtype
+            candidates, backend, plan.architecture, format_, stored_dtype, plan.dtype
         )
     return backend
 

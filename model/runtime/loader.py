@@ -1,4 +1,4 @@
-"""The loader streams a checkpoint to a back end, one layer at a time."""
+"""Stream a checkpoint's weights to a back end, one layer at a time."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from model.families.architecture import Kind, Parameter
 from model.layers.embedding import Embedding
 from model.layers.joined import JoinedLinear
 from model.networks.decoder import Weights
-from model.quant.weights import Weight, join_rows, widen
+from model.quant.weights import Weight, dequantize, join_rows
 from model.runtime import hardware
 from model.runtime.calibration import Calibration
 from model.runtime.plan import Plan
 from model.spans import Span
 
-_WORTH_REPORTING = 10**8  # weights
+_MIN_WEIGHTS_FOR_PROGRESS = 10**8  # smaller models load without progress reports
 
 
 def load_weights(
@@ -34,15 +34,18 @@ def load_weights(
     report: Callable[[str], None] = lambda _: None,
     calibration_spans: Sequence[Span] = (),
 ) -> Weights:
-    """With `calibration_spans`, each layer is balanced for their activations."""
-    weights, total, tenths = dict[str, Any](), plan.architecture.sizes.total(), -1
-    reader = Reader(checkpoint, plan, backend, calibration_spans)
+    """Load, quantize and pack all weights. `calibration_spans` turns on int4 calibration."""
+    weights = dict[str, Any]()
+    total = plan.architecture.sizes.total()
+    reported_tenths = -1
+    reader = WeightReader(checkpoint, plan, backend, calibration_spans)
     for name, parameter, parts in reader.read(plan.parameters):
-        if total > _WORTH_REPORTING and min(9, int(10 * reader.done)) > tenths:
-            tenths = min(9, int(10 * reader.done))
+        tenths = min(9, int(10 * reader.done))
+        if total > _MIN_WEIGHTS_FOR_PROGRESS and tenths > reported_tenths:
+            reported_tenths = tenths
             report(f"loading weights: {10 * tenths}%")
         weights[name] = _packed(parts, parameter.kind, plan, backend)
-        parts.clear()  # or they would be held while the next ones are read
+        parts.clear()  # free the unpacked weights before reading the next ones
     if plan.shares_embedding:
         weights["embedding"] = Embedding(weights["head"].rows, plan.activation_dtype)
     return weights
@@ -52,9 +55,10 @@ def _packed(parts: list[Weight], kind: Kind, plan: Plan, backend: Backend) -> An
     if kind in ("vector", "router"):
         return parts[0]
     if kind == "embedding":
-        table = parts[0]  # for a few rows, indexing a tensor takes far longer than index_select
+        table = parts[0]
+        # For a few rows, index_select is far faster than indexing.
         rows = partial(table.index_select, 0) if isinstance(table, Tensor) else table.__getitem__
-        return Embedding(rows, plan.activation_dtype, plan.lean)
+        return Embedding(rows, plan.activation_dtype, is_on_host=plan.lean)
     if kind == "head" and plan.shares_embedding:
         return backend.table(parts[0])
     if kind == "experts" and plan.architecture.experts:
@@ -65,35 +69,46 @@ def _packed(parts: list[Weight], kind: Kind, plan: Plan, backend: Backend) -> An
     return JoinedLinear(backend, linears, [len(part) for part in parts])
 
 
-class Reader:
-    """A reader gives parameters in the plan's formats, on its device, for any back end to pack."""
+class WeightReader:
+    """Reads parameters in the plan's formats onto its device, ready for a back end to pack."""
 
     def __init__(
         self, checkpoint: Checkpoint, plan: Plan, backend: Backend, spans: Sequence[Span]
     ) -> None:
-        self.checkpoint, self.plan, self.backend, self.spans = checkpoint, plan, backend, spans
-        self.done = 0.0  # the share of the weights
+        self.checkpoint = checkpoint
+        self.plan = plan
+        self.backend = backend
+        self.spans = spans
+        self.done = 0.0  # the fraction of the weights read so far
 
     def read(
         self, parameters: Mapping[str, Parameter]
     ) -> Iterator[tuple[str, Parameter, list[Weight]]]:
-        """A parameter has several parts if the checkpoint holds its rows in several formats."""
+        """Yield the name, description and weights of each parameter.
+
+        The weights come in several parts if the checkpoint stores their rows in several formats.
+        """
 
         def prefix_of(name: str) -> str:
             return f"layers.{name.split('.')[1]}." if name.startswith("layers.") else ""
 
-        total, calibration = sum(each.size for each in parameters.values()), self._calibration()
+        total = sum(parameter.size for parameter in parameters.values())
+        calibration = self._calibration()
         for prefix, names in groupby(parameters, prefix_of):
             stage = {name.removeprefix(prefix): parameters[name] for name in names}
-            balanced, importance = {}, {}
+            balanced = {}
+            importance = {}
             if calibration and prefix:
-                balanced = {n: self._floats(each).to(self.plan.device) for n, each in stage.items()}
+                balanced = {
+                    n: self._floats(parameter).to(self.plan.device)
+                    for n, parameter in stage.items()
+                }
                 importance = calibration.balance(balanced)
-            for name, each in stage.items():
-                parts = [balanced.pop(name)] if balanced else self._parts(each)
-                parts = [self._quantized(part, each, importance.get(name)) for part in parts]
-                yield prefix + name, each, parts
-                self.done += each.size / total
+            for name, parameter in stage.items():
+                parts = [balanced.pop(name)] if balanced else self._parts(parameter)
+                parts = [self._quantized(part, parameter, importance.get(name)) for part in parts]
+                yield prefix + name, parameter, parts
+                self.done += parameter.size / total
             hardware.return_freed_memory()
         self.checkpoint.files.close()
 
@@ -106,7 +121,7 @@ class Reader:
         rows = {token: table.floats(token, token + 1) for token in set(tokens)}
         embedded = torch.cat([rows[token] for token in tokens])
         embedded = embedded.to(plan.device, plan.activation_dtype)
-        # The native kernels give the same bits on any number of cores, and so the same weights.
+        # The native kernels are bitwise identical for any core count, so the weights are too.
         backend = self.backend if plan.is_native else TorchBackend(plan.device, plan.dtype)
         return Calibration(plan.architecture, backend, self.spans, embedded)
 
@@ -115,38 +130,41 @@ class Reader:
 
     def _parts(self, parameter: Parameter) -> list[Weight]:
         stored = self._stored(parameter)
-        if parameter.kind in ("vector", "router", "transposed_embedding") or not any(
-            e.is_quantized for e in stored
-        ):
+        needs_floats = parameter.kind in ("vector", "router", "transposed_embedding")
+        if needs_floats or not any(tensor.is_quantized for tensor in stored):
             return [self._floats(parameter)]
-        return [_joined(list(run)) for _, run in groupby(stored, lambda each: each.format)]
+        return [_joined(list(run)) for _, run in groupby(stored, lambda tensor: tensor.format)]
 
     def _floats(self, parameter: Parameter) -> Tensor:
-        """Stack its tensors by rows, in their own type if they have one."""
-        stored, plan = self._stored(parameter), self.plan
-        dtypes = {FLOAT_TYPES.get(each.format, torch.bfloat16) for each in stored}
+        """Concatenate a parameter's tensors by rows, in their stored dtype if they share one."""
+        stored = self._stored(parameter)
+        plan = self.plan
+        dtypes = {FLOAT_TYPES.get(tensor.format, torch.bfloat16) for tensor in stored}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         if parameter.kind == "embedding":
-            dtype = min(dtype, plan.dtype, key=lambda each: each.itemsize)
-        dtype = {"vector": plan.activation_dtype, "router": torch.float32}.get(
-            parameter.kind, dtype
-        )
-        pieces = (widen(piece, dtype) for each in stored for piece in each.pieces())
-        floats = join_rows(pieces, sum(each.rows for each in stored))
+            dtype = min(dtype, plan.dtype, key=lambda option: option.itemsize)
+        elif parameter.kind == "vector":
+            dtype = plan.activation_dtype
+        elif parameter.kind == "router":
+            dtype = torch.float32
+        pieces = (dequantize(piece, dtype) for tensor in stored for piece in tensor.pieces())
+        floats = join_rows(pieces, sum(tensor.rows for tensor in stored))
         assert isinstance(floats, Tensor)
         return floats.T.contiguous() if parameter.kind == "transposed_embedding" else floats
 
     def _quantized(self, weight: Weight, parameter: Parameter, importance: Tensor | None) -> Weight:
-        plan, kind = self.plan, parameter.kind
+        plan = self.plan
+        kind = parameter.kind
         if kind == "embedding" or not isinstance(weight, Tensor):
             return weight.to("cpu" if kind == "embedding" and plan.lean else plan.device)
-        # A matrix that is quantized only in part has floats that stay so.
-        format_ = plan.format_of(
-            kind, next(iter(parameter.tensors)) * (kind == "transposed_embedding")
-        )
+        if kind == "transposed_embedding":
+            format_ = plan.format_of(kind, next(iter(parameter.tensors)))
+        else:
+            # No tensor name is passed, so the float parts of a partly quantized matrix stay floats.
+            format_ = plan.format_of(kind)
         return self.backend.quantize(weight, format_, importance)
 
 
 def _joined(stored: list[Stored]) -> Weight:
-    pieces = (piece for each in stored for piece in each.pieces())
-    return join_rows(pieces, sum(each.rows for each in stored))
+    pieces = (piece for tensor in stored for piece in tensor.pieces())
+    return join_rows(pieces, sum(tensor.rows for tensor in stored))

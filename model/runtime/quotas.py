@@ -1,4 +1,4 @@
-"""This module finds how much of the host this process may use. It does not import torch."""
+"""Find how much host memory and how many cores this process may use. Does not import torch."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
 
 def free_host_bytes() -> int:
     free = psutil.virtual_memory().available
     for group in _control_groups():
-        with suppress(OSError, ValueError, KeyError):  # it has no limit
+        with suppress(OSError, ValueError, KeyError):  # this cgroup has no memory limit
             limit = int((group / "memory.max").read_text())
             usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             free = min(free, limit - int(usage["anon"]))
@@ -23,9 +24,10 @@ def free_host_bytes() -> int:
 
 
 def usable_cores() -> int:
-    """Count the physical cores in our affinity, up to the whole cores that a quota pays for.
+    """Count the physical cores in our CPU affinity, capped at the whole cores of any cgroup quota.
 
-    Two threads of one core share its arithmetic, and a thread over the quota stalls all the others.
+    Hyperthreads share one core's arithmetic units, and a thread that exceeds the quota gets all the
+    others throttled.
     """
     try:
         siblings = (f"cpu{n}/topology/thread_siblings_list" for n in os.sched_getaffinity(0))
@@ -36,16 +38,17 @@ def usable_cores() -> int:
         cores = len(os.sched_getaffinity(0))
     quota_files = [[group / "cpu.max"] for group in _control_groups()]
     quota_files.append([_CGROUP / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")])
-    for files in quota_files:  # the last are those of cgroup v1
-        with suppress(OSError, ValueError):  # it has no limit
+    for files in quota_files:  # the last entry is for cgroup v1
+        with suppress(OSError, ValueError):  # this cgroup has no CPU quota
             quota, period = (int(word) for file in files for word in file.read_text().split())
-            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
     return cores
 
 
 def _control_groups() -> list[Path]:
-    """Give our group and those above it, since a container's limit may be on any of them."""
-    own = Path()
+    """Return our cgroup and its ancestors, since a container's limit may be on any of them."""
+    own_group = Path()
     with suppress(OSError):
-        own = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].partition("\n")[0])
-    return [_CGROUP / group for group in (own, *own.parents)]
+        own_group = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].partition("\n")[0])
+    return [_CGROUP / group for group in (own_group, *own_group.parents)]

@@ -1,4 +1,4 @@
-"""Check a kernel against the reference, and race its tiles."""
+"""Check a kernel against the reference, and autotune it by timing its tile configurations."""
 
 from __future__ import annotations
 
@@ -17,32 +17,32 @@ from model.runtime.trials import Case
 
 log = logging.getLogger("unmask.model")
 
-_LEAST_CALLS = 6  # in one timed graph, so that its own launch counts for little
+_MIN_CALLS = 6  # per timed graph, to amortize the cost of launching the graph
 _ROUNDS = 3
-_LONG_ROUND = 0.01  # seconds, after which one round is enough
-_MARGIN = 1.02  # what a later tile must win by, so that noise seldom decides
+_LONG_ROUND_SECONDS = 0.01  # a round that takes longer than this is not repeated
+_MARGIN = 1.02  # a later tile must be this much faster to win, so that noise seldom decides
 
 
-class Wrong(Exception):
-    """A kernel fails or differs from the reference. The message completes "it ..."."""
+class KernelCheckError(Exception):
+    """A kernel fails or differs from the reference. The message is a verb phrase: "fails ..."."""
 
 
 def check(case: Case, expected: Sequence[Tensor], tolerance: float) -> None:
     device = expected[0].device
     try:
         errors = [
-            (ours.float() - right.float()).norm() / right.float().norm()
-            for ours, right in zip(case.results(), expected, strict=True)
+            (actual.float() - reference.float()).norm() / reference.float().norm()
+            for actual, reference in zip(case.results(), expected, strict=True)
         ]
         error = torch.stack(errors).max().item()
     except Exception as failure:  # a compiler can raise anything
-        raise Wrong(describe_failure(failure, device)) from failure
+        raise KernelCheckError(describe_failure(failure, device)) from failure
     if not error < tolerance:
-        raise Wrong(f"differs from torch by {error:.1%}")
+        raise KernelCheckError(f"differs from torch by {error:.1%}")
 
 
 def describe_failure(failure: BaseException, device: torch.device) -> str:
-    hardware.check_device(device)  # if it is lost, this process must be replaced
+    hardware.check_device(device)  # raises if the device is unusable, which needs a new worker
     while failure.__cause__:
         failure = failure.__cause__
     cause = str(failure).strip().rpartition("\n")[2][:200]
@@ -56,7 +56,7 @@ def race(
     tiles: dict[str, Any],
     seconds_of: Callable[[Case], float],
 ) -> None:
-    """Put the fastest right tile in `tiles`, for each of the case's keys that has none yet."""
+    """For each of the case's tuning keys not yet in `tiles`, store the fastest correct tile."""
     for key, candidates in case.tuned:
         if key in tiles:
             continue
@@ -67,7 +67,7 @@ def race(
             tiles[key] = tile
             try:
                 check(case, expected, tolerance)
-            except Wrong as wrong:
+            except KernelCheckError as wrong:
                 log.debug("%s: %s is passed over, because it %s", key, tile, wrong)
                 problem = problem or wrong
                 continue
@@ -78,21 +78,25 @@ def race(
                 best = seconds
         if winner is None:
             del tiles[key]
-            raise problem or Wrong("has no tile")
+            raise problem or KernelCheckError("has no tile")
         tiles[key] = winner
 
 
 class Stopwatch:
-    """Its graphs share one pool of memory, which is freed with it."""
+    """Times kernels in CUDA graphs.
+
+    The graphs share a memory pool, which is freed with the stopwatch.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._last_replay: Callable[[], None] | None = None  # a pool ends with its last graph
+        # Keeps a graph alive, because a pool is freed with its last graph.
+        self._last_replay: Callable[[], None] | None = None
 
     def seconds_of(self, case: Case, in_graph: bool = True) -> float:
-        """Return the time of one call, made as a pass would make it."""
+        """Return the seconds per call, launching the kernel as a forward pass would."""
         calls: list[Callable[[], object]] = list(case.timed() if case.timed else [case.results])
-        calls *= -(-_LEAST_CALLS // len(calls))
+        calls *= -(-_MIN_CALLS // len(calls))
 
         def work() -> None:
             for call in calls:
@@ -108,6 +112,6 @@ class Stopwatch:
             run()
             torch.cuda.synchronize()
             rounds.append(time.perf_counter() - began)
-            if rounds[-1] > _LONG_ROUND:
+            if rounds[-1] > _LONG_ROUND_SECONDS:
                 break
         return min(rounds) / len(calls)

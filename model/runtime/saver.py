@@ -1,4 +1,4 @@
-"""The saver quantizes a checkpoint as the loader would, and writes it whole or not at all."""
+"""Quantize a checkpoint as the loader would, and write the result atomically."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from model.checkpoint import saved
 from model.errors import LoadError
-from model.runtime.loader import Reader
+from model.runtime.loader import WeightReader
 from model.sizes import as_size
 
 _SHARD_BYTES = 10**9
@@ -25,7 +25,7 @@ _SHARD_BYTES = 10**9
 
 @contextmanager
 def new_folder(output: Path, size: int) -> Iterator[Path]:
-    """Give a hidden folder to fill, which becomes `output` once all of it is on the disk."""
+    """Yield a hidden folder to fill. On success, fsync its files and rename it to `output`."""
     partial = output.with_name(f".{output.name}.unmask-partial")
     try:
         partial.mkdir(parents=True, exist_ok=True)
@@ -36,8 +36,11 @@ def new_folder(output: Path, size: int) -> Iterator[Path]:
     except OSError as error:
         raise LoadError(f"cannot write {output}: {error.strerror}. Check -o") from error
     try:
-        for left in partial.iterdir():  # by a run that was killed
-            shutil.rmtree(left) if left.is_dir() else left.unlink()
+        for stale in partial.iterdir():  # left by a run that was killed
+            if stale.is_dir():
+                shutil.rmtree(stale)
+            else:
+                stale.unlink()
         if size > (free := shutil.disk_usage(partial).free):
             raise LoadError(
                 f"{output} needs {as_size(size)} of disk, but {as_size(free)} is free. "
@@ -56,7 +59,9 @@ def new_folder(output: Path, size: int) -> Iterator[Path]:
         os.close(lock)
 
 
-def save(reader: Reader, source: str, folder: Path, progress: Callable[[float], None]) -> None:
+def save(
+    reader: WeightReader, source: str, folder: Path, progress: Callable[[float], None]
+) -> None:
     shard: dict[str, Tensor] = {}
     weight_map: dict[str, str] = {}
     sizes: list[int] = []
@@ -65,34 +70,43 @@ def save(reader: Reader, source: str, folder: Path, progress: Callable[[float], 
         file = f"model-{len(sizes) + 1:05}.safetensors"
         save_file(shard, folder / file, {"format": "pt"})
         weight_map.update(dict.fromkeys(shard, file))
-        sizes.append(sum(each.nbytes for each in shard.values()))
+        sizes.append(sum(tensor.nbytes for tensor in shard.values()))
         shard.clear()
 
     for tensors in _tensors(reader):
-        if sum(each.nbytes for each in shard.values()) > _SHARD_BYTES:
+        if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             flush()
-        shard |= {name: each.to("cpu", copy=True) for name, each in tensors.items()}
+        shard |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         progress(reader.done)
     flush()
 
-    files, shape = reader.checkpoint.files, reader.plan.architecture
-    routers = (p for p in shape.parameters().values() if p.kind == "router")
-    whole = [n.removesuffix(".weight") for p in routers for n in p.tensors if n.endswith(".weight")]
-    keys = saved.config_keys(
-        reader.plan.quantize, source, whole + [shape.names["head"]] * shape.tied
-    )
+    files = reader.checkpoint.files
+    arch = reader.plan.architecture
+    routers = (p for p in arch.parameters().values() if p.kind == "router")
+    unquantized = [
+        name.removesuffix(".weight")
+        for router in routers
+        for name in router.tensors
+        if name.endswith(".weight")
+    ]
+    if arch.tied:
+        unquantized.append(arch.names["head"])
+    config = {key: value for key, value in files.config.items() if key != "transformers_weights"}
+    config |= saved.config_keys(reader.plan.quantize, source, unquantized)
     index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
     for name, content in {
-        "config.json": {k: v for k, v in files.config.items() if k != "transformers_weights"}
-        | keys,
+        "config.json": config,
         "generation_config.json": files.generation,
         "model.safetensors.index.json": index,
     }.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _tensors(reader: Reader) -> Iterator[dict[str, Tensor]]:
-    """Give them under the checkpoint's own names. A tied head is rounded again at each start."""
+def _tensors(reader: WeightReader) -> Iterator[dict[str, Tensor]]:
+    """Yield the tensors to save, under the checkpoint's names.
+
+    A tied head is not saved. It is quantized from the embedding at each start.
+    """
     parameters = reader.plan.architecture.parameters()
     if embedding := parameters.pop("embedding", None):
         ((name, shape),) = embedding.tensors.items()

@@ -1,4 +1,4 @@
-"""The winners of the races are kept, so later starts race nothing and give the same bits."""
+"""The on-disk autotuning cache. Later starts skip tuning and get bitwise identical results."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _KERNELS = Path(__file__).parents[1] / "backends" / "triton"
 
 
 class Winners:
-    """One file serves every model on the same card, driver, libraries and kernels."""
+    """Cached tuning results.
+
+    Models share one file per combination of GPU, driver, dtype, library versions and kernel source.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         card = torch.cuda.get_device_properties(device)
@@ -32,22 +35,22 @@ class Winners:
         for source in sorted(_KERNELS.glob("*.py")):
             digest.update(source.read_bytes())
         self.path = cache_folder() / "tuning" / f"{digest.hexdigest()[:16]}.json"
-        self._known = self._read()
+        self._cached = self._read()
 
     def among(self, key: str, candidates: Sequence[Any]) -> Any:
-        """Return the candidate that won under that key, or None."""
-        known = self._known.get(key)
-        return next((each for each in candidates if str(each) == known), None)
+        """Return the candidate that is cached as the winner for `key`, or None."""
+        cached = self._cached.get(key)
+        return next((candidate for candidate in candidates if str(candidate) == cached), None)
 
     def save(self, winners: Mapping[str, Any]) -> None:
         fresh = {key: str(winner) for key, winner in winners.items()}
-        if fresh.items() <= self._known.items():
+        if fresh.items() <= self._cached.items():
             return
-        self._known = self._read() | fresh  # another server may have added its own meanwhile
+        self._cached = self._read() | fresh  # another server may have added its own meanwhile
         partial = self.path.with_suffix(f".{os.getpid()}")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps(self._known, indent=0))
+            partial.write_text(json.dumps(self._cached, indent=0))
             partial.replace(self.path)
         except OSError as error:
             log.warning("the tuning cannot be kept, so the next start repeats it: %s", error)
@@ -55,5 +58,5 @@ class Winners:
     def _read(self) -> dict[str, str]:
         try:
             return dict(json.loads(self.path.read_bytes()))
-        except (OSError, TypeError, ValueError):  # a damaged file is raced again
+        except (OSError, TypeError, ValueError):  # a missing or damaged file means tuning again
             return {}

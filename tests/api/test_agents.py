@@ -23,7 +23,7 @@ THINKING = {"type": "enabled", "budget_tokens": 1024}
 
 
 def get_weather(city: str) -> str:
-    """Give the weather in a city."""
+    """Return the weather in a city."""
     return "Rain."
 
 

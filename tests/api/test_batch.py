@@ -12,7 +12,7 @@ import pytest
 
 from api.cli.batch import running
 from api.cli.batch.reading import open_input
-from api.cli.batch.rows import Common, Row
+from api.cli.batch.rows import Row, RowDefaults
 from api.cli.options import BatchOptions
 from engine import InvalidRequest, LLMEngine
 from engine.frontend import feeder
@@ -23,7 +23,8 @@ SLOW = ("--mock-delay", "0.01", "--max-batch", "8")
 
 class Batch:
     def __init__(self, folder):
-        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+        self.input = folder / "in.jsonl"
+        self.output = folder / "out.jsonl"
 
     def write(self, *rows):
         lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
@@ -152,7 +153,8 @@ def test_each_row_gets_its_reply_or_its_error(batch):
         {"custom_id": "e", "url": "/v1/embeddings", "body": {"input": "x"}},
         {"prompt": "two", "request_id": "same"},
     )
-    first, rows = batch.run("--temperature", "0.5"), batch.rows()
+    first = batch.run("--temperature", "0.5")
+    rows = batch.rows()
     assert first.returncode == 3 and "line 4: unknown field" in first.stderr
     assert [(row["line"], row.get("text") or row["error"]["code"]) for row in rows] == [
         (1, "Mock response for: 'one'"),
@@ -229,7 +231,8 @@ def test_a_second_run_is_refused_and_a_dead_worker_costs_no_row(batch):
 
 def test_what_is_not_this_batchs_output_is_left_as_it_is(batch):
     def refused(why, *flags):
-        before, result = batch.output.read_bytes(), batch.run(*flags)
+        before = batch.output.read_bytes()
+        result = batch.run(*flags)
         assert result.returncode in (1, 2) and why in result.stderr
         assert batch.output.read_bytes() == before
 
@@ -326,7 +329,7 @@ def test_rows_behind_a_slow_one_run_on_but_only_so_far(monkeypatch):
     monkeypatch.setattr(feeder, "WINDOW", 20)
     rows = iter([Row(1, LONG | {"max_tokens": 256}), *[Row(2, {"prompt": "x"})] * 99])
     with LLMEngine(is_mock=True, mock_delay=0.002, max_batch=4) as engine:
-        with closing(running.results(engine, enumerate(rows, 1), Common())) as results:
+        with closing(running.results(engine, enumerate(rows, 1), RowDefaults())) as results:
             assert next(results)[1].line == 1
             assert not engine.has_requests()
     assert len(list(rows)) == 80
@@ -346,5 +349,5 @@ def test_a_row_that_kills_the_worker_fails_alone(monkeypatch):
             return request
 
         monkeypatch.setattr(engine, "submit_request", submit_and_die)
-        (*_, innocent), (*_, guilty) = running.results(engine, enumerate(rows, 1), Common())
+        (*_, innocent), (*_, guilty) = running.results(engine, enumerate(rows, 1), RowDefaults())
     assert innocent["finish_reason"] == "length" and guilty["error"]["code"] == "worker_lost"

@@ -18,7 +18,8 @@ def test_bench_sets_each_setting_beside_the_baseline(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    (step,), (baseline, *ours) = report["steps"], report["results"]
+    (step,) = report["steps"]
+    (baseline, *ours) = report["results"]
     assert "torch" in report["hardware"] and "int4" in step["kernels"] and step["rows"] >= 32
     assert step["read_seconds"] == step["bytes"] / report["bytes_per_second"] > 0
     assert baseline["setting"].startswith("baseline") and baseline["passes"] == 32

@@ -5,7 +5,8 @@ import pytest
 from tests.support.server import Server, wait_for
 
 # The mock repeats the prompt, a word a step, so the second choice runs for a minute or more.
-QUICK, SLOW = "hi", "word " * 2000
+QUICK = "hi"
+SLOW = "word " * 2000
 ONE_A_STEP = {"block_length": 1, "steps": 128}
 
 

@@ -47,7 +47,7 @@ def limited(option):
 
 
 def patched(**values):
-    """Give the command of a server whose deadlines are those."""
+    """Return the command of a server whose deadlines are those."""
     code = f"from api.http import worker; vars(worker).update({values})"
     return [sys.executable, "-c", f"{code}; from api.cli import main; main()"]
 
@@ -127,7 +127,8 @@ def test_huge_prompts_are_refused_with_little_memory(demo, threads):
         with open(status) as file:
             return int(file.read().split("VmHWM:")[1].split()[0]) * 1024
 
-    huge, before = "x" * 4_000_000, peak()
+    huge = "x" * 4_000_000
+    before = peak()
     for error in threads.map(
         lambda asked: demo.post(*asked).json()["error"],
         [

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from api.cli.batch.reading.number_formats import as_shown
+from api.cli.batch.reading.number_formats import format_cell_value
 from engine import EngineUnavailable, LLMEngine
 from engine.frontend.requests import details
 from model.checkpoint import fingerprint
@@ -157,7 +157,7 @@ def test_an_export_replaces_only_its_own_earlier_self(tmp_path, name):
     ],
 )
 def test_a_cell_is_shown_as_its_number_format_says(value, style, shown):
-    assert as_shown(value, style) == shown
+    assert format_cell_value(value, style) == shown
 
 
 def test_a_prompt_has_the_shown_cell_and_the_digest_does_not_depend_on_that(tmp_path):

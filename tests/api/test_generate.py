@@ -54,8 +54,8 @@ def test_the_mock_echoes(mock, prompt):
     [
         (
             {"max_tokens": 100},
-            "max_tokens (100) must be divisible by block_length (32). Use 96 or 128, or set open_ended "
-            "to true, which takes any number",
+            "max_tokens (100) must be divisible by block_length (32). Use 96 or 128, or set "
+            "open_ended to true, which takes any number",
         ),
         ({"steps": 10}, "steps (10) must be divisible by num_blocks (4) [max_tokens/block_length]"),
     ],

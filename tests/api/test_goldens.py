@@ -50,10 +50,12 @@ class SlowDecoder(Baseline):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_settings_agree_with_a_plain_decoder(seed, runner):
-    rng, slow = random.Random(seed), SlowDecoder(RANDOM_LLADA)
+    rng = random.Random(seed)
+    slow = SlowDecoder(RANDOM_LLADA)
     slow.liked_the_mask = True
     while slow.liked_the_mask:
-        block, blocks = rng.choice([1, 2, 3, 5, 8, 13, 32]), rng.randint(1, 3)
+        block = rng.choice([1, 2, 3, 5, 8, 13, 32])
+        blocks = rng.randint(1, 3)
         settings = {
             "prompt": [rng.randrange(6, 799) for _ in range(rng.randint(1, 70))],
             "max_tokens": block * blocks,

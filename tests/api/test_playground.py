@@ -46,7 +46,8 @@ def slow():
 @pytest.fixture
 def visit(browser):
     """Open a page. Any console error fails the test, but for the HTTP statuses it `expects`."""
-    contexts, faults = [], []
+    contexts = []
+    faults = []
 
     def open_page(server, expects=(), prepare=None, path="/", **options):
         def note(message):
@@ -339,7 +340,8 @@ def test_it_works_under_a_prefix_by_keyboard_on_a_phone(visit, mock):
 
 
 def test_any_setting_of_the_controls_is_a_valid_request(visit, mock):
-    page, rng = visit(mock), random.Random(0)
+    page = visit(mock)
+    rng = random.Random(0)
     expect(button(page, "Send")).to_be_enabled()
     scramble = """draws => {
         for (const [which, where] of draws) {

@@ -19,7 +19,7 @@ from api.grpc.service import ProposerServer
 from engine import RemoteProposer, RemoteProposerError
 from engine.proposers import proposer_pb2
 from engine.proposers.base import Draft, Proposer
-from engine.proposers.remote import Call
+from engine.proposers.remote import PendingProposal
 from engine.text.tokenizer import Tokenizer
 from engine.worker.speculation import remote as remote_drafter
 from engine.worker.speculation.controller import FixedController
@@ -106,7 +106,7 @@ def test_bad_calls_get_their_status(address, model, prefix, size, code, cause):
         RemoteProposer(address, model) as remote,
         pytest.raises(RemoteProposerError, match=cause) as raised,
     ):
-        Call(remote, prefix, size, 1).result()  # past the client's own checks
+        PendingProposal(remote, prefix, size, 1).result()  # past the client's own checks
     assert raised.value.code == code
 
 
@@ -138,7 +138,9 @@ class Scripted(Proposer):
     """Knows the replies, until it is given another mood."""
 
     def __init__(self, texts):
-        self.texts, self.mood, self.released = texts, "right", threading.Event()
+        self.texts = texts
+        self.mood = "right"
+        self.released = threading.Event()
         self.start(0)
 
     def start(self, port):
@@ -146,7 +148,8 @@ class Scripted(Proposer):
         self.server.serve({"scripted": self})
 
     def propose(self, requests):
-        prefix, size = requests[0].tokens, requests[0].length
+        prefix = requests[0].tokens
+        size = requests[0].length
         if self.mood == "slow":
             self.released.wait()
         if self.mood == "refusing":
@@ -167,7 +170,7 @@ class Scripted(Proposer):
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(remote_drafter, "LEAST_PATIENCE", 5)
+    monkeypatch.setattr(remote_drafter, "MIN_TIMEOUT", 5)
 
 
 @pytest.mark.parametrize("lookahead", [False, True])
@@ -196,7 +199,8 @@ def test_decoding_goes_on_through_a_fault_and_drafts_again_after_it(target, faul
         return sum(each.accepted for each in loop.rounds[0])
 
     with Scripted([[9, 8, 7, *alone]]) as proposer:
-        pipelined, address = PipelinedProposer(proposer.remote, 1, True), proposer.server.address
+        pipelined = PipelinedProposer(proposer.remote, 1, True)
+        address = proposer.server.address
         wait_for(accepted)
         proposer.mood = fault
         if fault == "dead":

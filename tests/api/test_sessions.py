@@ -303,7 +303,7 @@ def test_entries_expire_and_a_flag_turns_the_store_off(ttl, cause):
 
 
 def test_the_store_is_bounded_in_bytes_and_drops_what_was_used_longest_ago():
-    store = ResponseStore(ttl=60, most_bytes=35_000)
+    store = ResponseStore(ttl=60, max_bytes=35_000)
     for id_ in "abcd":
         store.add({"id": id_, "output": [{"id": f"item_{id_}"}]}, [{"content": "x" * 10_000}])
         assert store.item("item_a")

@@ -64,7 +64,8 @@ def test_every_format_gives_the_same_prompts_and_its_columns_are_only_data(tmp_p
 
 def test_a_cell_is_read_as_the_sheet_shows_it_or_its_row_is_refused(tmp_path):
     def change(sheet):
-        sheet["B2"].number_format, sheet["B3"].number_format = "0%", "00000"
+        sheet["B2"].number_format = "0%"
+        sheet["B3"].number_format = "00000"
         sheet.merge_cells("A2:A3")
 
     cells = [0.07, 123, datetime(2024, 2, 1), 0.1 + 0.2, "a_x000D_\nb", "=1+1", "#N/A"]
@@ -80,7 +81,8 @@ def test_a_cell_is_read_as_the_sheet_shows_it_or_its_row_is_refused(tmp_path):
 def test_a_workbook_of_1000_rows_is_exported_by_one_command_that_is_killed_twice(tmp_path):
     rows = [(f"title {n}", n / 4, datetime(2024, 1, 1 + n % 28)) for n in range(1000)]
     source = workbook(tmp_path / "in.xlsx", ("Title", "Price", "Day"), *rows)
-    target, output = tmp_path / "out.xlsx", tmp_path / "out.xlsx.jsonl"
+    target = tmp_path / "out.xlsx"
+    output = tmp_path / "out.xlsx.jsonl"
     flags = [source, "--template", "Sum up {title}", "--export", target, "--mock-delay", "0.01"]
     for lines in (100, 400):
         options = {"stderr": subprocess.DEVNULL, "start_new_session": True, "env": environment()}

@@ -41,7 +41,10 @@ def unmask(*words, stdin="", **variables):
 
 class Terminal:
     def __init__(self, process, descriptor):
-        self.process, self._descriptor, self.shown, self._read_to = process, descriptor, b"", 0
+        self.process = process
+        self._descriptor = descriptor
+        self.shown = b""
+        self._read_to = 0
 
     def type(self, keys):
         os.write(self._descriptor, keys.encode())
@@ -186,7 +189,8 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(slow):
 
 
 def test_a_canvas_taller_than_the_screen_shows_its_end():
-    canvas, screen = Canvas(), Console(width=20, height=5)
+    canvas = Canvas()
+    screen = Console(width=20, height=5)
     canvas.tokens = [{"text": f"{n}\n", "confidence": 1.0, "step": n} for n in range(9)]
     canvas.tokens.append({"text": None, "confidence": None, "step": None})
     with screen.capture() as capture:

@@ -62,7 +62,9 @@ def test_a_large_request_ends_while_small_ones_keep_coming(limits):
 class Fragile(Scripted):
     def __init__(self, error, fails):
         super().__init__(lambda at: (9, at))
-        self.error, self.fails, self.failures = error, fails, 0
+        self.error = error
+        self.fails = fails
+        self.failures = 0
 
     def run(self, spans):
         if self.fails(spans):

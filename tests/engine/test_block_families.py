@@ -17,8 +17,8 @@ from engine import InvalidRequest, LLMEngine, SamplingParams
 from engine.messages import ScoreJob
 from engine.params.fields import Decoding, ScoreParams
 from engine.worker.lanes import caching
-from engine.worker.lanes.revision import MOST_EDITING_STEPS, Edit
-from engine.worker.lanes.rules import Block, Unmask
+from engine.worker.lanes.rules import Unmask
+from engine.worker.methods.editing import MAX_EDITING_STEPS, Edit
 from engine.worker.speculation.controller import FixedController
 from engine.worker.speculation.model import SelfProposer
 from model.errors import LoadError
@@ -27,7 +27,7 @@ from tests.support.fixtures import FIXTURES, MASK, QWEN, RANDOM_LLADA, derived, 
 from tests.support.interpreter import DEVICE, KERNELS
 from tests.support.models import load_runner, pages
 from tests.support.server import Server, ask
-from tests.support.worker import Loop, decode, job, start_up
+from tests.support.worker import Loop, decode, job, masked_block, start_up
 
 FAMILIES = ["llada2.1", "nemotron", "fast-dllm", "sdar-moe", "guidance"]
 
@@ -99,13 +99,14 @@ def test_a_constrained_reply_matches(served):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("how", ["guesses", "eager", "pieces", "a small cache"])
 def test_no_way_of_running_changes_the_tokens(folders, name, how, monkeypatch):
-    cases, options = goldens(name), {}
+    cases = goldens(name)
+    options = {}
     runner = load_runner(folders[name], eager=how == "eager")
     if how == "guesses":
         options["controller"] = FixedController(3)
     if how in ("pieces", "a small cache"):
-        monkeypatch.setattr(caching, "PREFILL", 5)
-        monkeypatch.setattr(caching, "STRETCH", 3)
+        monkeypatch.setattr(caching, "PREFILL_CHUNK", 5)
+        monkeypatch.setattr(caching, "RESERVE_AHEAD", 3)
         options["cache_tokens"] = 130 if how == "a small cache" else 4096
     loop = Loop(runner, [as_job(case, key) for key, case in enumerate(cases * 2)], **options).run()
     for key, case in enumerate(cases * 2):
@@ -114,7 +115,8 @@ def test_no_way_of_running_changes_the_tokens(folders, name, how, monkeypatch):
 
 @pytest.mark.parametrize("name", ["llada2.1", "nemotron"])
 def test_it_takes_the_authors_number_of_passes(folders, name):
-    runner, cases = load_runner(folders[name]), goldens(name)
+    runner = load_runner(folders[name])
+    cases = goldens(name)
     assert [Loop(runner, [as_job(case)]).run().nfe[0] for case in cases] == [
         c["nfe"] for c in cases
     ]
@@ -160,7 +162,8 @@ def test_an_edited_block_is_shown_as_it_changes_and_settles_only_at_its_end(fold
     loop = Loop(
         load_runner(folders["llada2.1"]), [as_job(case, report_steps=True, token_details=True)]
     )
-    reports, edits = loop.run().reports[0], 0
+    reports = loop.run().reports[0]
+    edits = 0
     for before, after in pairwise(reports):
         if before.offset == after.offset:
             assert before.settled == before.offset
@@ -171,16 +174,21 @@ def test_an_edited_block_is_shown_as_it_changes_and_settles_only_at_its_end(fold
 
 
 def test_editing_that_never_agrees_ends():
-    rule, block, steps = Edit(Unmask(Decoding(), 1, 1), 0.5), Block(0, (MASK,), (0,), (0,), 0), 0
+    rule = Edit(Unmask(Decoding(), 1, 1), 0.5)
+    block = rule.open(masked_block(1), 0)
+    steps = 0
     while block.wanted:
-        block, steps = rule(block, {0: Prediction(steps % 2, 0.0)}, steps), steps + 1
-    assert (steps, block.settled) == (1 + MOST_EDITING_STEPS, 1)
+        block = rule.step(block, {0: Prediction(steps % 2, 0.0)}, steps)
+        steps += 1
+    assert (steps, block.settled) == (1 + MAX_EDITING_STEPS, 1)
 
 
 @pytest.mark.parametrize("cache", ["prefix", "dual"])
 def test_guidance_keeps_a_cache_for_each_sequence(cache):
-    runner, prompt = load_runner(RANDOM_LLADA), list(range(20, 31))
-    canvas, tables = prompt + [MASK] * 16, (pages(27), pages(27, 27))
+    runner = load_runner(RANDOM_LLADA)
+    prompt = list(range(20, 31))
+    canvas = prompt + [MASK] * 16
+    tables = (pages(27), pages(27, 27))
     for start in (11, 19):
         for step in range(8):
             first, stop = (start, start + 8 if cache == "dual" else 27) if step else (0, 27)
@@ -202,13 +210,14 @@ def test_guidance_masks_the_given_text_of_an_infill_and_halves_the_cache():
         with pytest.raises(InvalidRequest, match=r"halved for cfg_scale \(50\)"):
             ask(engine, prompt=[9] * 20, max_tokens=32, cfg_scale=1)
         with pytest.raises(
-            InvalidRequest, match=r"does not apply to LLaDA models: it is for LLaDA2\.1"
+            InvalidRequest, match="editing_threshold does not apply to LLaDA models"
         ):
             ask(engine, prompt="hi", editing_threshold=0.5)
 
 
 def test_guidance_applies_to_a_score():
-    runner, prompt = load_runner(RANDOM_LLADA), [20, 30, 40]
+    runner = load_runner(RANDOM_LLADA)
+    prompt = [20, 30, 40]
     own, other = (runner.logits([Span([*p, MASK], 0, [3])]) for p in (prompt, [MASK] * 3))
     loop = Loop(runner, [ScoreJob(0, tuple(prompt), ((50,),), (), 1, 0, 32, cfg_scale=0.5)]).run()
     expected = (other + 1.5 * (own - other)).log_softmax(1)[0, 50].item()
@@ -227,7 +236,8 @@ def ministral(folder):
 
 
 def test_nemotron_drafts_for_itself_and_gives_the_tokens_of_plain_decoding(folders, threads):
-    theirs, rng = ministral(folders["nemotron"]), random.Random(0)
+    theirs = ministral(folders["nemotron"])
+    rng = random.Random(0)
     prompts = [[rng.randrange(6, 799) for _ in range(length)] for length in (1, 9, 30, 31)]
     options = {"max_new_tokens": 40, "min_new_tokens": 40, "suppress_tokens": [MASK]}
     expected = [
@@ -244,7 +254,8 @@ def test_nemotron_drafts_for_itself_and_gives_the_tokens_of_plain_decoding(folde
 
 
 def test_nemotrons_draft_is_one_bidirectional_pass_over_its_own_cache(folders):
-    runner, drafts = load_runner(folders["nemotron"]), []
+    runner = load_runner(folders["nemotron"])
+    drafts = []
     runner.family = runner.family.as_target
 
     class Watched(SelfProposer):

@@ -168,7 +168,7 @@ def test_a_call_takes_the_same_work_among_ten_tools_as_among_256(contexts):
 
 
 def test_a_costly_schema_holds_up_no_other_request(monkeypatch, contexts):
-    monkeypatch.setattr(constrained, "_SECONDS_IN_A_TICK", 0)  # so that no clock decides
+    monkeypatch.setattr(constrained, "_CHECK_SECONDS_PER_TICK", 0)  # so that no clock decides
     operators = [record(**{f"op{n}": array({"$ref": "#"}, minItems=1)}) for n in range(12)]
     costly = constraint({"oneOf": [*operators, STRING | {"pattern": "[ab]*a[ab]{30}$"}]})
     jobs = [job([7], 64, 1, key=0, constraint=costly, stop_ids=(END,)), job([7], 8, 1, key=1)]

@@ -88,7 +88,8 @@ def test_confidences_next_to_one_keep_their_order():
     [({}, 5), ({"top_k": 2}, 2), ({"top_p": 0.9}, 3), ({"top_p": 0.0}, 1), ({"top_k": 99}, 5)],
 )
 def test_samples_follow_the_tempered_distribution(sampling, kept):
-    logits, draws = torch.tensor([2.0, 1.5, 1.0, 0.0, -1.0]), 4000
+    logits = torch.tensor([2.0, 1.5, 1.0, 0.0, -1.0])
+    draws = 4000
     predictions = sample(logits.repeat(draws, 1), temperature=0.7, seed=1, **sampling)
     counts = Counter(prediction.token for prediction in predictions)
     assert set(counts) == set(range(kept))

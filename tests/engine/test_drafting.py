@@ -15,7 +15,8 @@ from engine.params.options import EngineOptions
 from engine.proposers.base import Draft, Proposer
 from engine.proposers.ngram import NgramProposer, look_up
 from engine.text.tokenizer import Tokenizer
-from engine.worker.lanes import LaneFactory, caching
+from engine.worker.lanes import caching
+from engine.worker.methods import method_of
 from engine.worker.speculation.controller import AdaptiveController, FixedController
 from engine.worker.speculation.model import DFlashProposer, ModelProposer
 from model.checkpoint.locate import BUNDLED
@@ -40,14 +41,16 @@ def dflash_for(target):
 def model_drafter(folder):
     runner = load_runner(folder)
     mask = None if runner.family.attention == "causal" else MASK
-    return ModelProposer(runner, LaneFactory(runner.family, mask), ALL_IDS - {MASK}, steps=3)
+    return ModelProposer(runner, method_of(runner.family, mask), ALL_IDS - {MASK}, steps=3)
 
 
 class Oracle(Proposer):
     """Knows each reply, and spoils some of it with wrong, impossible and surplus tokens."""
 
     def __init__(self, texts, rng, spoiled=0.2):
-        self.texts, self.rng, self.spoiled = texts, rng, spoiled
+        self.texts = texts
+        self.rng = rng
+        self.spoiled = spoiled
 
     def propose(self, requests):
         truths = (self.texts[w.key][len(w.tokens) :][: w.length + 3] for w in requests)
@@ -76,8 +79,9 @@ KINDS = [
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_drafter_batch_or_move_of_the_cache_changes_a_token(target, kind, monkeypatch, caplog):
-    monkeypatch.setattr(caching, "STRETCH", 11)  # so that requests often change their pages
-    rng, accepted = random.Random(kind), 0
+    monkeypatch.setattr(caching, "RESERVE_AHEAD", 11)  # so that requests often change their pages
+    rng = random.Random(kind)
+    accepted = 0
     models = {"dflash": lambda: dflash_for(target), "ngram": NgramProposer, "broken": Broken}
     proposer = model_drafter(FIXTURES / kind) if "random" in kind else models.get(kind, Proposer)()
     for controller in (FixedController(1), FixedController(6), AdaptiveController()):
@@ -97,8 +101,9 @@ def test_no_drafter_batch_or_move_of_the_cache_changes_a_token(target, kind, mon
 def test_a_model_that_drafts_for_itself_is_always_right_and_keeps_its_cache(
     target, temperature, monkeypatch
 ):
-    monkeypatch.setattr(caching, "STRETCH", 16)
-    proposer, rows = model_drafter(QWEN), []
+    monkeypatch.setattr(caching, "RESERVE_AHEAD", 16)
+    proposer = model_drafter(QWEN)
+    rows = []
     run = proposer.runner.run
     proposer.runner.run = lambda spans: rows.extend(len(s.tokens) for s in spans) or run(spans)
     jobs = [job(range(10 + n, 60), 60, 1, key=n, temperature=temperature, seed=n) for n in range(2)]
@@ -111,7 +116,10 @@ def test_a_model_that_drafts_for_itself_is_always_right_and_keeps_its_cache(
 
 def test_drafted_samples_follow_the_targets_distribution(target):
     """Of the second token, which is the first that a draft can supply."""
-    prompt, count, temperature, top_k = [9, 8, 7], 1500, 2.0, 3
+    prompt = [9, 8, 7]
+    count = 1500
+    temperature = 2.0
+    top_k = 3
 
     def chances(tokens):
         logits = target.logits([Span(tokens, 0, [len(tokens) - 1], grid=Grid(1))])[0].clone()
@@ -145,13 +153,17 @@ def test_drafted_samples_follow_the_targets_distribution(target):
 @pytest.mark.parametrize("how", [{}, {"eager": True}])
 def test_dflash_gives_the_golden_logits(how):
     golden = load_file(FIXTURES / "random-dflash.safetensors")
-    tokens, target = golden["input_ids"].flatten().tolist(), load_runner(QWEN, taps=(0, 2), **how)
-    runner, last, table = dflash_for(target).runner, len(tokens) - 1, pages(193, 7)
+    tokens = golden["input_ids"].flatten().tolist()
+    target = load_runner(QWEN, taps=(0, 2), **how)
+    proposer = dflash_for(target)
+    runner = proposer.runner
+    last = len(tokens) - 1
+    table = pages(193, 7)
     for start in range(0, last, 16):
         stop = min(last, start + 16)
         target.run([Span(tokens[start:stop], start, [start], table[:stop], True, Grid(1))])
     context = Span(tokens[:last], 0, (), table[:last], keep=True)
-    runner.store_context([context], target.cache, table[:last])
+    proposer._store_context([context], table[:last])
     block = Span([tokens[-1], *[MASK] * 7], last, range(last + 1, last + 8), table[: last + 8])
     torch.testing.assert_close(
         runner.logits([block]), golden["logits"].view(7, -1), atol=2e-4, rtol=0
@@ -192,7 +204,8 @@ def test_the_demo_drafts_for_its_twin_on_every_route(drafted, threads):
 
 def test_a_request_shows_its_phase_and_can_be_cancelled(drafted, threads):
     body = {"prompt": "Count from 3 to 30.", "max_tokens": 4000, "ignore_eos": True}
-    running, seen = threads.submit(drafted.generate, **body, request_id="phases"), set()
+    running = threads.submit(drafted.generate, **body, request_id="phases")
+    seen = set()
     wait_for(lambda: seen.add(drafted.status_of("phases")) or {"drafting", "verifying"} <= seen)
     assert drafted.call("DELETE", "/requests/phases").json()["status"] == "cancelled"
     reply = running.result()
@@ -226,10 +239,8 @@ def test_the_shipped_dflash_drafter_really_drafts(counting):
 @pytest.mark.parametrize("padded", ["target", "proposer"])
 def test_heads_of_different_widths_work_in_both_directions(tmp_path, counting, padded, caplog):
     wide = shutil.copytree(BUNDLED["demo-causal"], tmp_path / "wide")
-    tensors, config = (
-        load_file(wide / "model.safetensors"),
-        json.loads((wide / "config.json").read_text()),
-    )
+    tensors = load_file(wide / "model.safetensors")
+    config = json.loads((wide / "config.json").read_text())
     for name in (
         "lm_head.weight",
         "model.embed_tokens.weight",

@@ -29,7 +29,9 @@ def folder(request, tmp_path_factory):
 
 def plain(runner, job):
     """Greedy, one token a step, with the whole sequence run again for each."""
-    family, tokens, end = runner.family, list(job.prompt), len(job.prompt) + job.max_tokens
+    family = runner.family
+    tokens = list(job.prompt)
+    end = len(job.prompt) + job.max_tokens
     size = 1 if family.attention == "causal" else job.block_length
     grid = Grid(size, -len(tokens) % size if family.pads_left else 0)
     while len(tokens) < end:
@@ -60,9 +62,10 @@ def plain(runner, job):
     ids=lambda setting: str(list(setting)),
 )
 def test_cached_decoding_equals_plain_decoding(folder, setting, monkeypatch):
-    monkeypatch.setattr(caching, "STRETCH", 8)  # so that lanes outgrow their pages
-    monkeypatch.setattr(caching, "PREFILL", 16)
-    setting, rng = dict(setting), random.Random(0)
+    monkeypatch.setattr(caching, "RESERVE_AHEAD", 8)  # so that lanes outgrow their pages
+    monkeypatch.setattr(caching, "PREFILL_CHUNK", 16)
+    setting = dict(setting)
+    rng = random.Random(0)
     runner = load_runner(folder, eager=setting.pop("eager", False))
     opening = [rng.randrange(6, 799) for _ in range(50)]
     jobs = [
@@ -80,7 +83,8 @@ def test_cached_decoding_equals_plain_decoding(folder, setting, monkeypatch):
     loop = Loop(runner, jobs[:5], **setting).run()
     for each in jobs[5:]:
         loop.add(each)
-    canvases, reference = loop.run().canvases, load_runner(folder)
+    canvases = loop.run().canvases
+    reference = load_runner(folder)
     assert [canvases[each.key][:24] for each in jobs] == [plain(reference, each) for each in jobs]
     assert "cache_tokens" in setting or any(loop.cached.values())
 

@@ -7,13 +7,13 @@ import torch
 
 from engine import SamplingParams, validate_params
 from engine.params.fields import Decoding
-from engine.worker.lanes.rules import Block, Unmask
+from engine.worker.lanes.rules import Unmask
 from engine.worker.speculation.controller import AdaptiveController, FixedController, Slot
 from model.spans import Prediction
 from tests.support.fixtures import DEMO, golden_cases
 from tests.support.models import sample
 from tests.support.server import Server
-from tests.support.worker import Loop, Scripted, decode, job, random_request
+from tests.support.worker import Loop, Scripted, decode, job, masked_block, random_request
 
 
 def committed(confidences=None, entropies=None, **rule):
@@ -21,9 +21,7 @@ def committed(confidences=None, entropies=None, **rule):
         confidences or [0.5] * len(entropies), entropies or [0] * len(confidences), strict=True
     )
     predictions = {n: Prediction(9, 1 / c - 1, entropy) for n, (c, entropy) in enumerate(pairs)}
-    masked = tuple(predictions)
-    block = Block(0, (5,) * len(masked), masked, masked, 0)
-    after = Unmask(Decoding(**rule), 4, 4)(block, predictions, 0)
+    after = Unmask(Decoding(**rule), 4, 4).step(masked_block(len(predictions)), predictions, 0)
     return [at for at, token in enumerate(after.tokens) if token == 9]
 
 
@@ -102,7 +100,9 @@ def test_the_rule_rises_and_falls_where_sglangs_does():
 
 def simulate(controller, batch, chance, cost, rounds=3000):
     """Steps for each request and second, on a machine whose pass takes `cost(spans)`."""
-    rng, gained, seconds = random.Random(0), 0, 0
+    rng = random.Random(0)
+    gained = 0
+    seconds = 0
     for _ in range(rounds):
         length = controller.length(batch)
         accepted = [
@@ -110,7 +110,8 @@ def simulate(controller, batch, chance, cost, rounds=3000):
         ]
         time = cost(batch * (length + 1)) * rng.uniform(0.8, 1.2)
         controller.observe(batch, length, accepted, time)
-        gained, seconds = gained + 1 + sum(accepted) / batch, seconds + time
+        gained = gained + 1 + sum(accepted) / batch
+        seconds = seconds + time
     return gained / seconds
 
 

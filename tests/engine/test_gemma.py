@@ -14,21 +14,19 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from engine.text.tokenizer import Tokenizer
-from engine.worker.lanes.revision import Renoise
+from engine.worker.methods.renoising import Renoise
 from model.checkpoint.files import Checkpoint
 from model.demo import tasks
 from model.errors import LoadError
-from model.spans import PREFILL
+from model.spans import PREFILL_CHUNK
 from tests.support.fixtures import CONFIGS, FIXTURES, GEMMA, edit_config, real_shape
 from tests.support.interpreter import DEVICE, KERNELS, needs_triton
 from tests.support.models import error, load_runner, static_output, two_steps
 from tests.support.server import Server
 from tests.support.worker import Loop, job
 
-RANDOM, GOLDEN = (
-    FIXTURES / "random-diffusion-gemma",
-    FIXTURES / "random-diffusion-gemma.safetensors",
-)
+RANDOM = FIXTURES / "random-diffusion-gemma"
+GOLDEN = FIXTURES / "random-diffusion-gemma.safetensors"
 SAMPLER = {
     "max_denoising_steps": 48, "entropy_bound": 0.1, "t_min": 0.4, "t_max": 0.8,
     "stability_threshold": 1, "confidence_threshold": 0.005, "temperature": 1.0,
@@ -74,10 +72,15 @@ def test_logits_match_transformers(kernels):
 def test_tokens_match_transformers_under_its_noise(untried, kernels, case, noise, monkeypatch):
     with safe_open(GOLDEN, "pt") as file:
         notes = {name: json.loads(text) for name, text in file.metadata().items()}
-    golden, (prompt, seed, changes) = load_file(GOLDEN), notes["cases"][case]
-    settings, generator = notes["defaults"] | changes, torch.Generator().manual_seed(seed)
-    runner, probabilities = runner_on(kernels), []
-    head, mean, run = runner.network.head, runner.network.transposed_embedding, runner.run
+    golden = load_file(GOLDEN)
+    (prompt, seed, changes) = notes["cases"][case]
+    settings = notes["defaults"] | changes
+    generator = torch.Generator().manual_seed(seed)
+    runner = runner_on(kernels)
+    probabilities = []
+    head = runner.network.head
+    mean = runner.network.transposed_embedding
+    run = runner.run
 
     def run_with_their_draws(spans):
         (predictions,) = run(spans)
@@ -99,22 +102,26 @@ def test_tokens_match_transformers_under_its_noise(untried, kernels, case, noise
         confidence_threshold=settings["confidence"],
         stop_ids=tuple(settings["eos"]),
     )
-    loop, steps = Loop(runner, [request]).run(), golden[f"case.{case}.steps"].tolist()
-    ours, expected = loop.canvases[0], golden[f"case.{case}.tokens"].tolist()
+    loop = Loop(runner, [request]).run()
+    steps = golden[f"case.{case}.steps"].tolist()
+    ours = loop.canvases[0]
+    expected = golden[f"case.{case}.tokens"].tolist()
     end = next((n + 1 for n, token in enumerate(ours) if token in settings["eos"]), len(ours))
     assert ours[:end] + [0] * (len(ours) - end) == expected
     assert loop.nfe[0] == sum(steps) + len(steps)  # each canvas's context takes a pass
 
 
 def test_a_long_prompt_is_stored_in_pieces_and_windowed_layers_hold_only_their_window():
-    prompt = random.Random(0).choices(range(6, 799), k=3 * PREFILL + 100)
+    prompt = random.Random(0).choices(range(6, 799), k=3 * PREFILL_CHUNK + 100)
     runner = load_runner(GEMMA, banned=(), cache_tokens=3300)
     sizes = [layer.shape[1] - 2 for layer in runner.cache.layers]
-    assert sizes == [24 + PREFILL + 3300 // 4, 3300] * 2
-    seen, run = [], runner.run
+    assert sizes == [24 + PREFILL_CHUNK + 3300 // 4, 3300] * 2
+    seen = []
+    run = runner.run
     runner.run = lambda spans: seen.append((spans[0], runner.logits(spans))) or run(spans)
     Loop(runner, [renoising(prompt, 16, 16, max_nfe=1)], cache_tokens=3300).run()
-    (canvas, logits), theirs = seen[-1], transformers_model(GEMMA)
+    (canvas, logits) = seen[-1]
+    theirs = transformers_model(GEMMA)
     expected = theirs(torch.tensor([prompt]), decoder_input_ids=torch.tensor([canvas.tokens]))
     assert len(seen) == 5
     torch.testing.assert_close(30 * (logits / 30).tanh(), expected.logits[0], atol=2e-3, rtol=0)
@@ -127,7 +134,8 @@ def transformers_model(folder):
 
 @pytest.mark.parametrize("cache_tokens", [1400, 4096])
 def test_a_batch_on_shared_prefixes_equals_the_solo_runs(cache_tokens):
-    rng, runner = random.Random(cache_tokens), load_runner(GEMMA, banned=())
+    rng = random.Random(cache_tokens)
+    runner = load_runner(GEMMA, banned=())
     opening = rng.choices(range(6, 799), k=1300)
     jobs = [
         renoising(
@@ -175,7 +183,8 @@ def test_it_quantizes_with_its_experts(untried, kernels, quantize):
 
 
 def test_balancing_for_int4_leaves_the_function_as_it_was():
-    prompt, canvas = list(range(20, 60)), list(range(100, 116))
+    prompt = list(range(20, 60))
+    canvas = list(range(100, 116))
     plain, balanced = (load_runner(GEMMA, calibrated=each) for each in (False, True))
     pairs = zip(two_steps(balanced, prompt, canvas), two_steps(plain, prompt, canvas), strict=True)
     assert all(0 < error(*pair) < 0.03 for pair in pairs)  # its weights are rounded to 16 bits
@@ -224,7 +233,9 @@ def test_stop_strings_lengths_seeds_and_prefixes(server):
         request = {"prompt": list(range(200, 260)), "max_tokens": 32, "ignore_eos": True}
         return server.generate(**request, max_denoising_steps=3, **fields)
 
-    first, again, other = noise(seed=1), noise(seed=1), noise(seed=2)
+    first = noise(seed=1)
+    again = noise(seed=1)
+    other = noise(seed=2)
     assert first["token_ids"] == again["token_ids"] != other["token_ids"]
     assert (first["cached_tokens"], again["cached_tokens"]) == (0, 60)
     assert noise(temperature=0)["token_ids"] == noise(temperature=0)["token_ids"]
@@ -298,11 +309,13 @@ def test_the_real_template_renders_a_chat_in_which_a_message_stays_text(tmp_path
 @pytest.mark.skipif(not CONFIGS.exists(), reason="needs the real config file")
 def test_the_real_config_is_the_dry_runs_and_has_the_tensors_of_transformers_class(tmp_path):
     folder = CONFIGS / "google--diffusiongemma-26B-A4B-it"
-    real, ours = Checkpoint(folder), Checkpoint(real_shape(tmp_path / "model", "DiffusionGemma"))
+    real = Checkpoint(folder)
+    ours = Checkpoint(real_shape(tmp_path / "model", "DiffusionGemma"))
     assert real.architecture == ours.architecture and real.family.defaults == ours.family.defaults
     with torch.device("meta"):
         config = transformers.DiffusionGemmaConfig.from_pretrained(folder)
         theirs = transformers.DiffusionGemmaForBlockDiffusion(config).state_dict()
-    tensors, tied = real.architecture.tensors(), real.architecture.twins().keys()
+    tensors = real.architecture.tensors()
+    tied = real.architecture.twins().keys()
     assert {name: theirs[name].shape for name in tensors} == tensors
     assert all(map(real.architecture.is_redundant, theirs.keys() - tensors.keys() - tied))

@@ -64,7 +64,8 @@ def test_given_text_never_changes_and_streams_end_in_the_reply(noise, mode):
 
 @pytest.mark.parametrize("model", ["random-llada", "random-dream"])
 def test_the_lane_is_the_plain_algorithm(model):
-    runner, rng = load_runner(FIXTURES / model), random.Random(0)
+    runner = load_runner(FIXTURES / model)
+    rng = random.Random(0)
     template = [OPEN if rng.random() < 0.5 else rng.randrange(6, 799) for _ in range(30)]
     canvas = [9, *(MASK if token == OPEN else token for token in template)]
     masks = [at for at, token in enumerate(template, 1) if token == OPEN]
@@ -76,7 +77,8 @@ def test_the_lane_is_the_plain_algorithm(model):
 
     def filled(cache, depth):
         request = job([9], 30, 4, 30, template=tuple(template), cache=cache, report_steps=True)
-        loop, result = Loop(runner, controller=FixedController(depth)), list(template)
+        loop = Loop(runner, controller=FixedController(depth))
+        result = list(template)
 
         def receive(report):
             for event in getattr(report, "events", ()):
@@ -93,7 +95,8 @@ def test_the_lane_is_the_plain_algorithm(model):
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 def test_text_around_a_gap_has_the_tokens_of_the_whole_sentence(tmp_path, kind):
-    sentence, backend = "The capital of France is Paris.", Backend(models.BPE())
+    sentence = "The capital of France is Paris."
+    backend = Backend(models.BPE())
     if kind == "bytes":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()

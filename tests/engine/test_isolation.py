@@ -7,6 +7,7 @@ import pytest
 
 from engine import EngineError, InvalidRequest, LLMEngine, SamplingParams
 from engine.frontend.requests import details
+from engine.frontend.requests.generation import Generation
 from engine.text.mock import MockPrompter
 from engine.text.transcript import Transcript
 from tests.support.server import LONG, wait_for
@@ -48,14 +49,17 @@ def test_a_fault_at_admission_is_an_engine_error(engine, monkeypatch):
 
 
 def test_slow_replies_hold_up_no_request_and_no_abort_and_are_no_stall(engine, monkeypatch):
-    release, names = threading.Event(), []
+    release = threading.Event()
+    names = []
 
-    def slow(*_):
-        names.append(threading.current_thread().name)
-        release.wait(60)
-        return []
+    def slow(request, aborted):
+        if request.job.token_details and not aborted:
+            names.append(threading.current_thread().name)
+            release.wait(60)
+        return result(request, aborted)
 
-    monkeypatch.setattr(details, "spell", slow)
+    result = Generation._result
+    monkeypatch.setattr(Generation, "_result", slow)
     aborted, *stuck = (engine.submit_request(None, DETAILED) for _ in range(8))
     try:
         wait_for(lambda: len(names) == 8)

@@ -34,7 +34,8 @@ def generated(theirs, **options):
 def test_logprobs_are_transformers(ours, theirs):
     asked = job(IDS, 12, 1, top_logprobs=5, token_details=True, temperature=0.7, top_k=9)
     loop = Loop(ours, [asked]).run()
-    tokens, details = loop.canvases[0], [d for report in loop.reports[0] for d in report.details]
+    tokens = loop.canvases[0]
+    details = [d for report in loop.reports[0] for d in report.details]
     expected = theirs(torch.tensor([IDS + tokens])).logits[0, len(IDS) - 1 :].log_softmax(-1)
     for token, detail, row in zip(tokens, details, expected.detach(), strict=False):
         assert detail.logprob == pytest.approx(row[token].item(), abs=1e-4)
@@ -59,7 +60,8 @@ def test_penalties_and_biases_are_transformers_with_drafts_too(ours, theirs):
             {"min_new_tokens": 9, "eos_token_id": plain[2]},
         ),
     ]:
-        expected, asked = generated(theirs, **options), job(IDS, 48, 1, **fields)
+        expected = generated(theirs, **options)
+        asked = job(IDS, 48, 1, **fields)
         assert decode(ours, asked) == expected != plain, fields
         drafting = {"controller": FixedController(3), "proposer": NgramProposer()}
         assert decode(ours, asked, **drafting) == expected

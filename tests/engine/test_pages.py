@@ -16,8 +16,10 @@ from tests.support.worker import Loop, Scripted, decode, job
 class World:
     """A manager, its live tables, and what each page would hold in a real cache."""
 
-    def __init__(self, capacity, most_idle=None):
-        self.manager, self.tables, self.contents = PageManager(capacity, most_idle), [], {}
+    def __init__(self, capacity, max_idle=None):
+        self.manager = PageManager(capacity, max_idle)
+        self.tables = []
+        self.contents = {}
 
     def admit(self, tokens, grid, extra=0):
         settled = grid.floor(len(tokens) - 1) if grid else 0
@@ -63,16 +65,16 @@ class World:
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_page_is_leaked_or_freed_while_it_is_held(seed):
-    rng, hits = random.Random(seed), 0
-    world = World(100, most_idle=rng.choice([None, 10]))
+    rng = random.Random(seed)
+    hits = 0
+    world = World(100, max_idle=rng.choice([None, 10]))
     for _ in range(600):
-        action, table = rng.random(), rng.choice([*world.tables, None])
+        action = rng.random()
+        table = rng.choice([*world.tables, None])
         if action < 0.4 or not table:
             tokens = rng.choices([7, 8], [9, 1], k=rng.randint(1, 30))
-            grid, extra = (
-                rng.choice([None, Grid(1), Grid(1), Grid(4), Grid(4, 1)]),
-                rng.randint(0, 9),
-            )
+            grid = rng.choice([None, Grid(1), Grid(1), Grid(4), Grid(4, 1)])
+            extra = rng.randint(0, 9)
             free = world.manager.capacity - world.manager.used
             table = world.admit(tokens, grid, extra)
             assert table or len(tokens) + extra > free  # idle pages never stand in the way
@@ -93,7 +95,8 @@ def test_no_page_is_leaked_or_freed_while_it_is_held(seed):
 
 
 def test_the_oldest_goes_first_and_a_reservation_that_fails_evicts_nothing():
-    world, texts = World(100), [[n] * 21 for n in range(3)]
+    world = World(100)
+    texts = [[n] * 21 for n in range(3)]
     for text in (*texts, texts[0]):
         world.leave(text, Grid(1))
     running = world.admit([9] * 30, None)
@@ -104,7 +107,7 @@ def test_the_oldest_goes_first_and_a_reservation_that_fails_evicts_nothing():
 
 
 def test_past_its_limit_old_pages_are_reused_before_untouched_ones():
-    world = World(10_000, most_idle=100)
+    world = World(10_000, max_idle=100)
     for n in range(50):
         world.leave([n] * 41, Grid(1))
     assert len(world.contents) < 200 and world.leave([49] * 41, Grid(1)) == 40
@@ -126,10 +129,10 @@ def test_eight_requests_hold_and_compute_a_shared_system_prompt_once(tmp_path, a
 
 @pytest.mark.parametrize("cache_tokens", [200_000, 200])
 def test_requests_that_wait_keep_their_pages_while_there_is_room(monkeypatch, cache_tokens):
-    monkeypatch.setattr(caching, "STRETCH", 8)
+    monkeypatch.setattr(caching, "RESERVE_AHEAD", 8)
     model = Scripted(lambda at: (9, at))
-    model.family = Family("scripted", None, "causal")
+    model.family = Family("scripted", None, "causal", "causal")
     jobs = [job([10 + n] * 50, 40, 1, key=n) for n in range(20)]
-    loop = Loop(model, jobs, cache_tokens, max_batch=4, most_idle=0).run()
+    loop = Loop(model, jobs, cache_tokens, max_batch=4, max_idle=0).run()
     rows = sum(len(span.tokens) for span in model.seen)
     assert len(loop.finished) == 20 and (rows == 20 * (50 + 39)) == (cache_tokens > 200)

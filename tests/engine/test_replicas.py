@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from engine import EngineError
-from engine.frontend.replicas.cluster import share_of
+from engine.frontend.replicas.cluster import replica_resources
 from tests.support.cluster import two_nodes
 from tests.support.fixtures import ROOT
 from tests.support.server import Server, environment, is_gone, plant_modules, wait_for
@@ -86,7 +86,8 @@ def test_an_abort_and_a_closed_connection_reach_the_replica(replicas, threads):
 
 @needs_ray
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(replicas, threads):
-    body, names = ENDLESS | {"max_tokens": 1000, "block_length": 1000}, [f"r{n}" for n in range(4)]
+    body = ENDLESS | {"max_tokens": 1000, "block_length": 1000}
+    names = [f"r{n}" for n in range(4)]
     running = []
     for name in names:  # in turn, so that each goes to the replica with fewer
         running.append(threads.submit(replicas.post, body | {"request_id": name}))
@@ -134,8 +135,8 @@ def test_without_the_extra_the_flag_says_what_to_install():
 
 def test_a_replica_gets_a_gpu_where_there_are_any_and_its_share_of_the_cores():
     nodes = [{"CPU": 16, "GPU": 2}, {"CPU": 64}]
-    assert share_of(nodes, 2, wants_gpu=True) == {"num_cpus": 8, "num_gpus": 1}
-    assert share_of(nodes, 2, wants_gpu=False) == {"num_cpus": 32, "num_gpus": 0}
-    assert share_of([{"CPU": 2}], 3, wants_gpu=True) == {"num_cpus": 0, "num_gpus": 0}
+    assert replica_resources(nodes, 2, wants_gpu=True) == {"num_cpus": 8, "num_gpus": 1}
+    assert replica_resources(nodes, 2, wants_gpu=False) == {"num_cpus": 32, "num_gpus": 0}
+    assert replica_resources([{"CPU": 2}], 3, wants_gpu=True) == {"num_cpus": 0, "num_gpus": 0}
     with pytest.raises(EngineError, match="a GPU each"):
-        share_of(nodes, 3, wants_gpu=True)
+        replica_resources(nodes, 3, wants_gpu=True)

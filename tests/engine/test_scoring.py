@@ -42,7 +42,8 @@ def over_all_orders(runner, tokens, positions, grid=None):
 
 @pytest.mark.parametrize("model", ["random-llada", "random-dream"])
 def test_it_agrees_with_exact_enumeration(model):
-    runner, answer = load_runner(FIXTURES / model), [20, 300, 41, 555]
+    runner = load_runner(FIXTURES / model)
+    answer = [20, 300, 41, 555]
     exact = over_all_orders(runner, [*PROMPT, *answer], range(3, 7))
     assert estimate(runner, answer)[:2] == (pytest.approx(exact, abs=1e-3), 0)
     draws = [estimate(runner, answer, samples=6, seed=seed) for seed in range(150)]
@@ -54,7 +55,8 @@ def test_it_agrees_with_exact_enumeration(model):
 
 
 def test_a_block_causal_model_has_a_term_for_each_block():
-    runner, tokens = load_runner(FIXTURES / "random-llada2"), [*PROMPT, 20, 300, 41]
+    runner = load_runner(FIXTURES / "random-llada2")
+    tokens = [*PROMPT, 20, 300, 41]
     blocks = ((tokens[:4], [3]), (tokens, [4, 5]))
     exact = sum(over_all_orders(runner, *block, grid=Grid(4)) for block in blocks)
     assert estimate(runner, tokens[3:]).log_likelihood == pytest.approx(exact, abs=1e-3)
@@ -63,7 +65,8 @@ def test_a_block_causal_model_has_a_term_for_each_block():
 def test_a_causal_models_score_is_that_of_transformers():
     from transformers import Qwen3ForCausalLM
 
-    folder, answer = FIXTURES / "random-qwen3", [20, 300, 41, 555]
+    folder = FIXTURES / "random-qwen3"
+    answer = [20, 300, 41, 555]
     model = Qwen3ForCausalLM.from_pretrained(folder, dtype=torch.float32)
     loss = model(
         torch.tensor([[*PROMPT, *answer]]), labels=torch.tensor([[-100] * 3 + answer])

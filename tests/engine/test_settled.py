@@ -5,14 +5,15 @@ from engine.canvas import OPEN
 from engine.frontend.requests.admission import make_job
 from engine.frontend.requests.generation import Generation
 from engine.frontend.requests.local import Host
-from engine.messages import ModelInfo, Progress
+from engine.messages import Progress
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
 from tests.support.fixtures import DEMO, END, MASK
+from tests.support.worker import model_info
 
 TOKENIZER = Tokenizer(DEMO, MASK)
-INFO = ModelInfo("demo", str(DEMO), "cpu", "float32", 4096, 10**6, MASK, (END,), 4096)
+INFO = model_info(vocab_size=10**6)
 APPENDS = {"stream": True, "stream_mode": "block_append"}
 
 

@@ -156,7 +156,8 @@ def test_health_says_loading_then_failed_and_a_later_try_succeeds(tmp_path):
             ("failed", "model.safetensors is truncated"),
         ):
             wait_for(lambda status=status: server.health()["status"] == status)
-            health, response = server.call("GET", "/health"), server.post({"prompt": "hi"})
+            health = server.call("GET", "/health")
+            response = server.post({"prompt": "hi"})
             assert (health.status_code, response.status_code) == (503, 503)
             assert not health.json()["model_loaded"] and health.json()["error"]
             assert words in response.json()["error"]["message"]
@@ -187,6 +188,7 @@ def test_health_and_the_ready_line_give_the_memory_once_it_is_known(caplog):
     engine = LLMEngine("demo", device="cpu")
     assert engine.health()["memory"] is None
     with engine:
-        info, memory = engine.model_info, engine.health()["memory"]
+        info = engine.model_info
+        memory = engine.health()["memory"]
     assert memory == {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes}
     assert info.weight_bytes and f"weights: {info.weight_bytes / 1e6:.1f} MB" in caplog.text

@@ -11,8 +11,8 @@ from tokenizers import decoders, models, normalizers
 from engine import InvalidRequest, SamplingParams
 from engine.canvas import OPEN
 from engine.params.resolution import resolve
+from engine.text.detokenizer import Detokenizer, Passage
 from engine.text.prompter import Prompter
-from engine.text.reader import Passage, Reader
 from engine.text.tokenizer import Tokenizer
 from engine.text.transcript import Transcript
 from tests.support.fixtures import DEMO, END, END_OF_TURN, MASK
@@ -29,7 +29,7 @@ def ids(text):
 
 
 def reader(*stops, max_tokens=9999, decode=TOKENIZER.decode):
-    return Reader(decode, MASK, max_tokens, (END, END_OF_TURN), stops)
+    return Detokenizer(decode, MASK, max_tokens, (END, END_OF_TURN), stops)
 
 
 def certain(reader, canvas):
@@ -47,7 +47,8 @@ def read_whole(reader, ids):
     text = reader.decode(ids).rstrip("\ufffd")
     if reader.stop_at(text) is not None:
         return True, None
-    safe, text = reader.without_open_end(text), reader.decode(ids)
+    safe = reader.trim_partial_suffix(text)
+    text = reader.decode(ids)
     while not safe.startswith(text) or text.endswith("\ufffd"):
         ids = ids[:-1]
         text = reader.decode(ids)
@@ -131,10 +132,10 @@ def test_the_cut_is_at_the_stop_token_or_max_tokens_whichever_is_first(limit, ke
 
 def test_half_a_character_and_half_a_stop_string_are_held_back():
     assert certain(reader(), ids("a世")[:-1]).text == "a"
-    assert reader().picture([*ids("a世")[:-1], OPEN]).text == "a<|mdm_mask|>"
+    assert reader().render_snapshot([*ids("a世")[:-1], OPEN]).text == "a<|mdm_mask|>"
     assert certain(reader("12"), ids("31")).text == "3"
     assert certain(reader("12"), ids("313")).text == "313"
-    assert reader("12").picture([*ids("3124"), OPEN]).text == "3"
+    assert reader("12").render_snapshot([*ids("3124"), OPEN]).text == "3"
     assert reader("12").answer(ids("31")).text == "31"
 
 
@@ -143,15 +144,18 @@ def test_what_is_certain_always_begins_the_answer(seed):
     rng = random.Random(seed)
     canvas, stops = random_case(rng, ids)
     canvas.insert(rng.randrange(len(canvas)), rng.randrange(6, 262))  # perhaps a stray byte
-    answer, transcript = reader(*stops).answer(canvas), Transcript(reader(*stops))
+    answer = reader(*stops).answer(canvas)
+    transcript = Transcript(reader(*stops))
     assert not any(stop in answer.text for stop in stops)
-    text, tokens = "", []
+    text = ""
+    tokens = []
     for length in range(len(canvas)):
         if transcript.has_stopped(canvas, length):
             assert transcript.answer(canvas, length) == answer
             break
         new = next_append(transcript, canvas, length)
-        text, tokens = text + new.text, tokens + new.ids
+        text = text + new.text
+        tokens = tokens + new.ids
         assert answer.text.startswith(text)
         assert answer.ids[: len(tokens)] == tokens
 
@@ -165,7 +169,11 @@ def test_decoding_by_pieces_agrees_with_reading_the_whole_text(kind):
         if kind == "bytes":
             canvas.insert(rng.randrange(len(canvas)), rng.randrange(6, 262))
         plain = reader(*stops, decode=decode)
-        transcript, settled, text, tokens, safest = Transcript(plain), 0, "", [], []
+        transcript = Transcript(plain)
+        settled = 0
+        text = ""
+        tokens = []
+        safest = []
         while settled < len(canvas):
             settled = min(settled + rng.choice([1, 1, 2, 5]), len(canvas))
             stopped, safe = read_whole(plain, canvas[:settled])
@@ -174,7 +182,8 @@ def test_decoding_by_pieces_agrees_with_reading_the_whole_text(kind):
                 assert transcript.answer(canvas, settled) == plain.answer(canvas[:settled])
                 break
             new = next_append(transcript, canvas, settled)
-            text, tokens = text + new.text, tokens + new.ids
+            text = text + new.text
+            tokens = tokens + new.ids
             safest = safe if len(decode(safe)) > len(decode(safest)) else safest
             # Half a character hides SentencePiece's whole run of bytes from the reference.
             if kind == "bytes" or not decode(canvas[:settled]).endswith("\ufffd"):
@@ -204,7 +213,8 @@ def test_ten_times_the_tokens_take_ten_times_the_decoding(filler, streamed):
             return TOKENIZER.decode(ids)
 
         canvas = [*ids("1"), *ids(filler) * (length // len(ids(filler))), *ids("2 stop")]
-        transcript, settled = Transcript(reader(" stop", " tea table", decode=decode)), 0
+        transcript = Transcript(reader(" stop", " tea table", decode=decode))
+        settled = 0
         while not transcript.has_stopped(canvas, settled := settled + 1):
             if streamed:
                 next_append(transcript, canvas, settled)

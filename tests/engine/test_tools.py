@@ -29,11 +29,12 @@ TOOLS = [
     ]
 ]
 ASKED = {"prompt": "Help me.", "tools": TOOLS}
-OSLO, PAY = ("weather", {"city": "Oslø", "days": 2}), ("pay-bill", {"amount": 125000})
+OSLO = ("weather", {"city": "Oslø", "days": 2})
+PAY = ("pay-bill", {"amount": 125000})
 
 
 def turn(family, script, *method, **fields):
-    """Give the text, reasoning and calls, which the stream and the reply must agree on."""
+    """Return the text, reasoning and calls, which the stream and the reply must agree on."""
     appends, reply = parrot(family).say(script, *method, **ASKED | fields)
     assert "".join(each.text for each in appends) == reply.text
     assert "".join(each.reasoning or "" for each in appends) == (reply.reasoning or "")
@@ -57,7 +58,8 @@ THOUGHTS = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_turn_is_the_same_at_every_split_into_blocks(family):
-    script, expected = written(family, *OSLO), ("", None, [OSLO], "stop")
+    script = written(family, *OSLO)
+    expected = ("", None, [OSLO], "stop")
     if family != "llama":  # whose call is all of a turn
         script = f"{THOUGHTS.get(family, '')}Wait. {script}\n{written(family, *PAY)}Done <"
         expected = ("Wait. Done <", "I see." if family in THOUGHTS else None, [OSLO, PAY], "stop")

@@ -70,7 +70,8 @@ def server_for():
 
 @pytest.mark.parametrize("case", list(golden_cases()))
 def test_a_request_gives_the_published_tokens(server_for, case):
-    server, canvas = server_for(case["model"]), case["canvas"]
+    server = server_for(case["model"])
+    canvas = case["canvas"]
     health = server.health()
     assert health["kernels"] == "triton"
     assert {choice["kernel"] for choice in health["kernel_choices"]} == {"triton"}
@@ -98,7 +99,8 @@ def test_a_schema_and_a_score_work_beside_its_sampler(server_for, noise):
     ("quantize", "dtype"), [("int8", "float16"), ("fp8", "float32"), ("int4", "bfloat16")]
 )
 def test_a_quantized_model_is_that_of_torch(untried, quantize, dtype):
-    spans, folder = [Span([20, 30, 40], 0, range(3))], FIXTURES / "random-qwen3"
+    spans = [Span([20, 30, 40], 0, range(3))]
+    folder = FIXTURES / "random-qwen3"
     options = {"quantize": quantize, "calibrated": False}  # or each type would have its own codes
     ours = load_runner(folder, dtype, DEVICE, kernels="triton", **options).logits(spans)
     theirs = load_runner(folder, kernels="torch", **options).logits(spans)
@@ -146,11 +148,12 @@ def test_where_the_ptx_is_wrong_its_plain_twin_is_used(monkeypatch, caplog):
 
     run = matmuls.TritonLinear._run
 
-    def wrong_with_ptx(self, x, y, ending):
-        is_wrong, self.uses_ptx = self.uses_ptx or hasattr(self, "is_wrong"), False
+    def wrong_with_ptx(self, x, y, epilogue):
+        is_wrong = self.uses_ptx or hasattr(self, "is_wrong")
+        self.uses_ptx = False
         if is_wrong:
             self.is_wrong = True
-        return run(self, x, y, ending).mul_(1.5 if is_wrong else 1)
+        return run(self, x, y, epilogue).mul_(1.5 if is_wrong else 1)
 
     monkeypatch.setattr(backend, "INTERPRETED", False)
     monkeypatch.setattr(matmuls.TritonLinear, "_run", wrong_with_ptx)
@@ -160,7 +163,8 @@ def test_where_the_ptx_is_wrong_its_plain_twin_is_used(monkeypatch, caplog):
 
 
 def test_a_race_takes_the_fastest_tile_that_is_right():
-    tiles, seconds = {}, {"slow": 9, "wrong": 1, "broken": 1, "fast": 5, "hardly faster": 4.99}
+    tiles = {}
+    seconds = {"slow": 9, "wrong": 1, "broken": 1, "fast": 5, "hardly faster": 4.99}
 
     def results():
         return [torch.ones(3) * {"wrong": 2, "broken": None}.get(tiles["key"], 1)]
@@ -171,7 +175,7 @@ def test_a_race_takes_the_fastest_tile_that_is_right():
 
     race(*seconds)
     assert tiles.pop("key") == "fast"
-    with pytest.raises(races.Wrong, match="differs"):
+    with pytest.raises(races.KernelCheckError, match="differs"):
         race("wrong")
     assert not tiles
 

@@ -24,7 +24,10 @@ def store(manager, table, content):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_table_always_sees_its_own_window_and_holds_no_more(seed):
-    rng, content, live, reused = random.Random(seed), {}, [], 0
+    rng = random.Random(seed)
+    content = {}
+    live = []
+    reused = 0
     capacity = rng.choice([SIZE - 1 + AHEAD, 25, 60])
     manager = PageManager(rng.choice([60, 200]), None, WindowManager(capacity, SIZE, AHEAD))
     opening = rng.choices(range(3), k=40)

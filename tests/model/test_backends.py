@@ -44,7 +44,7 @@ def seeded():
 
 
 def randn(backend, *shape, scale=1):
-    """Give float32 values that the back end's type holds exactly."""
+    """Return float32 values that the back end's type holds exactly."""
     return (scale * torch.randn(shape)).to(backend.dtype).float()
 
 
@@ -80,15 +80,19 @@ def batch_of(spans, bucket=None, device=CPU):
     ("rows", "inputs", "outputs"), [(1, 1, 1), (7, 200, 799), (32, 576, 64), (101, 385, 96)]
 )
 def test_unquantized_matmuls(backend, stored, rows, inputs, outputs):
-    weight, x = torch.randn(outputs, inputs).to(stored), randn(backend, rows, inputs)
-    held, weight = weight.to(backend.dtype).float(), weight.to(backend.device)
-    residual, expected = randn(backend, rows, outputs), (x.double() @ held.double().T).float()
+    weight = torch.randn(outputs, inputs).to(stored)
+    x = randn(backend, rows, inputs)
+    held = weight.to(backend.dtype).float()
+    weight = weight.to(backend.device)
+    residual = randn(backend, rows, outputs)
+    expected = (x.double() @ held.double().T).float()
     x = given(backend, x)
     for _, pack, _ in backend.candidates("none"):
         linear = pack(weight)
         assert_close(backend, linear(x), expected)
         assert_close(backend, linear(x, given(backend, residual)), expected + residual)
-    ids, table = torch.randint(outputs, (40,)), backend.table(weight)
+    ids = torch.randint(outputs, (40,))
+    table = backend.table(weight)
     assert torch.equal(table.rows(ids.to(backend.device)).float().cpu(), held[ids])
     assert_close(backend, table(x), expected)
     if backend.device == CPU:
@@ -103,15 +107,18 @@ def test_unquantized_matmuls(backend, stored, rows, inputs, outputs):
 )
 def test_quantized_matmuls(backend, format_, rows, inputs, outputs):
     if backend.name == "triton" and format_ == "int8" and rows > 100:
-        inputs, rows = 128, rows // 257 * 257 or 33  # the interpreter rounds one row at a time
-    weight, x = torch.randn(outputs, inputs) / inputs**0.5, randn(backend, rows, inputs)
-    weight[0], residual = 0, randn(backend, rows, outputs)
+        inputs = 128
+        rows = rows // 257 * 257 or 33  # the interpreter rounds one row at a time
+    weight = torch.randn(outputs, inputs) / inputs**0.5
+    x = randn(backend, rows, inputs)
+    weight[0] = 0
+    residual = randn(backend, rows, outputs)
     quantized = backend.quantize(weight, format_)
-    plain = TORCH.plain_matmuls[format_].pack(quantize(weight, format_, CPU))(x)
+    plain = TORCH.reference_matmuls[format_].pack(quantize(weight, format_, CPU))(x)
     assert error(plain, x @ weight.T) < ERRORS[format_]
     if backend.name == "native" and format_ not in ("int8", "fp8"):
         rounded = rounded_to_int8(x, 256 if format_ == "int4" else 32)
-        plain = TORCH.plain_matmuls[format_].pack(quantized)(rounded)
+        plain = TORCH.reference_matmuls[format_].pack(quantized)(rounded)
     on_a_gpu = TorchBackend(torch.device("cuda"), torch.float32).candidates(format_)
     x = given(backend, x)
     for _, pack, _ in (*backend.candidates(format_), *on_a_gpu * (backend is TORCH)):
@@ -127,7 +134,8 @@ def test_quantized_matmuls(backend, format_, rows, inputs, outputs):
 
 @pytest.mark.parametrize("rows", [1, 300])
 def test_norm_and_swiglu(backend, rows):
-    x, weight = randn(backend, rows, 192, scale=30), randn(backend, 192)
+    x = randn(backend, rows, 192, scale=30)
+    weight = randn(backend, 192)
     normed = x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt() * weight
     assert_close(
         backend, backend.norm(given(backend, x), given(backend, weight), 1e-5), normed, 1e-5, 1.3e-6
@@ -150,7 +158,8 @@ def test_the_fused_norms_are_the_separate_ones(backend, rows, width):
         return x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt() * weight
 
     x, branch, dense = (randn(backend, rows, width, scale=3) for _ in range(3))
-    weights, scalars = randn(backend, 4, width), randn(backend, 2)
+    weights = randn(backend, 4, width)
+    scalars = randn(backend, 2)
     residual = given(backend, x)
     normed = backend.add_and_norm(residual, given(backend, branch), given(backend, weights), 1e-5)
     x = x + norm(branch, weights[0])
@@ -158,11 +167,9 @@ def test_the_fused_norms_are_the_separate_ones(backend, rows, width):
     for ours, weight in zip(normed, weights[1:], strict=True):
         assert_near(backend, ours, norm(x, weight))
 
-    outputs, shares, kinds = (
-        randn(backend, rows, 3, width),
-        torch.rand(rows, 3),
-        torch.arange(rows) % 2,
-    )
+    outputs = randn(backend, rows, 3, width)
+    shares = torch.rand(rows, 3)
+    kinds = torch.arange(rows) % 2
     summed = (outputs * shares[..., None]).sum(1)
     both = norm(dense, weights[0]) + norm(summed, weights[1])
     expected = (x + norm(both, weights[2])) * scalars[kinds, None]
@@ -182,23 +189,23 @@ def test_the_fused_norms_are_the_separate_ones(backend, rows, width):
 @needs_triton
 @pytest.mark.parametrize("width", [32, 96, 512, 2304])
 def test_tritons_norm_rounds_for_int8_and_hides_no_nan(width):
-    backend, x, weight = (
-        triton_backend(torch.float32, "int8"),
-        torch.randn(3, width),
-        torch.randn(width),
-    )
+    backend = triton_backend(torch.float32, "int8")
+    x = torch.randn(3, width)
+    weight = torch.randn(width)
     x[2, 5] = torch.nan
     normed = backend.norm(given(backend, x), given(backend, weight), 1e-5)
     expected = TORCH.norm(x, weight, 1e-5)
     assert_close(backend, normed[:2], expected[:2])
-    (codes, scales), (right, right_scales) = normed.rounded, TORCH.quantize_rows(expected, 127)
+    (codes, scales) = normed.rounded
+    (right, right_scales) = TORCH.quantize_rows(expected, 127)
     assert (codes.cpu().int() - right)[:2].abs().max() <= 1 and not scales[2].isfinite()
     assert_near(backend, scales[:2], right_scales[:2])
 
 
 def random_spans(rng):
     """Ragged spans on scattered pages. Only a span that is not kept may lack them."""
-    scattered, spans = rng.sample(pages(800), 800), []
+    scattered = rng.sample(pages(800), 800)
+    spans = []
     for first in range(0, 800, 200):
         keys = rng.randint(1, 200)
         count = rng.randint(1, keys)
@@ -213,15 +220,18 @@ def random_spans(rng):
 @pytest.mark.parametrize("seed", range(4))
 def test_rope_and_the_store(backend, seed):
     spans = random_spans(random.Random(seed))
-    batch, cos_sin = batch_of(spans), torch.rand(200, 2, (8, 16)[seed % 2])
+    batch = batch_of(spans)
+    cos_sin = torch.rand(200, 2, (8, 16)[seed % 2])
     norms = randn(backend, (64, 96)[seed]) if seed < 2 else None
     cache = randn(backend, 2, FIRST_PAGE + 800, 32)
     qkv = randn(backend, len(batch.tokens), 6, 32, scale=30)
-    expected, stored = qkv.clone(), cache.clone()
+    expected = qkv.clone()
+    stored = cache.clone()
     qkv, cache, gains = (t if t is None else given(backend, t) for t in (qkv, cache, norms))
     on_device = batch_of(spans, device=backend.device)
     backend.rope(qkv, cos_sin.to(backend.device), gains, 1e-5, on_device, cache)
-    qkv, cache = qkv.float().cpu(), cache.float().cpu()
+    qkv = qkv.float().cpu()
+    cache = cache.float().cpu()
 
     if norms is not None:
         expected[:, :4] = TORCH.norm(expected[:, :4], norms[:32], 1e-5)
@@ -258,12 +268,13 @@ def attend_plainly(span, qkv, cache, window):
 def test_attention(backend, seed):
     bucket = Bucket(800, 800) if backend.is_capturable and seed % 4 == 0 else None
     rng = random.Random(seed)
-    kv_heads, group, size = rng.randint(1, 3), rng.randint(1, 3), rng.choice([16, 64, 128])
-    spans, window = random_spans(rng), rng.choice([0, 0, 1, 30])
-    batch, cache = (
-        batch_of(spans, bucket, backend.device),
-        randn(backend, 2 * kv_heads, FIRST_PAGE + 800, size),
-    )
+    kv_heads = rng.randint(1, 3)
+    group = rng.randint(1, 3)
+    size = rng.choice([16, 64, 128])
+    spans = random_spans(rng)
+    window = rng.choice([0, 0, 1, 30])
+    batch = batch_of(spans, bucket, backend.device)
+    cache = randn(backend, 2 * kv_heads, FIRST_PAGE + 800, size)
     qkv = randn(backend, len(batch.tokens), kv_heads * (group + 2), size, scale=2)
     rows = [slice(e.row, e.row + e.stop - e.start) for e in batch.extents[:4]]
     for span in spans:
@@ -287,7 +298,8 @@ def test_attention_over_many_keys_and_large_heads(backend, rows, size, window):
     span = Span(
         [0] * rows, 700 - rows, [699], random.Random(0).sample(pages(800), 790), grid=Grid(1)
     )
-    qkv, cache = randn(backend, rows, 4, size), randn(backend, 2, FIRST_PAGE + 800, size)
+    qkv = randn(backend, rows, 4, size)
+    cache = randn(backend, 2, FIRST_PAGE + 800, size)
     expected = attend_plainly(span, qkv, cache, window)
     inputs = given(backend, qkv), batch_of([span], device=backend.device), given(backend, cache)
     for _ in range(2):  # the second finds the counts of the first's splits cleared
@@ -304,10 +316,12 @@ def test_attention_over_many_keys_and_large_heads(backend, rows, size, window):
 def test_routing_and_experts(backend, format_, rows, kind):
     if backend.name == "triton" and format_ == "int8":
         rows = min(rows, 5)  # the interpreter rounds one row at a time
-    shape, gelu = Experts(frozenset(), 6, 3, 32, normalized=kind != "softmax"), kind == "gemma"
+    shape = Experts(frozenset(), 6, 3, 32, normalized=kind != "softmax")
+    gelu = kind == "gemma"
     if kind == "sigmoid":
         shape = replace(shape, sigmoid=True, scale=2.5, groups=3, active_groups=2)
-    x, router = randn(backend, rows, 64), torch.randn(6, 64) / 8
+    x = randn(backend, rows, 64)
+    router = torch.randn(6, 64) / 8
     bias, gains = (torch.randn(6) if kind == each else None for each in ("sigmoid", "gemma"))
     routed = randn(backend, rows, 64) if gelu else x
     weights, chosen = route(routed, Routing(shape, router, bias, gains))
@@ -320,7 +334,8 @@ def test_routing_and_experts(backend, format_, rows, kind):
         shape, *(t if t is None else t.to(backend.device) for t in (router, bias, gains)), gelu
     )
     packed = [backend.stack(quantize(stack, format_, backend.device), 6) for stack in stacks]
-    x, residual = given(backend, x), given(backend, torch.ones(rows, 64))
+    x = given(backend, x)
+    residual = given(backend, torch.ones(rows, 64))
     routed = given(backend, routed) if gelu else None
     ours = backend.experts(x, routing, *packed, residual.clone(), routed)
     # In 16 bits, int8's second rounding can fall another way. The native int4 rounds its inputs.

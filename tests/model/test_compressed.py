@@ -52,7 +52,8 @@ def compress(model, scheme):
     )
     for module in (each for each in model.modules() if hasattr(each, "weight_scale")):
         rows, columns = (*module.weight_scale.shape, 1)[:2]
-        weight, overall = module.weight.data, None
+        weight = module.weight.data
+        overall = None
         if hasattr(module, "weight_global_scale"):
             module.weight_global_scale.data = overall = generate_gparam(weight.min(), weight.max())
         tiles = weight.view(rows, len(weight) // rows, columns, -1)
@@ -92,7 +93,9 @@ def qwen(folder=QWEN):
 )
 @torch.no_grad()
 def test_a_scheme_gives_the_packages_logits(tmp_path, name, kernels, untried):
-    (scheme, format_), folder, model = SCHEMES[name], variant(tmp_path, QWEN), qwen()
+    (scheme, format_) = SCHEMES[name]
+    folder = variant(tmp_path, QWEN)
+    model = qwen()
     write(model, compressor := compress(model, scheme), folder)
     expected = weights_only(model, compressor)(torch.tensor([IDS])).logits[0]
     checkpoint = Checkpoint(folder)
@@ -107,9 +110,12 @@ def test_a_scheme_gives_the_packages_logits(tmp_path, name, kernels, untried):
 @pytest.mark.parametrize("kernels", ["torch", "native"])
 @torch.no_grad()
 def test_diffusion_gemmas_experts_come_as_a_matrix_for_each(tmp_path, kernels):
-    folder, plain, tensors = variant(tmp_path, GEMMA), variant(tmp_path, GEMMA, "plain"), {}
+    folder = variant(tmp_path, GEMMA)
+    plain = variant(tmp_path, GEMMA, "plain")
+    tensors = {}
     stacks = {n: t.float() for n, t in load_file(GEMMA / "model.safetensors").items()}
-    holder, names = torch.nn.ModuleList(), []
+    holder = torch.nn.ModuleList()
+    names = []
     for name, stack in stacks.items():
         module, _, roles = name.removesuffix("_proj").rpartition(".")
         if stack.ndim != 3 or "decoder" not in name:

@@ -26,7 +26,8 @@ def runs(pytestconfig):
         how: {"gigabytes": card[0], "quantize": how, "whole_requests": how == "int4"}
         for how, card in CARDS.items()
     }
-    small, experts = {"layers": 2}, {"model": "LLaDA2-mini", "layers": 3, "kernels": "triton"}
+    small = {"layers": 2}
+    experts = {"model": "LLaDA2-mini", "layers": 3, "kernels": "triton"}
     gemma = small | {"model": "DiffusionGemma", "kernels": "triton"}
     settings = eight_b | {
         "torch": eight_b["int4"] | {"kernels": "torch"},
@@ -59,7 +60,8 @@ def runs(pytestconfig):
 
 @pytest.mark.parametrize("name", cases(*CARDS, "torch"))
 def test_llada_8b_starts_and_serves_inside_the_card(runs, name):
-    run, (gigabytes, least_cache) = runs[name], CARDS.get(name, CARDS["int4"])
+    run = runs[name]
+    (gigabytes, least_cache) = CARDS.get(name, CARDS["int4"])
     assert (run["dtype"], run["served"]) == ("bfloat16", 9)
     assert run["cache_tokens"] >= least_cache
     assert run["streams"] == (1 if name == "torch" else 2)  # the default, and one for all captures
@@ -105,7 +107,8 @@ def test_a_second_start_races_nothing_and_a_damaged_file_is_raced_again(tmp_path
 
 @pytest.mark.parametrize("name", cases(*CARDS))
 def test_a_dense_step_is_few_launches_and_little_more_than_one_read(runs, name):
-    run, step = runs[name], runs[name]["step"]
+    run = runs[name]
+    step = runs[name]["step"]
     assert run["kernels"].startswith("triton") and step["launched_by_the_host"] == 0
     assert sum(step["launches"].values()) <= 12 * run["layers"]
     assert 1 <= step["bytes"] / run["least_step_bytes"] <= 1.1
@@ -113,7 +116,8 @@ def test_a_dense_step_is_few_launches_and_little_more_than_one_read(runs, name):
 
 @pytest.mark.parametrize("name", cases("experts", "experts in int8"))
 def test_experts_are_few_launches_inside_the_graph(runs, name):
-    run, step = runs[name], runs[name]["step"]
+    run = runs[name]
+    step = runs[name]["step"]
     assert step["launches"]["_grouped_matmul"] == 4 and step["launched_by_the_host"] == 0
     assert sum(step["launches"].values()) <= 16 * run["layers"]
 
@@ -138,7 +142,8 @@ def test_a_quantized_file_runs_on_triton_inside_the_graph_as_planned(runs, name)
 
 
 def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):
-    fast, slow = runs["Turing"], runs["Turing, torch"]
+    fast = runs["Turing"]
+    slow = runs["Turing, torch"]
     assert (fast["dtype"], fast["served"]) == ("float16", 9)
     assert fast["kernels"] == "triton int4, but torch for int8 matmuls"  # those of the head
     assert slow["served"] == 9 and "several times slower" in slow["kernel_choices"][0]["reason"]

@@ -47,7 +47,8 @@ def save_random(folder, kind, config):
 @pytest.mark.parametrize("name", ["random-dream", "random-llada-moe", "random-llada2"])
 def test_logits_match_the_published_model(name, eager):
     golden = load_file(FIXTURES / f"{name}.safetensors")
-    ids, grid = golden["input_ids"].flatten().tolist(), Grid(8) if "llada2" in name else None
+    ids = golden["input_ids"].flatten().tolist()
+    grid = Grid(8) if "llada2" in name else None
     span = Span(ids, 0, range(len(ids)), grid=grid)
     logits = load_runner(FIXTURES / name, eager=eager).logits([span])
     torch.testing.assert_close(logits, golden["logits"].view_as(logits), atol=1e-4, rtol=0)
@@ -90,7 +91,8 @@ def test_llada2_gives_the_published_tokens(threads):
 
 @pytest.mark.parametrize("name", ["dream", "llada2"])
 def test_speculation_keeps_the_goldens(name):
-    runner, cases = load_runner(FIXTURES / f"random-{name}"), goldens(name)
+    runner = load_runner(FIXTURES / f"random-{name}")
+    cases = goldens(name)
     requests = [{k: v for k, v in case["request"].items() if k != "ignore_eos"} for case in cases]
     loop = Loop(runner, controller=FixedController(3))
     for key, request in enumerate(requests):
@@ -108,16 +110,15 @@ def test_a_shifted_model_fills_a_block_in_its_steps(cache, steps):
 
 
 def test_uncached_dream_reads_the_row_before_each_position():
-    runner, prompt = load_runner(FIXTURES / "random-dream"), [9, 8, 7]
+    runner = load_runner(FIXTURES / "random-dream")
+    prompt = [9, 8, 7]
     logits = runner.logits([Span(prompt + [MASK] * 4, 0, range(7))])
     assert decode(runner, job(prompt, 4, 4, 1, cache="none")) == logits[2:6].argmax(-1).tolist()
 
 
 def test_tempered_measures_come_after_temperature_and_filters():
-    logits, kept = (
-        torch.tensor([[2.0, 1.0, 0.0, -9.0]]),
-        (torch.tensor([2.0, 1.0]) / 0.5).softmax(0),
-    )
+    logits = torch.tensor([[2.0, 1.0, 0.0, -9.0]])
+    kept = (torch.tensor([2.0, 1.0]) / 0.5).softmax(0)
     sampling = {"temperature": 0.5, "top_k": 2, "tempered": True}
     (by_margin,), (by_entropy,) = (
         sample(logits, uncertainty=s, **sampling) for s in ("margin", "entropy")
@@ -231,7 +232,8 @@ def test_a_masked_lm_predicts_as_transformers_does_alone_and_in_a_batch(tmp_path
 
 
 def test_only_the_chosen_experts_run():
-    runner, ran = load_runner(FIXTURES / "random-llada2", kernels="torch"), []
+    runner = load_runner(FIXTURES / "random-llada2", kernels="torch")
+    ran = []
     down = runner.network.layers[1].mlp.down
     down[:] = [lambda x, expert=expert: ran.append(len(x)) or expert(x) for expert in down]
     runner.run([Span([9], 0, [0])])
@@ -285,7 +287,11 @@ def test_sdar_takes_its_block_from_its_config_and_then_its_name(tmp_path, name, 
 @pytest.mark.parametrize(
     ("source", "changes", "words"),
     [
-        ("random-llada2", {"expert_capacity": 48}, r"LLaDA2\.2.*DreamModel"),
+        ("random-llada2", {"expert_capacity": 48}, "expert_capacity"),
+        ("random-llada2", {"expert_capacity": 5}, "delete_token_id"),
+        ("random-llada2", {"num_shared_experts": "1"}, "num_shared_experts"),
+        ("random-llada2", {"mask_token_id": []}, "mask_token_id"),
+        ("random-llada-moe", {"moe_layer_freq": 1}, "moe_layer_freq"),
         ("random-llada2", {"use_qkv_bias": True}, "use_qkv_bias"),
         ("random-llada-moe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("random-qwen3", {"architectures": ["WeDLMForCausalLM"]}, "WeDLM.*SDARForCausalLM"),
@@ -317,8 +323,10 @@ PARAMETERS = {
 @pytest.mark.skipif(not CONFIGS.exists(), reason="needs the real config files")
 def test_every_real_config_builds_with_its_parameter_count():
     for folder in (path for path in CONFIGS.iterdir() if (path / "config.json").exists()):
-        checkpoint, meta = Checkpoint(folder), torch.device("meta")
-        shape, backend = checkpoint.architecture, TorchBackend(meta, torch.bfloat16)
+        checkpoint = Checkpoint(folder)
+        meta = torch.device("meta")
+        shape = checkpoint.architecture
+        backend = TorchBackend(meta, torch.bfloat16)
         tensors = {name: torch.empty(size, device=meta) for name, size in shape.tensors().items()}
         checkpoint.tensors = {
             name: Stored(folder, tuple(each.shape), "F32", lambda a, b, each=each: each[a:b])

@@ -15,14 +15,14 @@ from engine import LLMEngine, SamplingParams
 from engine.text.tokenizer import Tokenizer
 from model.checkpoint.choice import choose
 from model.checkpoint.files import Checkpoint
-from model.checkpoint.gguf.blocks import Blocks
+from model.checkpoint.gguf.blocks import GgufTensor
 from model.checkpoint.gguf.header import Keys
 from model.checkpoint.gguf.tokenizer import describe_tokenizer
 from model.checkpoint.locate import BUNDLED
 from model.demo import tasks
 from model.errors import LoadError
 from model.quant.groups import base_format
-from model.quant.weights import widen
+from model.quant.weights import dequantize
 from tests.support.fixtures import DEMO, FIXTURES, GEMMA, QWEN, variant
 from tests.support.gguf_writer import write_gguf
 from tests.support.interpreter import DEVICE, needs_triton, triton_backend, with_kernels
@@ -55,7 +55,7 @@ def random_blocks(tmp_path, name):
         is_tame = (np.abs(gguf.dequantize(data, kind)) < 1e6).all(1)
     data = data[is_tame][: 5 * 768 // size].reshape(5, -1)
     (tmp_path / "blocks").write_bytes(b"abc" + data.tobytes())
-    return Blocks(tmp_path / "blocks", (5, 768), kind, 3).stored(), gguf.dequantize(data, kind)
+    return GgufTensor(tmp_path / "blocks", (5, 768), kind, 3).stored(), gguf.dequantize(data, kind)
 
 
 USUAL_TYPES = "Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0".split()
@@ -66,7 +66,8 @@ USUAL_TYPES = "Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0".split()
 def test_a_gpus_smaller_layout_keeps_them_too(tmp_path, name):
     stored, values = random_blocks(tmp_path, name)
     linear = triton_backend(torch.float32).linear(stored.whole().to(DEVICE))
-    ours, values = linear(torch.eye(768, device=DEVICE)).cpu().T, torch.tensor(values)
+    ours = linear(torch.eye(768, device=DEVICE)).cpu().T
+    values = torch.tensor(values)
     largest = values.unflatten(1, (-1, 32)).abs().amax(2).repeat_interleave(32, 1)
     assert ((ours - values).abs() <= 1e-6 * largest).all()
 
@@ -85,7 +86,7 @@ def test_the_usual_types_keep_the_files_own_values(tmp_path, name):
 def test_a_rarer_type_is_converted_and_loses_little(tmp_path, name):
     stored, values = random_blocks(tmp_path, name)
     assert stored.converted_from == name
-    assert error(widen(stored.whole(), torch.float32), torch.tensor(values)) < 0.09
+    assert error(dequantize(stored.whole(), torch.float32), torch.tensor(values)) < 0.09
 
 
 @pytest.mark.parametrize(
@@ -98,12 +99,14 @@ def test_each_architecture_gives_the_logits_of_its_values(tmp_path, kind, kernel
     # The native kernels round the activations, which may send a row to another expert.
     errors = list(map(error, logits_of(file, kernels), logits_of(folder)))
     assert statistics.median(errors) < 0.04 if kernels == "native" else max(errors) < 1e-4
-    ours, theirs = Checkpoint(file).family, Checkpoint(folder).family
+    ours = Checkpoint(file).family
+    theirs = Checkpoint(folder).family
     assert (ours.name, ours.defaults) == (theirs.name, theirs.defaults)
 
 
 def test_the_demo_from_llama_cpps_tools_gives_the_demos_answers():
-    tokenizer, rng = Tokenizer(DEMO), random.Random(0)
+    tokenizer = Tokenizer(DEMO)
+    rng = random.Random(0)
     examples = [tasks.draw(rng) for _ in range(60)]
     chats = [[{"role": "user", "content": each.prompt}] for each in examples]
     requests = [SamplingParams(prompt=list(tokenizer.encode_chat(chat))) for chat in chats]
@@ -169,8 +172,11 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, keys, words):
 
 
 def test_a_truncated_or_absurd_file_is_named(tmp_path):
-    whole, file, rng = DEMO_FILE.read_bytes(), tmp_path / "bad.gguf", random.Random(0)
-    tokens, table = whole.index(b"ggml.tokens") + 11, whole.index(b"output.weight") + 13
+    whole = DEMO_FILE.read_bytes()
+    file = tmp_path / "bad.gguf"
+    rng = random.Random(0)
+    tokens = whole.index(b"ggml.tokens") + 11
+    table = whole.index(b"output.weight") + 13
     sizes = 8, 16, 24, tokens + 8, tokens + 16, table + 4, table + 24
     damaged = [whole[:cut] for cut in (0, 3, 20, 5000, table, len(whole) // 2, len(whole) - 1)]
     damaged += [whole[:at] + struct.pack("<Q", 2**60) + whole[at + 8 :] for at in sizes]
@@ -189,9 +195,11 @@ def test_a_truncated_or_absurd_file_is_named(tmp_path):
 
 
 def test_a_tokenizer_gives_the_ids_of_the_original(tmp_path):
-    folder, rng = FIXTURES / "random-dream", random.Random(0)
+    folder = FIXTURES / "random-dream"
+    rng = random.Random(0)
     write_gguf(folder, tmp_path / "m.gguf", {"": "F16"}, pre="qwen2")
-    ours, theirs = Tokenizer(Checkpoint(tmp_path / "m.gguf").tokenizer), Tokenizer(folder)
+    ours = Tokenizer(Checkpoint(tmp_path / "m.gguf").tokenizer)
+    theirs = Tokenizer(folder)
     pieces = [
         " the",
         "Count",

@@ -63,7 +63,8 @@ def test_penalties_logprobs_guidance_and_a_constraint_share_one_replay_and_one_h
         {"constraint": constraint("[0-9]{2}"), "stop_ids": (END,), "cfg_scale": 0.5},
     ]
     jobs = [job([9, 8, 7], 2, 2, key=n, token_details=True, **kind) for n, kind in enumerate(kinds)]
-    runner, heads = graphed(), []
+    runner = graphed()
+    heads = []
     logits_of = runner.logits_of
     runner.logits_of = lambda states: heads.append(len(states)) or logits_of(states)
     ours, expected = (Loop(each, jobs).run() for each in (runner, load_runner(RANDOM_LLADA)))

@@ -26,17 +26,22 @@ class Hub(BaseHTTPRequestHandler):
     """As much of the hub's protocol as a download of the one model `test/tiny` needs."""
 
     def do_GET(self):
-        path, hub = unquote(urlsplit(self.path).path), self.server
+        path = unquote(urlsplit(self.path).path)
+        hub = self.server
         hub.asked.append(path)
-        status, headers = 200, {"X-Repo-Commit": hub.commit}
+        status = 200
+        headers = {"X-Repo-Commit": hub.commit}
         if "test/tiny" not in path:
-            status, headers, body = 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
+            status = 404
+            headers = {"X-Error-Code": "RepoNotFound"}
+            body = b"{}"
         elif "/resolve/" in path:
             body = hub.files[name := path.split("/", 5)[5]]
             headers["ETag"] = hashlib.sha256(body).hexdigest()
             if first := int(self.headers.get("Range", "bytes=0-")[6:-1]):
                 headers["Content-Range"] = f"bytes {first}-{len(body) - 1}/{len(body)}"
-                status, body = 206, body[first:]
+                status = 206
+                body = body[first:]
             if self.command == "GET" and name.endswith((".gguf", ".safetensors")):
                 hub.sent.append((name, first))
                 body = body[::-1] if hub.corrupts else body
@@ -75,11 +80,15 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     shard(folder := variant(tmp_path, RANDOM_LLADA))
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.sent, server.commit = [], [], "a" * 40
-        server.goes_on, server.corrupts = threading.Event(), False
+        server.asked = []
+        server.sent = []
+        server.commit = "a" * 40
+        server.goes_on = threading.Event()
+        server.corrupts = False
         server.files = {file.name: file.read_bytes() for file in folder.iterdir()}
         server.files |= {"modeling_llada.py": b"raise SystemExit", "pytorch_model.bin": b"pickle"}
-        url, cache = f"http://127.0.0.1:{server.server_port}", str(tmp_path / "hub")
+        url = f"http://127.0.0.1:{server.server_port}"
+        cache = str(tmp_path / "hub")
         server.env = {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path)}
         server.env |= {"HF_HUB_CACHE": cache, "HF_HUB_ETAG_TIMEOUT": "5"}
         threading.Thread(target=server.serve_forever).start()
@@ -120,7 +129,8 @@ def test_a_hub_model_downloads_once_and_then_needs_no_network(hub):
         wait_for(lambda: server.health()["worker_pid"] not in (pid, None))
         assert server.generate(**REQUEST)["token_ids"] == first["token_ids"]
         assert hub.asked == []
-    hub.commit, hub.sent = "b" * 40, []  # with the same weights, which need no disk
+    hub.commit = "b" * 40
+    hub.sent = []  # with the same weights, which need no disk
     assert opened(hub, "test/tiny", free=0) == "opened" and hub.sent == []
     go_offline(hub)
     assert opened(hub, "test/tiny") == "opened"

@@ -21,7 +21,8 @@ from tests.support.worker import decode, job
 
 
 def test_a_kernel_that_is_missing_wrong_or_unsteady_is_never_chosen():
-    shape, single = Checkpoint(DEMO).architecture, torch.float32
+    shape = Checkpoint(DEMO).architecture
+    single = torch.float32
     backend = NativeBackend(compiler.native_library())
     candidates = [
         Matmul("missing", lambda weight: torch.ops.mkldnn.no_such_op(weight)),
@@ -70,7 +71,8 @@ def fresh_compiler(monkeypatch, tmp_path):
 
 def test_a_machine_with_no_compiler_gives_the_same_tokens(fresh_compiler, monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
-    runner, case = load_runner(RANDOM_LLADA), GOLDENS[0]
+    runner = load_runner(RANDOM_LLADA)
+    case = GOLDENS[0]
     request = {k: v for k, v in case["request"].items() if k != "ignore_eos"}
     assert decode(runner, job(**request)) == case["canvas"]
     assert runner.network.backend.name == "torch"

@@ -14,7 +14,8 @@ from model.checkpoint.files import Checkpoint
 from model.checkpoint.locate import Locator
 from model.errors import LoadError
 from model.runtime import hardware
-from model.runtime.plan import Plan, make_plan
+from model.runtime.plan import Plan
+from model.runtime.planner import make_plan
 from model.spans import Span
 from tests.support.fixtures import CONFIGS, DEMO, EIGHT_B, RANDOM_LLADA, ROOT, edit_config, shard
 from tests.support.models import error, load_runner
@@ -110,7 +111,8 @@ def test_a_folder_as_training_leaves_it_gives_the_same_logits(folder, training):
 
 
 def test_a_tied_table_may_be_saved_under_either_name_or_both(folder):
-    table, logits = load_file(RANDOM_LLADA / "model.safetensors")[HEAD], []
+    table = load_file(RANDOM_LLADA / "model.safetensors")[HEAD]
+    logits = []
     edit_config(folder, weight_tying=True)
     for head, embedding in ((None, table), (table, None), (table, table.clone())):
         edit_tensors(folder, {HEAD: head, "model.transformer.wte.weight": embedding})
@@ -127,7 +129,8 @@ def test_a_trainers_output_folder_points_to_its_checkpoint(folder, tmp_path):
 
 
 def test_a_chat_template_from_a_file_takes_the_place_of_the_models(tmp_path):
-    file, chat = tmp_path / "chat.jinja", [{"role": "user", "content": "Count from 3 to"}]
+    file = tmp_path / "chat.jinja"
+    chat = [{"role": "user", "content": "Count from 3 to"}]
     own = json.loads((DEMO / "tokenizer_config.json").read_text())["chat_template"]
     changed = "{% set messages = [{'role': 'user', 'content': messages[0].content + ' 6.'}] %}\r\n"
     file.write_bytes(f"{changed}{own}\r\n".encode("utf-8-sig"))
@@ -239,7 +242,7 @@ def test_too_little_memory_gives_a_command_that_fits(folder, monkeypatch, gigaby
 
 
 def test_memory_that_goes_after_the_plan_is_a_load_error(monkeypatch):
-    monkeypatch.setattr("engine.worker.source.KVCache", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr("engine.worker.model_loader.KVCache", lambda *_: torch.empty(2**50))
     with pytest.raises(LoadError, match="ran out of memory after the plan"):
         start_up("demo", None)
 
@@ -250,7 +253,7 @@ def test_a_card_that_torch_cannot_use_is_an_error_not_a_reason_for_the_demo(monk
         hardware.choose_device("cuda:0")
     monkeypatch.setattr(hardware, "_has_nvidia_card", lambda: True)
     with pytest.raises(LoadError, match="the GPU cannot be used"):
-        hardware.choose_device("auto", insist_on_gpu=True)
+        hardware.choose_device("auto", require_gpu=True)
     assert hardware.choose_device("auto").type == "cpu"
     assert "Running on the CPU" in caplog.text
 

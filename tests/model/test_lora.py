@@ -88,7 +88,8 @@ def test_an_adapter_for_another_base_beside_whole_weights_is_ambiguous(tmp_path)
 def test_two_adapters_are_both_applied_in_order(tmp_path):
     from peft import PeftModel
 
-    first, second = tmp_path / "a,b", tmp_path / "c"
+    first = tmp_path / "a,b"
+    second = tmp_path / "c"
     train(QWEN, first)
     train(QWEN, second, use_dora=True)  # which does not commute with the first
     model = qwen(QWEN)
@@ -163,7 +164,8 @@ def test_weights_that_are_empty_truncated_or_pickled_are_named(plain, tmp_path):
 
 
 def test_an_adapter_that_parts_gemmas_encoder_from_its_decoder_is_refused(plain, tmp_path):
-    lora, pair = shutil.copytree(plain, tmp_path / "lora"), {"A": (4, 64), "B": (96, 4)}
+    lora = shutil.copytree(plain, tmp_path / "lora")
+    pair = {"A": (4, 64), "B": (96, 4)}
 
     def adapt(*sides):
         names = (f"base_model.model.model.{side}.layers.0.mlp.up_proj" for side in sides)
@@ -181,7 +183,8 @@ def test_an_adapter_that_parts_gemmas_encoder_from_its_decoder_is_refused(plain,
 def test_the_flag_serves_the_adapter_and_so_does_the_next_worker(plain):
     base, tuned = (logits_of(QWEN, loras=loras).argmax(1) for loras in ([], [plain]))
     at = int((base != tuned).nonzero()[0])
-    request, best = {"prompt": IDS[: at + 1], "max_tokens": 1}, [int(tuned[at])]
+    request = {"prompt": IDS[: at + 1], "max_tokens": 1}
+    best = [int(tuned[at])]
     with Server("--model", QWEN, "--lora", plain) as server:
         assert server.generate(**request)["token_ids"] == best
         psutil.Process(pid := server.health()["worker_pid"]).kill()

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from engine.text.tokenizer import Tokenizer
 from engine.worker.calibration import calibration_spans
+from engine.worker.methods import method_of
 from model.backends.native.backend import NativeBackend
 from model.backends.native.compiler import native_library
 from model.checkpoint.files import Checkpoint
@@ -23,7 +24,7 @@ def int8_linear(name, weight):
     if not (library := native_library()):
         pytest.skip("needs a C compiler")
     backend = NativeBackend(library)
-    matmuls = [*backend.candidates("int8"), backend.plain_matmuls["int8"]]
+    matmuls = [*backend.candidates("int8"), backend.reference_matmuls["int8"]]
     pack = {each.name: each.pack for each in matmuls}[name]
     return pack(quantize(weight, "int8", CPU))
 
@@ -48,8 +49,10 @@ def test_a_row_is_coarser_only_if_its_sums_could_overflow():
 
 def test_an_outlier_channel_leaves_the_others_their_precision():
     torch.manual_seed(0)
-    weight, x = torch.randn(64, 512), torch.randn(8, 512)
-    x[:, 3], weight[:, 3] = 300, 0
+    weight = torch.randn(64, 512)
+    x = torch.randn(8, 512)
+    x[:, 3] = 300
+    weight[:, 3] = 0
     naive = (x / (300 / 127)).round() * (300 / 127)
     assert error(naive @ weight.T, x @ weight.T) > 0.5
     assert error(int8_linear("torch int8", weight)(x), x @ weight.T) < 0.25
@@ -83,7 +86,8 @@ def test_balancing_changes_the_weights_but_not_what_they_compute(tmp_path, name,
 
 
 def test_calibration_protects_the_channels_with_large_activations(tmp_path):
-    folder, file = variant(tmp_path, "random-llada"), "model.safetensors"
+    folder = variant(tmp_path, "random-llada")
+    file = "model.safetensors"
     tensors = {key: each.float() for key, each in load_file(folder / file).items()}
     for key, each in tensors.items():  # The same model, with the outliers of a real one.
         if key.endswith(("attn_norm.weight", "ff_norm.weight")):
@@ -104,7 +108,8 @@ def test_calibration_protects_the_channels_with_large_activations(tmp_path):
 def test_calibration_text_is_masked_as_the_model_would_meet_it(model, least, most):
     folder = BUNDLED[model]
     family = Checkpoint(folder).family
-    spans = calibration_spans(Tokenizer(folder, family.mask), family)
+    tokenizer = Tokenizer(folder, family.mask)
+    spans = calibration_spans(tokenizer, method_of(family, tokenizer.mask_id))
     shares = [span.tokens.count(MASK) / len(span.tokens) for span in spans]
     assert min(shares) <= 2 * least and most <= max(shares) <= 1.4 * most
     assert {span.grid for span in spans} == {None if most else Grid(1)}

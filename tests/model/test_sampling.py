@@ -26,13 +26,15 @@ def random_spans(rng):
     return spans
 
 
-@pytest.mark.parametrize("most_rows", [1, 2, 7])
-def test_the_size_of_a_chunk_changes_no_prediction(most_rows):
-    rng, whole, cut = random.Random(most_rows), load_runner(RANDOM_LLADA), load_runner(RANDOM_LLADA)
-    cut.chunk_rows = most_rows
+@pytest.mark.parametrize("max_rows", [1, 2, 7])
+def test_the_size_of_a_chunk_changes_no_prediction(max_rows):
+    rng = random.Random(max_rows)
+    whole = load_runner(RANDOM_LLADA)
+    cut = load_runner(RANDOM_LLADA)
+    cut.chunk_rows = max_rows
     for _ in range(20):
         spans = random_spans(rng)
-        assert all(each.stop - each.first <= most_rows for each in chunks_of(spans, most_rows))
+        assert all(each.stop - each.first <= max_rows for each in chunks_of(spans, max_rows))
         predictions = cut.run(spans)
         assert [len(each) for each in predictions] == [len(span.wanted) for span in spans]
         assert predictions == whole.run(spans)

@@ -65,6 +65,12 @@ def test_diffusion_gemmas_usual_file_compiles_and_spills_nothing_in_a_main_loop(
     assert [kernel for kernel in hot if spills(kernel) or not kernel["loops"]] == []
 
 
+def test_the_router_that_chooses_by_blocks_compiles_and_fits():
+    run = {"model": "LLaDA2.2-mini", "layers": 2}
+    kernels = {each["name"]: each for each in compile_ahead(86, run)}
+    assert kernels["_route_blocks"]["shared"] <= 1024 * SHARED_KIB[86]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("capability", [80, *GEFORCE, 90])

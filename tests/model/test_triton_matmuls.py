@@ -12,7 +12,7 @@ from model.batch import Bucket, CacheShape, Description
 from model.families.architecture import Experts
 from model.quant.groups import GROUPED
 from model.quant.quantizer import quantize
-from model.quant.weights import QuantizedWeight, widen
+from model.quant.weights import QuantizedWeight, dequantize
 from model.spans import FIRST_PAGE, Grid, Span
 from tests.support.interpreter import DEVICE, needs_triton, triton_backend
 from tests.support.models import error, pages
@@ -56,10 +56,11 @@ def with_every_code(format_, inputs=256):
 @pytest.mark.parametrize("dtype", [torch.float32, *SIXTEEN_BITS], ids=str)
 @pytest.mark.parametrize("format_", PACKED)
 def test_every_code_is_widened_to_the_files_own_value(format_, dtype):
-    backend, weight = triton_backend(dtype), with_every_code(format_)
+    backend = triton_backend(dtype)
+    weight = with_every_code(format_)
     identity = torch.eye(256, dtype=dtype, device=DEVICE)
     ours = backend.linear(weight.to(DEVICE))(identity).float().cpu().T
-    expected = widen(weight, torch.float32)
+    expected = dequantize(weight, torch.float32)
     # The scale, the offset and the result are each rounded once. fp8 has only the last.
     largest = expected.abs()
     if format_ != "fp8":
@@ -74,10 +75,8 @@ def test_every_code_is_widened_to_the_files_own_value(format_, dtype):
 @pytest.mark.parametrize("dtype", SIXTEEN_BITS, ids=str)
 @pytest.mark.parametrize("format_", PACKED)
 def test_the_ptx_gives_the_bits_of_its_plain_twin(format_, dtype):
-    weight, identity = (
-        with_every_code(format_).to(DEVICE),
-        torch.eye(256, dtype=dtype, device=DEVICE),
-    )
+    weight = with_every_code(format_).to(DEVICE)
+    identity = torch.eye(256, dtype=dtype, device=DEVICE)
     ours, plain = (triton_backend(dtype, allows_ptx=each).linear(weight) for each in (True, False))
     assert torch.equal(ours(identity), plain(identity))
 
@@ -90,12 +89,14 @@ def rounded_in_groups(x):
 
 @pytest.mark.parametrize("format_", WITH_GROUPS)
 def test_int8_activations_meet_the_files_own_values(format_):
-    backend, weight = triton_backend(torch.bfloat16, rounds=True), with_every_code(format_)
-    linear, x = backend.linear(weight.to(DEVICE)), torch.randn(40, 256).bfloat16()
+    backend = triton_backend(torch.bfloat16, rounds=True)
+    weight = with_every_code(format_)
+    linear = backend.linear(weight.to(DEVICE))
+    x = torch.randn(40, 256).bfloat16()
     x[:, 7] *= 30  # an outlier, which must cost only its own group any precision
     ((key, tiles),) = linear.choices(40)
     backend.card.tiles[key] = next(tile for tile in tiles if tile.rounds)
-    wide = widen(weight, torch.float32)
+    wide = dequantize(weight, torch.float32)
     ours = linear(x.to(DEVICE)).float().cpu()
     assert error(ours, rounded_in_groups(x.float()) @ wide.T) < 0.004
     x[3, 100] = torch.nan
@@ -134,9 +135,11 @@ def test_each_dense_tile_with_each_ending(card_tiles, format_, rows):
     if format_ == "int8" and DEVICE != "cuda":
         rows = min(rows, 9)  # the interpreter rounds one row at a time
     weight = quantize(torch.randn(192, inputs).bfloat16() / 32, format_, CPU)
-    x, residual = torch.randn(rows, inputs).bfloat16(), torch.randn(rows, 192).bfloat16()
+    x = torch.randn(rows, inputs).bfloat16()
+    residual = torch.randn(rows, 192).bfloat16()
     expected = TORCH.linear(weight)(x.float())
-    linear, x = backend.linear(weight.to(DEVICE)), x.to(DEVICE)
+    linear = backend.linear(weight.to(DEVICE))
+    x = x.to(DEVICE)
     for tile in each_tile(backend, linear.choices(rows)):
         wider = x.new_zeros(rows, 256)
         backend.matmul_into(linear, x, wider[:, 16:208])
@@ -153,7 +156,8 @@ def test_each_dense_tile_with_each_ending(card_tiles, format_, rows):
 @pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("format_", ["none", "fp8", "q4_k", "q8_0"])
 def test_each_expert_tile_with_any_number_of_rows_and_with_padding(card_tiles, format_):
-    backend, counts = triton_backend(torch.bfloat16, rounds=True), [0, 1, 16, 17, 33, 85]
+    backend = triton_backend(torch.bfloat16, rounds=True)
+    counts = [0, 1, 16, 17, 33, 85]
     chosen = torch.arange(6).repeat_interleave(torch.tensor(counts))[torch.randperm(152)]
     routed = torch.eye(64)[[*chosen, *[0] * 8]]  # expert 0 has only the padding
     routing = Routing(Experts(frozenset(), 6, 1, 64), 3 * torch.eye(6, 64))
@@ -177,18 +181,14 @@ def test_each_expert_tile_with_any_number_of_rows_and_with_padding(card_tiles, f
 
 @pytest.mark.parametrize(("size", "window"), [(128, 0), (256, 150), (512, 0)])
 def test_each_attention_tile_on_a_mixed_batch_with_its_keys_split(card_tiles, size, window):
-    backend, table = (
-        triton_backend(torch.bfloat16, rounds=True),
-        random.Random(0).sample(pages(400), 400),
-    )
+    backend = triton_backend(torch.bfloat16, rounds=True)
+    table = random.Random(0).sample(pages(400), 400)
     spans = [
         Span([0] * 35, 265, [299], table[:300], grid=Grid(4)),
         Span([0] * 3, 390, [390], table),
     ]
-    qkv, cache = (
-        torch.randn(38, 4, size).bfloat16(),
-        torch.randn(2, FIRST_PAGE + 400, size).bfloat16(),
-    )
+    qkv = torch.randn(38, 4, size).bfloat16()
+    cache = torch.randn(2, FIRST_PAGE + 400, size).bfloat16()
     plain = Description(spans, CacheShape(400)).on(CPU)
     expected = TORCH.attention(qkv.float(), plain, cache.float(), window)
     batch = Description(spans, CacheShape(400), Bucket(48, 2)).on(backend.device)
@@ -205,8 +205,10 @@ def test_attention_takes_more_spans_than_one_launch_does(monkeypatch):
     if DEVICE == "cuda":  # where a compiled kernel has its own copy of that constant
         monkeypatch.undo()
     spans = [Span([0] * (1 + n % 3), 0, [0]) for n in range(300 if DEVICE == "cuda" else 5)]
-    description, backend = Description(spans, CacheShape(0)), triton_backend(torch.float32)
-    qkv, cache = torch.randn(len(description.on(CPU).tokens), 3, 16), torch.zeros(2, FIRST_PAGE, 16)
+    description = Description(spans, CacheShape(0))
+    backend = triton_backend(torch.float32)
+    qkv = torch.randn(len(description.on(CPU).tokens), 3, 16)
+    cache = torch.zeros(2, FIRST_PAGE, 16)
     ours = backend.attention(qkv.to(DEVICE), description.on(backend.device), cache.to(DEVICE))
     assert error(ours.cpu(), TORCH.attention(qkv, description.on(CPU), cache)) < 1e-5
 

@@ -26,10 +26,11 @@ def seeded_with_small_blocks(monkeypatch):
     torch.manual_seed(0)
 
 
-def run(sampler, logits, spans, batch, most_rows=10**6):
+def run(sampler, logits, spans, batch, max_rows=10**6):
     """Return the predictions and any probabilities, chunk by chunk as a runner does."""
-    predictions, probabilities = [], []
-    for chunk in chunks_of(spans, most_rows):
+    predictions = []
+    probabilities = []
+    for chunk in chunks_of(spans, max_rows):
         rows = [*range(chunk.first, chunk.stop)]
         rows += [row + chunk.to_unconditional for row in rows if chunk.to_unconditional]
         samples = sampler(logits[rows], batch, chunk)
@@ -46,9 +47,9 @@ def on_device(logits, spans, bucket=None, **head):
     return sampler, batch
 
 
-def sample(logits, spans, most_rows=10**6, **head):
+def sample(logits, spans, max_rows=10**6, **head):
     sampler, batch = on_device(logits, spans, **head)
-    return run(sampler, logits.to(DEVICE), spans, batch, most_rows)[0]
+    return run(sampler, logits.to(DEVICE), spans, batch, max_rows)[0]
 
 
 def assert_same(ours, expected):
@@ -57,9 +58,9 @@ def assert_same(ours, expected):
     torch.testing.assert_close(*map(torch.tensor, measures), atol=2e-5, rtol=2e-4)
 
 
-def assert_as_torch(logits, spans, most_rows=5, **head):
+def assert_as_torch(logits, spans, max_rows=5, **head):
     sampler, batch = on_device(logits, spans, **head)
-    ours, probabilities = run(sampler, logits.to(DEVICE), spans, batch, most_rows)
+    ours, probabilities = run(sampler, logits.to(DEVICE), spans, batch, max_rows)
     expected, right = run(TorchSampler(sampler.head, CPU), logits.clone(), spans, None)
     assert_same(ours, expected)
     torch.testing.assert_close(
@@ -93,7 +94,9 @@ def test_tokens_and_measures_are_torchs(dtype, size):
         spans.append(span(1, tempered=True, uncertainty=uncertainty, **filters))
     spans += [span(1, tempered=True, min_p=0.1), span(1, tempered=True, top_p=0.9, min_p=0.01)]
     logits = random_logits(spans, size, dtype)
-    logits[0, 1], logits[1, 2], logits[2, 4] = 15, -torch.inf, 20  # the first is banned
+    logits[0, 1] = 15
+    logits[1, 2] = -torch.inf
+    logits[2, 4] = 20  # the first is banned
     assert_as_torch(logits, spans)
 
 
@@ -101,7 +104,7 @@ def test_tokens_and_measures_are_torchs(dtype, size):
 def test_penalties_biases_and_logprobs_are_torchs(softcap):
     how = Adjustment(
         written=(9, 9, 700, 20), draft=(30, 9), prompt=(8, 20), presence=0.3, frequency=0.7,
-        repetition=1.3, bias=((4, 6.5), (9, -0.5)), barred=(10, 798), barred_rows=2,
+        repetition=1.3, bias=((4, 6.5), (9, -0.5)), barred=(10, 798), suppressed_rows=2,
     )  # fmt: skip
     only_a_draft = Adjustment((), (30,), (), 2.0, 0.0, 1.0, (), (), 0)
     spans = [
@@ -113,7 +116,7 @@ def test_penalties_biases_and_logprobs_are_torchs(softcap):
     logits = random_logits(spans, 799, torch.float32)
     logits[:, [8, 9, 10, 20, 30, 700, 798]] = 12 + torch.rand(7, 7)  # so that each one matters
     logits[:, 3] = 14  # which is banned
-    ours, expected = assert_as_torch(logits, spans, most_rows=2, softcap=softcap)
+    ours, expected = assert_as_torch(logits, spans, max_rows=2, softcap=softcap)
     assert [len(each.top_logprobs) for each in ours] == [4, 4, 4, 0, 0, 0, 12]
     for own, right in zip(ours, expected, strict=True):
         assert dict(own.top_logprobs) == pytest.approx(dict(right.top_logprobs), abs=1e-4)
@@ -121,7 +124,8 @@ def test_penalties_biases_and_logprobs_are_torchs(softcap):
 
 
 def test_top_logprobs_list_each_of_a_tie_once_and_no_banned_token():
-    spans, logits = [replace(span(1), top_logprobs=9)], torch.tensor([[2.0, 5, 2, 5, 1, 2]])
+    spans = [replace(span(1), top_logprobs=9)]
+    logits = torch.tensor([[2.0, 5, 2, 5, 1, 2]])
     ours, expected = assert_as_torch(logits, spans)
     assert list(dict(ours[0].top_logprobs)) == [0, 2, 5, 4]
     assert dict(ours[0].top_logprobs) == pytest.approx(dict(expected[0].top_logprobs))
@@ -130,10 +134,11 @@ def test_top_logprobs_list_each_of_a_tie_once_and_no_banned_token():
 def test_guidance_is_torchs_in_chunks_and_in_a_graphs_one_call():
     spans = [span(1), replace(span(3), cfg_scale=1.5), span(3), span(2)]
     logits = random_logits(spans, 300, torch.bfloat16)
-    _, expected = assert_as_torch(logits, spans, most_rows=4)
+    _, expected = assert_as_torch(logits, spans, max_rows=4)
     padded = torch.cat([logits, torch.full((3, 300), torch.nan, dtype=logits.dtype)]).to(DEVICE)
     sampler, batch = on_device(padded, spans, Bucket(16, 12))
-    before, table = padded.clone(), sampler(padded, batch, Chunk(0, 12)).table.tolist()
+    before = padded.clone()
+    table = sampler(padded, batch, Chunk(0, 12)).table.tolist()
     assert_same(
         [p for part in whole_chunk(spans).parts for p in read_predictions(table, part)], expected
     )
@@ -149,13 +154,13 @@ def test_a_model_that_conditions_itself_gets_torchs_measures_and_probabilities(d
     spans[0].adjustment = Adjustment((9,), (), (), 0.0, 0.5, 1.0, ((4, 20.0),), (), 0)
     logits = random_logits(spans, 799, dtype, scale=6)
     logits[0, 1] = 40  # which is banned
-    assert_as_torch(logits, spans, softcap=softcap, conditions_itself=True)
+    assert_as_torch(logits, spans, softcap=softcap, is_self_conditioning=True)
 
 
 def test_its_draw_follows_the_probabilities_while_the_token_stays_the_likeliest():
     logits = torch.tensor([[0.0, 9.0, 0.5, 9.0, -30.0]]).repeat(60, 1)
     spans = [span(60, temperature=1.0, schedule_temperature=0.5)]
-    out = sample(logits, spans, softcap=30.0, conditions_itself=True)
+    out = sample(logits, spans, softcap=30.0, is_self_conditioning=True)
     counts = Counter(each.draw for each in out)
     assert {each.token for each in out} == {2} and counts.keys() == {0, 2} and 6 < counts[0] < 27
 
@@ -177,7 +182,8 @@ def test_odds_keep_their_precision_and_a_nan_shows():
     ],
 )
 def test_samples_follow_the_tempered_distribution_across_blocks(filters, kept):
-    draws, candidates = 20_000 if DEVICE == "cuda" else 120, [0, 290, 4, 299]
+    draws = 20_000 if DEVICE == "cuda" else 120
+    candidates = [0, 290, 4, 299]
     logits = torch.full([300], -40.0, dtype=torch.bfloat16)
     logits[BANNED + candidates] = torch.tensor([9, 9, 2, 1.5, 1, 0], dtype=torch.bfloat16)
     out = sample(logits.repeat(draws, 1), [span(draws, temperature=0.7, seed=2**62, **filters)])
@@ -196,7 +202,7 @@ def test_samples_follow_the_tempered_distribution_across_blocks(filters, kept):
 def test_noise_is_a_function_of_seed_position_and_step_alone():
     def tokens(*spans):
         rows = sum(len(each.tokens) for each in spans)
-        return [each.token for each in sample(torch.zeros(rows, 500), spans, most_rows=3)]
+        return [each.token for each in sample(torch.zeros(rows, 500), spans, max_rows=3)]
 
     first = tokens(span(4, temperature=1.0))
     assert len(set(first)) > 2

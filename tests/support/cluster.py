@@ -13,7 +13,8 @@ from engine.frontend.replicas.cluster import private_ray
 
 @contextmanager
 def two_nodes() -> Iterator[str]:
-    command, root = [sys.executable, "-m", "tests.support.cluster"], Path(__file__).parents[2]
+    command = [sys.executable, "-m", "tests.support.cluster"]
+    root = Path(__file__).parents[2]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=root
     ) as process:

@@ -21,7 +21,7 @@ import model.backends.triton  # noqa: F401 (it sets Triton's variables)
 # isort: split
 import triton
 
-from model.backends.triton.compiler import AbsentCard, compile_all
+from model.backends.triton.compiler import StubDriver, compile_all
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,6})\*/\s+(?:@!?U?P\w+ )?([A-Z0-9_]+)([^;]*);")
 
@@ -51,7 +51,8 @@ def main_loops(sass):
 
 
 def describe(variant):
-    kernel, function = variant.compile(), getattr(sys.modules[variant.module], variant.name)
+    kernel = variant.compile()
+    function = getattr(sys.modules[variant.module], variant.name)
     named = dict(zip(function.arg_names, variant.arguments, strict=True))
     sass = disassemble(kernel)
     return {
@@ -74,11 +75,12 @@ def print_description(variant, **more):
 
 
 def use_card(capability):
-    triton.runtime.driver.set_active(AbsentCard(capability))
+    triton.runtime.driver.set_active(StubDriver(capability))
 
 
 if __name__ == "__main__":
-    capability, variants = int(sys.argv[1]), {}
+    capability = int(sys.argv[1])
+    variants = {}
     for settings in map(json.loads, sys.argv[2:]):
         outcome = dry_run(
             capability=divmod(capability, 10), few_graphs=True, variants=variants, **settings

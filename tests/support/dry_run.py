@@ -28,6 +28,7 @@ from model.errors import LoadError
 from model.quant import quantizer
 from model.quant.weights import QuantizedWeight
 from model.runtime import candidates, graphs, races
+from model.runtime.footprint import Footprint
 from tests.support.fake_cuda import fake_cuda
 from tests.support.made_up import made_up
 from tests.support.worker import Loop, job
@@ -61,7 +62,9 @@ def dry_run(
         audit = stack.enter_context(fake_cuda(int(gigabytes * 1e9), tuple(capability)))
         clock = SimpleNamespace(perf_counter=lambda: audit.seconds)
         cache = stack.enter_context(tempfile.TemporaryDirectory())
-        raced, timings, seconds_of = set(), [], races.Stopwatch.seconds_of
+        raced = set()
+        timings = []
+        seconds_of = races.Stopwatch.seconds_of
 
         def timed(*arguments, **options):
             timings.append(seconds_of(*arguments, **options))
@@ -89,7 +92,7 @@ def dry_run(
             loaded = startup.load()
         except LoadError as error:
             return {"refusal": str(error), "downloaded": download.called}
-        outcome = _serve(audit, loaded, startup.source.plan, context, on_step, whole_requests)
+        outcome = _serve(audit, loaded, startup.loader.plan, context, on_step, whole_requests)
         if variants is not None:
             variants.update(dict.fromkeys(sorted(audit.variants | raced, key=repr)))
         return outcome | {"timings": len(timings)}
@@ -114,15 +117,18 @@ def _one_row(format_, inputs):
 
 
 def _serve(audit, loaded, plan, context, on_step, whole_requests):
-    info, warm = loaded.info, set(audit.variants)
+    info = loaded.info
+    warm = set(audit.variants)
 
     def start(*jobs):
         limits = info.cache_tokens, 64, loaded.token_budget
         return Loop(loaded.runner, jobs, *limits, FixedController(0), make_lane=loaded.make_lane)
 
-    block, longest = 32, min(info.cache_tokens, info.context, 4096)
-    own, sampled = {}, {"max_nfe": 2, "temperature": 1.0, "top_p": 0.9}
-    if info.method == "renoising":
+    block = 32
+    longest = min(info.cache_tokens, info.context, 4096)
+    own = {}
+    sampled = {"max_nfe": 2, "temperature": 1.0, "top_p": 0.9}
+    if "max_denoising_steps" in info.method.fields:
         own = {name: value for name, value in info.defaults.items() if name != "block_length"}
         block = info.defaults["block_length"]
         longest = min(info.cache_tokens, 8000 + block)
@@ -131,7 +137,8 @@ def _serve(audit, loaded, plan, context, on_step, whole_requests):
         return job(range(prompt), blocks * block, block, **own | more)
 
     prompt = context or 384
-    loop, audit.keys = start(request(prompt, 4)), prompt + max(block, 128)
+    loop = start(request(prompt, 4))
+    audit.keys = prompt + max(block, 128)
     first_step = _measure(audit, loop.scheduler.step)
     while not loop.scheduler.running[0].predictions:  # until the prompt is cached
         loop.scheduler.step()
@@ -151,17 +158,17 @@ def _serve(audit, loaded, plan, context, on_step, whole_requests):
     served = len(start(request(longest - block, 1, **sampled)).run().finished)
     crowd = (request(1 + 13 * key, 1, key=key, **sampled) for key in range(8))
     served += len(start(*crowd).run().finished)
-    held = info.weight_bytes + info.cache_bytes + plan.logit_bytes
+    held = info.weight_bytes + info.cache_bytes + Footprint(plan).logit_bytes
     return {
         **{
             name: getattr(info, name)
             for name in ("dtype", "kernels", "kernel_choices", "cache_tokens", "weight_bytes")
         },
         "layers": plan.architecture.layers,
-        "planned_bytes": plan.needed_bytes,
+        "planned_bytes": Footprint(plan).needed_bytes,
         "most_bytes": audit.most_reserved,
         "unaccounted_bytes": audit.allocated - audit.in_graphs - held,
-        "graph_bytes": [audit.graph_pool, plan.graph_bytes],
+        "graph_bytes": [audit.graph_pool, Footprint(plan).graph_bytes],
         "graphs": len(loaded.runner.graphs.replays),
         "streams": audit.streams,
         "served": served,
@@ -169,7 +176,7 @@ def _serve(audit, loaded, plan, context, on_step, whole_requests):
         "first_step": first_step,
         "step": step,
         "whole": whole,
-        "least_step_bytes": info.step_bytes + 512 * plan.token_bytes,
+        "least_step_bytes": info.step_bytes + 512 * Footprint(plan).token_bytes,
         "compiled_while_serving": [repr(each) for each in audit.variants - warm],
     }
 
@@ -183,7 +190,10 @@ def _thinned(buckets_up_to, is_thinned):
 
 
 def _measure(audit, work):
-    audit.launches, audit.syncs, audit.uploads, audit.replays = [], [], [], 0
+    audit.launches = []
+    audit.syncs = []
+    audit.uploads = []
+    audit.replays = 0
     audit.replayed = 0
     work()
     return {

@@ -97,11 +97,16 @@ def bytes_moved(name, inputs, outputs):
 class Audit(TorchDispatchMode):
     def __init__(self, capacity):
         super().__init__()
-        self.capacity, self.streams, self.is_capturing = capacity, 1, False
+        self.capacity = capacity
+        self.streams = 1
+        self.is_capturing = False
         self.allocated = self.most_allocated = self.most_reserved = 0
         # Graphs allocate from a pool of their own, which keeps all that it has ever needed.
         self.in_graphs = self.graph_pool = 0
-        self.launches, self.syncs, self.uploads, self.replays = [], [], [], 0
+        self.launches = []
+        self.syncs = []
+        self.uploads = []
+        self.replays = 0
         self.replayed = 0  # of the launches
         self.variants = set()  # of Triton's kernels
         self.keys = 0  # that the next passes attend to, which no fake tensor can say
@@ -121,7 +126,8 @@ class Audit(TorchDispatchMode):
         self.syncs.append(name)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
         if func.namespace == "prim":
             return func(*args, **kwargs)
         if name not in WHOLE and func.has_kernel_for_dispatch_key(COMPOSITE):
@@ -181,9 +187,11 @@ class Audit(TorchDispatchMode):
         outputs = {"y", "out", "rounded", "routes", "table"}
         in_place = {"residual"}
         if name == "_rope":
-            outputs, in_place = {"cache"}, {"qkv"}
-        if named.get("ending") == 1:  # which adds to y
-            outputs, in_place = outputs - {"y"}, {"y"}
+            outputs = {"cache"}
+            in_place = {"qkv"}
+        if named.get("epilogue") == 1:  # which adds to y
+            outputs = outputs - {"y"}
+            in_place = {"y"}
         read = sum(size for key, size in sizes.items() if key not in outputs)
         return read, sum(sizes.get(key, 0) for key in outputs | in_place)
 
@@ -255,9 +263,10 @@ def _cuda_functions(audit, capability):
 @contextmanager
 def fake_cuda(free_bytes, capability=(8, 9)):
     register_guard()
-    graphs._capture_stream_and_memory.cache_clear()
+    graphs._capture_stream_and_pool.cache_clear()
     hadamard.cache_clear()
-    audit, generator = Audit(free_bytes), torch.Generator
+    audit = Audit(free_bytes)
+    generator = torch.Generator
     mode = FakeTensorMode(allow_non_fake_inputs=True)  # first: it needs the real Generator
 
     def tolist(tensor):

@@ -11,7 +11,7 @@ from tests.support.parrot import Parrot, tokenizer_with
 
 
 def template(call, thought=""):
-    """Give a small template that shows the tools, and writes a call as a family does."""
+    """Return a small template that shows the tools, and writes a call as a family does."""
     return (
         "{{ tools | tojson if tools }}{% for m in messages %}<|start_header_id|>{{ m.role }}\n"
         "{{ m.content }}{% for c in m.tool_calls or [] %}{% set f = c.function %}"
@@ -24,6 +24,8 @@ def template(call, thought=""):
 
 QWEN_TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 GEMMA_TOKENS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
+KIMI_TAGS = [f"<|tool_call_{name}|>" for name in ("begin", "argument_begin", "end")]
+KIMI_TAGS += ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"]
 NAMED = '{"name": "{{ f.name }}", "%s": {{ f.arguments | tojson }}}'
 FAMILIES = {
     "plain": {},
@@ -38,6 +40,13 @@ FAMILIES = {
             "<tool_call>\n<function={{ f.name }}>\n</function>\n</tool_call>", "<think></think>"
         ),
         "tags": QWEN_TAGS,
+    },
+    "kimi": {
+        "template": template(
+            "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}"
+            "<|tool_call_end|>"
+        ).replace("tools | tojson", "tools_ts_str"),
+        "tags": KIMI_TAGS,
     },
     "llama": {"template": template(NAMED % "parameters")},
     "gemma": {
@@ -80,6 +89,9 @@ def written(family, name, arguments):
         return f"<|tool_call>call:{name}{text}<tool_call|>"
     if family == "nemotron":
         return f"<tool_call>\n<function={name}>\n{text}</function>\n</tool_call>"
+    if family == "kimi":
+        begin, argument_begin, end, section_begin, section_end = KIMI_TAGS
+        return f"{section_begin}{begin}functions.{name}:12{argument_begin}{text}{end}{section_end}"
     if family == "llama":
         return f'{{"name": "{name}", "parameters": {text}}}'
     return f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>'

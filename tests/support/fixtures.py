@@ -9,7 +9,8 @@ from safetensors import safe_open
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 RANDOM_LLADA = FIXTURES / "random-llada"
-QWEN, DFLASH = FIXTURES / "random-qwen3", FIXTURES / "random-dflash"
+QWEN = FIXTURES / "random-qwen3"
+DFLASH = FIXTURES / "random-dflash"
 GEMMA = FIXTURES / "trained-gemma"  # by benchmarks/train_gemma.py
 DEMO = ROOT / "model" / "demo" / "llada"
 END, END_OF_TURN, MASK = 1, 4, 5
@@ -65,6 +66,9 @@ def variant(tmp_path, source, name="model", **changes):
 # These families have the tensors of another, so a config makes their tiny checkpoints.
 DERIVED = {
     "llada2.1": ("random-llada2", {}),
+    "llada2.2": ("random-llada2", {
+        "expert_capacity": 5, "block_size": 8, "delete_token_id": 755, "split_token_id": 135,
+    }),
     "fast-dllm": ("random-dream", {"architectures": ["Fast_dLLM_QwenForCausalLM"], "bd_size": 8}),
     "sdar-moe": ("random-llada-moe", {
         "architectures": ["SDARMoeForCausalLM"], "moe_intermediate_size": 16,
@@ -122,6 +126,10 @@ SHAPES = {
         "max_position_embeddings": 262144,
     }),
 }  # fmt: skip
+SHAPES["LLaDA2.2-mini"] = (
+    *SHAPES["LLaDA2-mini"][:2],
+    SHAPES["LLaDA2-mini"][2] | {"expert_capacity": 48},
+)
 
 
 def real_shape(folder, model, layers=None):

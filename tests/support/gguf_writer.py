@@ -26,13 +26,17 @@ GEMMA_NAMES = {
 
 
 def write_gguf(folder, file, types, pre="gpt-2", keys=None, **writer_options):
-    """Give the values that the file holds, by the checkpoint's names.
+    """Return the values that the file holds, by the checkpoint's names.
 
     `types` maps a word in a matrix's GGUF name to its type, and the first that fits counts.
     """
-    checkpoint, tensors = Checkpoint(folder), load_file(folder / "model.safetensors")
-    shape, kind = checkpoint.architecture, KINDS[checkpoint.family.name]
-    writer, stacks, values = gguf.GGUFWriter(file, kind, **writer_options), {}, {}
+    checkpoint = Checkpoint(folder)
+    tensors = load_file(folder / "model.safetensors")
+    shape = checkpoint.architecture
+    kind = KINDS[checkpoint.family.name]
+    writer = gguf.GGUFWriter(file, kind, **writer_options)
+    stacks = {}
+    values = {}
     for key, value in (
         _keys(checkpoint, kind) | _vocabulary(checkpoint, pre) | (keys or {})
     ).items():
@@ -78,11 +82,9 @@ def _gguf_name(name, kind, layers):
 
 
 def _keys(checkpoint, kind):
-    shape, family, experts = (
-        checkpoint.architecture,
-        checkpoint.family,
-        checkpoint.architecture.experts,
-    )
+    shape = checkpoint.architecture
+    family = checkpoint.family
+    experts = checkpoint.architecture.experts
     own = {
         "block_count": shape.layers,
         "context_length": shape.context,
@@ -129,10 +131,8 @@ def _rope_divisors(shape):
 
 def _vocabulary(checkpoint, pre):
     tokenizer = _load(checkpoint.path)
-    whole, size = (
-        json.loads(tokenizer.backend_tokenizer.to_str()),
-        checkpoint.architecture.vocab_size,
-    )
+    whole = json.loads(tokenizer.backend_tokenizer.to_str())
+    size = checkpoint.architecture.vocab_size
     spellings = {id_: token for token, id_ in tokenizer.get_vocab().items()}
     kinds = {each["id"]: 3 if each["special"] else 4 for each in whole["added_tokens"]}
     own = {

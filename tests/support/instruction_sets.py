@@ -75,7 +75,8 @@ def library_for(name):
 @contextmanager
 def _arm_library(target):
     with tempfile.TemporaryDirectory() as folder:
-        library, host = Path(folder, "kernels.so"), Path(folder, "host")
+        library = Path(folder, "kernels.so")
+        host = Path(folder, "host")
         for arguments in (
             [target, *compiler.FLAGS, "-fopenmp", compiler.SOURCE, "-o", library, "-lm"],
             [HERE / "arm_host.c", "-o", host],
@@ -92,7 +93,8 @@ class _Remote:
     """This looks like the library, and carries each call's tensors to arm_host.c and back."""
 
     def __init__(self, process):
-        self.process, self.storages = process, {}
+        self.process = process
+        self.storages = {}
 
     def note(self, tensor):
         storage = tensor.untyped_storage()
@@ -104,7 +106,10 @@ class _Remote:
         return partial(self.call, name)
 
     def call(self, name, *arguments):
-        real, values, buffers, sizes = 0.0, [], [], {}
+        real = 0.0
+        values = []
+        buffers = []
+        sizes = {}
         for kind, value in zip(compiler.SIGNATURES[name], arguments, strict=True):
             if kind == "d":
                 real = value

@@ -70,14 +70,16 @@ def _mend_bfloat16():
         return narrow(wide(x).data) if to.scalar == tl.bfloat16 else cast(self, wide(x), to)
 
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, wide(a), wide(b), *rest)
-    InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl = binary_op, cast_impl
+    InterpreterBuilder.binary_op = binary_op
+    InterpreterBuilder.cast_impl = cast_impl
 
 
 def _guard_every_buffer():
     """A kernel gets copies of its tensors with guards around them, which read as NaN or -1."""
     from triton.runtime.interpreter import GridExecutor
 
-    launch, margin = GridExecutor.__call__, 2**14
+    launch = GridExecutor.__call__
+    margin = 2**14
 
     def guarded(self, *arguments, **options):
         copies = {}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from engine.worker.source import Source
+from engine.worker.model_loader import ModelLoader
 from model.checkpoint.files import Checkpoint
 from model.checkpoint.folder import Folder
 from model.checkpoint.stored import Stored
@@ -25,7 +25,8 @@ def q4_k_m(name, shape, layers):
         is_head = name.endswith(("transformer.ff_out.weight", "lm_head.weight"))
         has_more_bits = is_head or "decoder.embed_tokens" in name  # which is tied
     else:
-        layer, eighth = int(found[1]), layers // 8
+        layer = int(found[1])
+        eighth = layers // 8
         has_more_bits = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
         has_more_bits &= any(word in name for word in ("v_proj", "down_proj", "ff_out"))
     if shape[-1] % 256:
@@ -60,7 +61,9 @@ def made_up(model, reader, stored=None, layers=None):
             mock.patch.multiple(Folder, download=download, tensors=lambda *_: dict(tensors)),
             # A quantized file's formats are known only once it is there.
             mock.patch.object(Folder, "absent", [] if stored else ["model.safetensors"]),
-            mock.patch("model.checkpoint.stored._READ_AT_ONCE", 2**25),
-            mock.patch.object(Source, "usable_ids", lambda _, size: frozenset(range(size - 115))),
+            mock.patch("model.checkpoint.stored._WEIGHTS_PER_READ", 2**25),
+            mock.patch.object(
+                ModelLoader, "usable_ids", lambda _, size: frozenset(range(size - 115))
+            ),
         ):
             yield folder, download

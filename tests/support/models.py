@@ -4,7 +4,8 @@ import torch
 
 from engine.text.tokenizer import Tokenizer
 from engine.worker.calibration import calibration_spans
-from model.backends.torch.sampler import Row, TorchSampler
+from engine.worker.methods import method_of
+from model.backends.torch.sampler import RowSampling, TorchSampler
 from model.checkpoint.locate import Locator
 from model.kv_cache import KVCache
 from model.networks import NETWORKS
@@ -12,7 +13,8 @@ from model.networks.dflash import DFlash
 from model.runtime.choices import Guard
 from model.runtime.kernels import choose_kernels
 from model.runtime.loader import load_weights
-from model.runtime.plan import Plan, make_plan
+from model.runtime.plan import Plan
+from model.runtime.planner import make_plan
 from model.runtime.runner import DecoderRunner
 from model.sampling import Head
 from model.spans import FIRST_PAGE, Grid, Prediction, Sampling, Span
@@ -39,15 +41,16 @@ def load_runner(
     checkpoint = Locator().checkpoint(str(folder), loras=[str(each) for each in loras])
     checkpoint.open()
     options = {"quantize": checkpoint.files.saved_format or "none"} | options
-    shape, device = checkpoint.architecture, torch.device(device)
+    shape = checkpoint.architecture
+    device = torch.device(device)
     wanted = Plan(shape, checkpoint.is_16_bit, device, stored=checkpoint.formats, **options)
     plan = make_plan("test", wanted, dtype)
     backend = choose_kernels(plan, Guard()).backend
-    family, spans = checkpoint.family, ()
+    family = checkpoint.family
+    spans = ()
     if plan.is_calibrated if calibrated is None else calibrated:
-        spans = calibration_spans(
-            Tokenizer(checkpoint.tokenizer, family.mask, family.stop_tokens), family
-        )
+        tokenizer = Tokenizer(checkpoint.tokenizer, family.mask, family.stop_tokens)
+        spans = calibration_spans(tokenizer, method_of(family, tokenizer.mask_id))
     parts = shape, load_weights(checkpoint, plan, backend, calibration_spans=spans), backend
     network = DFlash(*parts, target.network) if target else NETWORKS[shape.network](*parts)
     cache = KVCache(shape, cache_tokens, plan.dtype, device, taps)
@@ -57,7 +60,7 @@ def load_runner(
     runner.family = family
     for layer in runner.cache.layers:  # so that reading a page that was never written shows
         layer[:, FIRST_PAGE:] = torch.nan
-    runner.cache.soft[2 * FIRST_PAGE :] = torch.nan
+    runner.cache.step_state[2 * FIRST_PAGE :] = torch.nan
     return runner
 
 
@@ -66,13 +69,29 @@ def pages(count, first=0):
 
 
 def two_steps(runner, prompt, canvas):
-    """Give DiffusionGemma's capped logits of a canvas, and again when conditioned on those."""
-    table, sampling = pages(len(prompt) + len(canvas)), Sampling(1.0, schedule_temperature=0.8)
-    runner.run([Span(prompt, 0, [0], table[: len(prompt)], True, Grid(1), window_pages=table)])
-    wanted, logits = range(len(prompt), len(table)), []
+    """Return DiffusionGemma's capped logits of a canvas, and again when conditioned on those."""
+    table = pages(len(prompt) + len(canvas))
+    sampling = Sampling(1.0, schedule_temperature=0.8)
+    runner.run(
+        [
+            Span(
+                prompt,
+                0,
+                [0],
+                table[: len(prompt)],
+                True,
+                Grid(1),
+                window_pages=table,
+                is_context=True,
+            )
+        ]
+    )
+    wanted = range(len(prompt), len(table))
+    logits = []
     for step in range(2):
         span = Span(canvas, len(prompt), wanted, table, sampling=sampling, step=step)
-        span.window_pages, span.conditioned = table, step > 0
+        span.window_pages = table
+        span.reads_step_state = step > 0
         logits.append(30 * (runner.logits([span]).float().cpu() / 30).tanh())
         runner.run([span])
         runner.run([span])  # which a failed batch does too, and must change nothing
@@ -80,7 +99,7 @@ def two_steps(runner, prompt, canvas):
 
 
 def logits_of(model, kernels="torch", **options):
-    """Give a model's logits for `IDS`, under the attention that it decodes with."""
+    """Return a model's logits for `IDS`, under the attention that it decodes with."""
     device = "cuda" if kernels == "triton" and torch.cuda.is_available() else "cpu"
     runner = load_runner(model, device=device, kernels=kernels, cache_tokens=64, **options)
     if runner.family.method == "renoising":
@@ -90,7 +109,7 @@ def logits_of(model, kernels="torch", **options):
 
 
 def sample(logits, banned=(), step=0, **sampling):
-    rows = [Row(Sampling(**sampling), position, step) for position in range(len(logits))]
+    rows = [RowSampling(Sampling(**sampling), position, step) for position in range(len(logits))]
     sampler = TorchSampler(Head(logits.shape[1], banned), torch.device("cpu"))
     sampled = sampler.draw(logits.clone(), rows, 0.0).tolist()
     return [Prediction(int(token), *measures, int(draw)) for token, *measures, draw in sampled]

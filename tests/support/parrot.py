@@ -18,25 +18,29 @@ from engine.frontend.base import Engine
 from engine.frontend.requests.admission import make_job
 from engine.frontend.requests.generation import Generation
 from engine.frontend.requests.local import Host
-from engine.frontend.served import UNDESCRIBED
-from engine.messages import ModelInfo
+from engine.frontend.served import EMPTY_DESCRIPTION
 from engine.params.options import EngineOptions
 from engine.params.resolution import resolve
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
+from engine.worker.methods import method_of
 from model.backends.torch.sampler import TorchSampler
 from model.families.family import Family
 from model.runtime.runner import Hidden, Runner
 from model.sampling import Head
 from tests.support.fixtures import DEMO, END, MASK
-from tests.support.worker import Loop
+from tests.support.worker import Loop, model_info
 
 CPU = torch.device("cpu")
 CONTEXT = 2**18
+_DEFAULTS = {
+    "renoising": {"max_denoising_steps": 4, "t_max": 1.0, "t_min": 1.0, "entropy_bound": 0.1},
+    "indel": {"threshold": 0.5, "editing_threshold": 0.0},
+}
 
 
 def tokenizer_with(template=None, specials=(), tags=()):
-    """Give the demo's tokenizer with more tokens. `tags` are not special, as in Qwen's."""
+    """Return the demo's tokenizer with more tokens. `tags` are not special, as in Qwen's."""
     backend = Backend.from_file(str(DEMO / "tokenizer.json"))
     backend.add_special_tokens(list(specials))
     backend.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
@@ -52,7 +56,8 @@ class Parrot(Runner):
     """
 
     def __init__(self, tokenizer):
-        self.tokenizer, self.size = tokenizer, len(tokenizer.ids())
+        self.tokenizer = tokenizer
+        self.size = len(tokenizer.ids())
         self.prompter = Prompter(tokenizer, self.size)
         self.vocabulary = Vocabulary(tokenizer.spelling, self.size)
         self.second_choices = [tokenizer.encode(closer, False)[0] for closer in '"]}']
@@ -77,13 +82,14 @@ class Parrot(Runner):
 
         `script` is a text, token ids, or a function from the prompt's text to either.
         """
-        self.family = Family("parrot", SimpleNamespace(vocab_size=self.size), method=method)
-        own = {"max_denoising_steps": 4, "t_max": 1.0, "t_min": 1.0, "entropy_bound": 0.1}
-        info = ModelInfo(
-            *("parrot", None, "cpu", "float32", CONTEXT, self.size, MASK, (END,), CONTEXT),
+        self.family = Family(
+            "parrot",
+            SimpleNamespace(vocab_size=self.size),
             method=method,
-            defaults=own if method == "renoising" else {},
+            control_tokens=(2, 3),
+            defaults=_DEFAULTS.get(method, {}),
         )
+        info = model_info(method_of(self.family, MASK), self.size, CONTEXT)
         params, decoding = resolve(params, {}, info)
         prompt = self.prompter.encode(params, decoding)
         job = make_job(key, params, decoding, prompt, info)
@@ -139,7 +145,7 @@ class ParrotEngine(Engine):
         return list(self.parrot.prompter.tokenize(resolve(params, {})[0]))
 
     def _describe(self):
-        return UNDESCRIBED | {"model": "parrot", "context_length": CONTEXT}
+        return EMPTY_DESCRIPTION | {"model": "parrot", "context_length": CONTEXT}
 
     def _submit(self, id_, key, params):
         with self._one_at_a_time:

@@ -4,32 +4,61 @@ import functools
 
 from engine import SamplingParams
 from engine.constraints.vocabulary import Vocabulary
-from engine.messages import Failed, Heartbeat, Job, Scored, Tick
+from engine.messages import Failed, Heartbeat, Job, ModelInfo, Scored, Tick
 from engine.params.fields import DECODING_FIELDS, Decoding
 from engine.params.options import EngineOptions
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
-from engine.worker.lanes import LaneFactory
+from engine.worker.factory import LaneFactory
+from engine.worker.lanes.rules import Block
+from engine.worker.methods import method_of
 from engine.worker.pages import PageManager
 from engine.worker.scheduler import Scheduler
 from engine.worker.speculation.controller import FixedController
 from engine.worker.windows import WindowManager
 from model.families.family import Family
 from model.spans import Prediction, window_capacity
-from tests.support.fixtures import ALL_IDS, DEMO, MASK
+from tests.support.fixtures import ALL_IDS, DEMO, END, MASK
 
 
 def job(prompt, max_tokens=8, block_length=4, steps=None, key=0, length=None, room=None, **more):
     steps_per_block = (steps or max_tokens) * block_length // max_tokens
-    decoding = Decoding(**{name: more.pop(name) for name in more.keys() & DECODING_FIELDS})
-    sizes = (
-        max_tokens,
-        length or max_tokens,
-        room or length or max_tokens,
-        block_length,
-        steps_per_block,
+    fields = {name: more.pop(name) for name in more.keys() & DECODING_FIELDS}
+    decoding = Decoding(steps=steps, **fields)
+    return Job(
+        key,
+        tuple(prompt),
+        decoding,
+        max_tokens=max_tokens,
+        length=length or max_tokens,
+        room=room or length or max_tokens,
+        block_length=block_length,
+        steps_per_block=steps_per_block,
+        **more,
     )
-    return Job(key, tuple(prompt), decoding, *sizes, **more)
+
+
+def masked_block(length):
+    every = tuple(range(length))
+    return Block(0, (MASK,) * length, writable=every, masked=every, wanted=every, settled=0)
+
+
+def model_info(method=None, vocab_size=799, context=4096, stop_ids=(END,), **more):
+    method = method or method_of(Family("scripted", None), MASK)
+    return ModelInfo(
+        name=method.family.name,
+        folder=None,
+        device="cpu",
+        dtype="float32",
+        context=context,
+        vocab_size=vocab_size,
+        mask_id=method.mask_id,
+        stop_ids=stop_ids,
+        cache_tokens=context,
+        method=method.info,
+        defaults=method.family.defaults,
+        **more,
+    )
 
 
 @functools.cache
@@ -62,13 +91,19 @@ class Loop:
         controller=None,
         proposer=None,
         make_lane=None,
-        most_idle=None,
+        max_idle=None,
         vocabulary=None,
     ):
         family = getattr(runner, "family", Family("scripted", None))
-        mask = None if family.mask is None and family.method == "causal" else MASK
-        self.canvases, self.nfe, self.cached, self.failures, self.finished = {}, {}, {}, {}, []
-        self.rounds, self.scores, self.reports = {}, {}, {}
+        mask = None if family.mask is None and family.attention == "causal" else MASK
+        self.canvases = {}
+        self.nfe = {}
+        self.cached = {}
+        self.failures = {}
+        self.finished = []
+        self.rounds = {}
+        self.scores = {}
+        self.reports = {}
         if not vocabulary and any(getattr(each, "constraint", None) for each in jobs):
             vocabulary = demo_vocabulary()
         shape = runner.network.architecture if hasattr(runner, "network") else None
@@ -76,9 +111,9 @@ class Loop:
         windows = WindowManager(window_capacity(cache_tokens, size), size) if size else None
         self.scheduler = Scheduler(
             runner,
-            make_lane or LaneFactory(family, mask, proposer and ALL_IDS, vocabulary),
+            make_lane or LaneFactory(method_of(family, mask), proposer and ALL_IDS, vocabulary),
             self._receive,
-            pages=PageManager(cache_tokens, most_idle, windows),
+            pages=PageManager(cache_tokens, max_idle, windows),
             max_batch=max_batch,
             token_budget=token_budget,
             controller=controller or FixedController(0),
@@ -111,7 +146,8 @@ class Loop:
             self.reports.setdefault(event.key, []).append(event)
             self.rounds.setdefault(event.key, []).extend(event.rounds)
             self.canvases.setdefault(event.key, [])[event.offset :] = event.tokens
-            self.nfe[event.key], self.cached[event.key] = event.nfe, event.cached_tokens
+            self.nfe[event.key] = event.nfe
+            self.cached[event.key] = event.cached_tokens
             if event.finished:
                 self.finished.append(event.key)
 
@@ -124,7 +160,8 @@ class Scripted:
     """A model whose prediction depends on the position alone."""
 
     def __init__(self, predict):
-        self.predict, self.seen = predict, []
+        self.predict = predict
+        self.seen = []
 
     def run(self, spans):
         self.seen += spans
@@ -135,7 +172,8 @@ class Scripted:
 
 
 def random_request(rng):
-    block, blocks = rng.choice([2, 8, 16, 32]), rng.randint(1, 3)
+    block = rng.choice([2, 8, 16, 32])
+    blocks = rng.randint(1, 3)
     return {
         "prompt": [rng.randrange(799) for _ in range(rng.choice([1, 9, 40, 200]))],
         "max_tokens": block * blocks,

@@ -1,4 +1,4 @@
-"""An export has the input's columns and the answers, for a spreadsheet. Its text stays text."""
+"""Exports the input's columns and the answers to a spreadsheet. Text never becomes a formula."""
 
 from __future__ import annotations
 
@@ -24,45 +24,53 @@ from api.cli.console import note
 from api.cli.options import BatchOptions
 from engine import InvalidRequest
 
-Answered = Callable[[], Iterator[tuple[Row, Json]]]  # each row with its record, from the start
+Answered = Callable[[], Iterator[tuple[Row, Json]]]  # each call iterates over all (row, record)
 Lines = Iterator[Sequence[Cell]]
 Cells = dict[Any, Any]
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
-_EMPTY, _LAST = Cell("", None), ("reasoning", "tool_calls", "finish_reason", "error")
-_FORMULA, _NUMBER = re.compile(r"\s*[=+@-]"), re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?%?", re.I)
-# What XML cannot hold, and text that would pass for the escape of such a character.
+_EMPTY = Cell("", None)
+_TRAILING_COLUMNS = ("reasoning", "tool_calls", "finish_reason", "error")
+# An answer column's key is (name, group), so a schema's property may share a name with ours.
+_TEXT_GROUP = 0
+_SCHEMA_GROUP = 1
+_TRAILING_GROUP = 2
+_FORMULA = re.compile(r"\s*[=+@-]")
+_NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?%?", re.I)
+# Characters that XML cannot hold, and text that looks like Excel's _xHHHH_ escape for them.
 _ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
-_MOST_ROWS, _LONGEST_CELL = 2**20 - 1, 32767  # in Excel
+# Excel's limits. The header takes one row.
+_MAX_ROWS = 2**20 - 1
+_MAX_CELL_LENGTH = 32767
 
 
 def check_target(options: BatchOptions, output: str, total: int) -> None:
-    """Refuse now what would otherwise fail after the last row."""
+    """Validate `--export` up front, so that it does not fail after the last row."""
     path = Path(options.export or "")
     if path.suffix.lower() not in SUFFIXES:
         raise InvalidRequest(f"--export must end in {', '.join(SUFFIXES)}")
     for other, what in ((options.input, "the input itself"), (output, "-o too")):
-        are_there = path.exists() and os.path.exists(other)
-        if path.resolve() == Path(other).resolve() or (are_there and path.samefile(other)):
+        both_exist = path.exists() and os.path.exists(other)
+        if path.resolve() == Path(other).resolve() or (both_exist and path.samefile(other)):
             raise InvalidRequest(f"{path} is {what}. Choose another --export")
     if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
         raise InvalidRequest(f"cannot write {path}: it must be a file in a folder that is writable")
-    if path.suffix.lower() == ".xlsx" and total > _MOST_ROWS:
-        raise InvalidRequest(f"a sheet holds {_MOST_ROWS} rows. Export to .csv")
+    if path.suffix.lower() == ".xlsx" and total > _MAX_ROWS:
+        raise InvalidRequest(f"a sheet holds {_MAX_ROWS} rows. Export to .csv")
 
 
-def require_ours(path: str, answered: Answered, schema: Json | None) -> None:
-    """Refuse a file that holds anything which this batch's own export would not."""
+def check_overwrite(path: str, answered: Answered, schema: Json | None) -> None:
+    """Refuse to overwrite a file that has any content which this batch's export would lose."""
     if not os.path.exists(path) or not os.path.getsize(path):
         return
     suffix = Path(path).suffix.lower()
     with writing(tempfile.gettempdir()), tempfile.NamedTemporaryFile(suffix=suffix) as ours:
-        with redirect_stderr(io.StringIO()):  # the export itself gives these notes
+        with redirect_stderr(io.StringIO()):  # the real export prints these notes
             _write(Path(ours.name), suffix, _lines(answered, schema))
         try:
             pairs = zip_longest(_read_back(Path(path)), _read_back(Path(ours.name)))
-            is_ours = all(starmap(_is_kept, pairs))
-        except Exception:  # a stranger's file makes the readers raise anything
+            is_ours = all(starmap(_is_safe_to_replace, pairs))
+        except Exception:  # the parsers may raise anything on an arbitrary file
             is_ours = False
     if not is_ours:
         raise InvalidRequest(
@@ -72,7 +80,7 @@ def require_ours(path: str, answered: Answered, schema: Json | None) -> None:
 
 
 def _read_back(path: Path) -> Iterator[Cells]:
-    """Yield each row's filled cells, by their column."""
+    """Yield each row's non-empty cells, by column."""
     from openpyxl import load_workbook
 
     if path.suffix.lower() == ".xlsx":
@@ -89,18 +97,21 @@ def _read_back(path: Path) -> Iterator[Cells]:
         yield {key: value for key, value in cells if value not in (None, "")}
 
 
-def _is_kept(theirs: Cells | None, ours: Cells | None) -> bool:
-    """A row that failed may since have been mended, or run again."""
-    if theirs is None or ours is None:
-        return theirs is None
-    has_failed = any(re.fullmatch("(answer_)*error", str(heading)) for heading, _ in theirs)
-    return theirs == ours or (has_failed and ("text", 0) not in theirs)
+def _is_safe_to_replace(existing: Cells | None, expected: Cells | None) -> bool:
+    """An existing row must match, unless it had failed: it may have been fixed or retried."""
+    if existing is None or expected is None:
+        return existing is None
+    has_failed = any(re.fullmatch("(answer_)*error", str(heading)) for heading, _ in existing)
+    # A failed row has no answer. A column named text may still be the input's own.
+    texts = [key for key in existing if re.fullmatch("(answer_)*text", str(key[0]))]
+    has_typed_answer = any(existing[key] != expected.get(key) for key in texts)
+    return existing == expected or (has_failed and not has_typed_answer)
 
 
 def export(path: str, answered: Answered, schema: Json | None) -> None:
-    require_ours(path, answered, schema)  # again, since a batch may run for hours
-    with replacing(path) as draft:
-        _write(draft, Path(path).suffix.lower(), _lines(answered, schema))
+    check_overwrite(path, answered, schema)  # again, since a batch may run for hours
+    with replacing(path) as temporary:
+        _write(temporary, Path(path).suffix.lower(), _lines(answered, schema))
 
 
 def _write(path: Path, suffix: str, lines: Lines) -> None:
@@ -116,33 +127,45 @@ def _separator(suffix: str) -> str:
 
 def _lines(answered: Answered, schema: Json | None) -> Lines:
     properties = (schema or {}).get("properties")
-    own: dict[Key, None] = {}
-    added = {("text", 0): None} | {(name, 1): None for name in properties or ()}
+    # These dicts are ordered sets of column keys.
+    input_keys: dict[Key, None] = {}
+    added = {("text", _TEXT_GROUP): None}
+    added |= {(name, _SCHEMA_GROUP): None for name in properties or ()}
     for row, record in answered():
-        own |= {key: None for key, cell in row.cells.items() if key[0] or cell.text}
+        input_keys |= {key: None for key, cell in row.cells.items() if key[0] or cell.text}
         added |= dict.fromkeys(_answer(record, schema is not None))
-    order = sorted(added, key=lambda key: _LAST.index(key[0]) + 1 if key[1] == 2 else 0)
-    yield list(map(Cell.of, _headings([name for name, _ in own], [name for name, _ in order])))
+    answer_keys = sorted(added, key=_column_rank)
+    headings = _headings([name for name, _ in input_keys], [name for name, _ in answer_keys])
+    yield list(map(Cell.of, headings))
     for row, record in answered():
         answer = _answer(record, schema is not None)
-        yield [row.cells.get(k, _EMPTY) for k in own] + [Cell.of(answer.get(k)) for k in order]
+        input_cells = [row.cells.get(key, _EMPTY) for key in input_keys]
+        yield input_cells + [Cell.of(answer.get(key)) for key in answer_keys]
+
+
+def _column_rank(key: Key) -> int:
+    name, group = key
+    return _TRAILING_COLUMNS.index(name) + 1 if group == _TRAILING_GROUP else 0
 
 
 def _answer(record: Json, has_schema: bool) -> dict[Key, Any]:
-    """A key's number keeps a schema's fields apart from ours of the same name."""
-    answer: dict[Key, Any] = {("text", 0): record.get("text")}
-    answer |= {(f"text_{n}", 0): c["text"] for n, c in enumerate(record.get("choices", ())[1:], 2)}
+    """Return the values of a record's answer columns."""
+    answer: dict[Key, Any] = {("text", _TEXT_GROUP): record.get("text")}
+    for number, choice in enumerate(record.get("choices", ())[1:], 2):
+        answer[f"text_{number}", _TEXT_GROUP] = choice["text"]
     if has_schema and record.get("text", "").startswith("{"):
-        with suppress(ValueError):  # the row had a regex of its own
-            answer |= {(name, 1): value for name, value in json.loads(record["text"]).items()}
-    rest = record | {"error": record.get("error", {}).get("message")}
-    return answer | {
-        (name, 2): rest[name] for name in _LAST if rest.get(name) not in (None, "stop")
-    }
+        with suppress(ValueError):  # not JSON, because the row had its own regex
+            properties = json.loads(record["text"])
+            answer |= {(name, _SCHEMA_GROUP): value for name, value in properties.items()}
+    values = record | {"error": record.get("error", {}).get("message")}
+    for name in _TRAILING_COLUMNS:
+        if values.get(name) not in (None, "stop"):
+            answer[name, _TRAILING_GROUP] = values[name]
+    return answer
 
 
-def _headings(own: list[str], added: list[str]) -> list[str]:
-    headings = list(own)
+def _headings(input_headings: list[str], added: list[str]) -> list[str]:
+    headings = list(input_headings)
     for name in added:
         heading = name
         while plain_name(heading) in map(plain_name, headings):
@@ -154,13 +177,13 @@ def _headings(own: list[str], added: list[str]) -> list[str]:
 
 
 def _write_delimited(path: Path, lines: Lines, separator: str) -> None:
-    def inert(cell: Cell) -> str:
+    def escape_formula(cell: Cell) -> str:
         text = cell.unstripped
         return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
-    # Excel takes a file with no byte-order mark for the system's own encoding.
+    # Without a byte-order mark, Excel assumes the system's legacy encoding.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows(map(inert, line) for line in lines)
+        csv.writer(file, delimiter=separator).writerows(map(escape_formula, line) for line in lines)
 
 
 def _write_workbook(path: Path, lines: Lines) -> None:
@@ -172,29 +195,31 @@ def _write_workbook(path: Path, lines: Lines) -> None:
     sheet = book.create_sheet("answers")
     sheet.freeze_panes = "A2"
 
-    def written(cell: Cell, line: int) -> Any:
-        if cell.value is None or _has_a_type(cell.value):
+    def to_excel_cell(cell: Cell, line: int) -> Any:
+        if cell.value is None or _fits_excel_type(cell.value):
             typed = WriteOnlyCell(sheet, cell.value)
             if cell.style != "General":
                 typed.number_format = cell.style
             return typed
         text = _ESCAPED.sub(lambda found: f"_x{ord(found[0]):04X}_", cell.unstripped)
-        if len(text) > _LONGEST_CELL:
-            note(f"a cell in row {line} is cut to the {_LONGEST_CELL} characters that Excel holds")
-            text = text[: _LONGEST_CELL - 5] + "[cut]"
+        if len(text) > _MAX_CELL_LENGTH:
+            note(
+                f"a cell in row {line} is cut to the {_MAX_CELL_LENGTH} characters that Excel holds"
+            )
+            text = text[: _MAX_CELL_LENGTH - 5] + "[cut]"
         plain = WriteOnlyCell(sheet, text.encode(errors="backslashreplace").decode())
-        plain.data_type = "s"  # even if it begins with =
+        plain.data_type = "s"  # a string, even if it begins with =
         if line == 1:
             plain.font = Font(bold=True)
         return plain
 
     for line, cells in enumerate(lines, 1):
-        sheet.append([written(cell, line) for cell in cells])
+        sheet.append([to_excel_cell(cell, line) for cell in cells])
     book.save(path)
 
 
-def _has_a_type(value: Any) -> bool:
-    """Excel keeps 15 digits of a number, and no time zone."""
+def _fits_excel_type(value: Any) -> bool:
+    """Return whether Excel can store this as a number or date: 15 digits, and no time zone."""
     if isinstance(value, int | Decimal):
         return len(str(value).lstrip("-").replace(".", "")) <= 15
     if isinstance(value, float):

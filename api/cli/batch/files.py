@@ -1,4 +1,4 @@
-"""A file that is written again is replaced whole, so that a kill leaves the old or the new."""
+"""File-writing helpers. Files are replaced atomically, so a kill leaves the old or the new one."""
 
 from __future__ import annotations
 
@@ -21,18 +21,21 @@ def writing(path: str) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: str) -> Iterator[Path]:
-    """Give the path of a draft. It has one name, so that the next run clears what a kill left."""
+    """Yield a temporary path that atomically replaces `path` on success.
+
+    Its name is fixed, so that the next run cleans up what a killed run left behind.
+    """
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name}.part")
+    temporary = target.with_name(f".{target.name}.part")
     with writing(path):
         try:
-            draft.unlink(missing_ok=True)
-            draft.touch(exist_ok=False)
+            temporary.unlink(missing_ok=True)
+            temporary.touch(exist_ok=False)
             if target.exists():
-                shutil.copymode(target, draft)
-            yield draft
-            with draft.open("rb") as file:
+                shutil.copymode(target, temporary)
+            yield temporary
+            with temporary.open("rb") as file:
                 os.fsync(file.fileno())
-            draft.replace(target)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)

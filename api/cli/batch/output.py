@@ -1,7 +1,7 @@
-"""The output file is also the only record of how far a batch has come.
+"""The batch's output file, which is also its only checkpoint.
 
-New rows are appended in the input's order, so after a kill only the last line can be torn. Rows
-that run again take their places in a copy, which replaces the file. docs/batch.md has the format.
+New rows are appended in input order, so a kill can leave only the last line incomplete. Retried
+rows are written into a copy of the file, which then replaces it. docs/batch.md has the format.
 """
 
 from __future__ import annotations
@@ -19,55 +19,65 @@ from api.cli.batch.rows import Json, Row
 from engine import EngineError, InvalidRequest
 
 VERSION = 1
-_OPENING = b'{"row": 1, "line": '
-_SAVE_SECONDS, _SAVE_SHARE = 1.0, 0.05  # the least pause between saves; their most of the time
+_FILE_PREFIX = b'{"row": 1, "line": '
+_SAVE_SECONDS = 1.0  # the minimum interval between saves
+_SAVE_SHARE = 0.05  # the maximum share of the time that is spent saving
 _START_OVER = "Choose another -o, or delete it to start over"
 
 
 class Output:
     def __init__(self, file: FileIO, path: str) -> None:
-        self._file, self._path = file, path
+        self._file = file
+        self._path = path
         self._settings: Json = {}
-        self._size = 0  # of the whole lines
-        self._redone: dict[int, bytes] = {}  # the lines that the next save puts in their places
+        self._size = 0  # bytes in complete lines
+        self._retried: dict[int, bytes] = {}  # by row number: new lines for the next save
         self._save_at = time.monotonic() + _SAVE_SECONDS
-        self.rows = self.cut_short = 0
+        self.rows = 0
+        self.truncated = 0
         self.failed: set[int] = set()
-        self.due: set[int] = set()  # those of them that are to run again
+        self.to_retry: set[int] = set()  # the failed rows that will run again
 
     @property
     def done(self) -> int:
-        return self.rows - len(self.due)
+        return self.rows - len(self.to_retry)
 
     @property
     def dtype(self) -> str:
-        """This is the type that the finished rows were computed in, if there are any."""
+        """The dtype that the finished rows were computed in, or "" if there are none."""
         return str(self._settings.get("dtype", ""))
 
-    def check(self, rows: Iterator[Row], retries: bool) -> None:
-        """Check that the file answers these rows. One that failed may since have been mended."""
-        if not _OPENING.startswith(os.pread(self._file.fileno(), len(_OPENING), 0)):
+    def check(self, rows: Iterator[Row], retry_errors: bool) -> None:
+        """Check that the file's records match these rows, and find the rows to retry.
+
+        A row that failed may have been edited since, in which case it is retried.
+        """
+        if not _FILE_PREFIX.startswith(os.pread(self._file.fileno(), len(_FILE_PREFIX), 0)):
             raise InvalidRequest(f"{self._path} exists, and is no batch's output. {_START_OVER}")
         for line in self._lines():
-            record, row = self._read(line), next(rows, None)
+            record = self._read(line)
+            row = next(rows, None)
             is_same = row and record.get("digest") == row.digest
             if not row or not (is_same or "error" in record):
-                fault = f"does not answer line {row.line}" if row else "is past the input's end"
+                problem = f"does not answer line {row.line}" if row else "is past the input's end"
                 raise InvalidRequest(
-                    f"{self._path} is another input's output: its row {record['row']} {fault}. "
+                    f"{self._path} is another input's output: its row {record['row']} {problem}. "
                     + _START_OVER
                 )
-            self.rows, self._size = self.rows + 1, self._size + len(line)
+            self.rows += 1
+            self._size += len(line)
             self._count(record)
-            if "error" in record and (retries or not is_same):
-                self.due.add(self.rows)
+            if "error" in record and (retry_errors or not is_same):
+                self.to_retry.add(self.rows)
 
     def begin(self, settings: Json) -> None:
-        """Check that the settings are those of the earlier run, then drop a torn last line."""
+        """Check that the settings match the earlier run's, then drop an incomplete last line."""
         settings = json.loads(json.dumps(settings))
         names = [name for name in settings | self._settings if name != "fingerprint"]
         for name in names if self.rows else ():
-            if (before := self._settings.get(name)) != (now := settings.get(name)):
+            before = self._settings.get(name)
+            now = settings.get(name)
+            if before != now:
                 raise InvalidRequest(
                     f"{self._path} was written with {name} {json.dumps(before)}, not "
                     f"{json.dumps(now)}, and resumes only with the same. {_START_OVER}"
@@ -90,9 +100,9 @@ class Output:
         if number == 1:
             record["batch"] = {"version": VERSION, "settings": self._settings}
         line = json.dumps(record).encode() + b"\n"
-        if number in self.due:
-            self._redone[number] = line
-            self.due.remove(number)
+        if number in self.to_retry:
+            self._retried[number] = line
+            self.to_retry.remove(number)
         else:
             with writing(self._path):
                 while line:
@@ -104,16 +114,19 @@ class Output:
 
     def save(self) -> None:
         began = time.monotonic()
-        if self._redone:
-            with ExitStack() as unless_replaced:
-                with replacing(self._path) as draft, draft.open("wb") as copy:
-                    # Locked before it has the name, so that no other run can begin between.
-                    new = unless_replaced.enter_context(_locked(str(draft)))
+        if self._retried:
+            with ExitStack() as close_on_error:
+                with replacing(self._path) as temporary, temporary.open("wb") as copy:
+                    # Lock the copy before the rename, so that no other run can start in between.
+                    new = close_on_error.enter_context(_locked(str(temporary)))
                     copy.writelines(
-                        self._redone.get(n, own) for n, own in enumerate(self._lines(), 1)
+                        self._retried.get(number, line)
+                        for number, line in enumerate(self._lines(), 1)
                     )
-                unless_replaced.pop_all()
-            old, self._file, self._redone = self._file, new, {}
+                close_on_error.pop_all()
+            old = self._file
+            self._file = new
+            self._retried = {}
             old.close()
         with writing(self._path):
             os.fsync(self._file.fileno())
@@ -132,8 +145,12 @@ class Output:
             yield from (line for line in lines if line.endswith(b"\n"))
 
     def _count(self, record: Json) -> None:
-        (self.failed.add if "error" in record else self.failed.discard)(record["row"])
-        self.cut_short += record.get("finish_reason") == "length"
+        if "error" in record:
+            self.failed.add(record["row"])
+        else:
+            self.failed.discard(record["row"])
+        if record.get("finish_reason") == "length":
+            self.truncated += 1
 
     def _read(self, line: bytes) -> Json:
         try:
@@ -168,18 +185,18 @@ def open_output(path: str, input_path: str) -> Iterator[Output]:
 
 
 def _locked(path: str) -> FileIO:
-    with ExitStack() as unless_locked:
+    with ExitStack() as close_on_error:
         try:
-            file = unless_locked.enter_context(FileIO(path, "a+"))
+            file = close_on_error.enter_context(FileIO(path, "a+"))
         except OSError as error:
             raise InvalidRequest(f"cannot write {path}: {error.strerror}") from None
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which ends with its process
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # released when the process exits
             if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                raise BlockingIOError  # its writer has replaced it meanwhile
+                raise BlockingIOError  # another run replaced the file after we opened it
         except BlockingIOError:
             raise InvalidRequest(f"another batch is writing {path}") from None
         except OSError as error:
             raise EngineError(f"cannot lock {path}: {error.strerror}. Use a local disk") from None
-        unless_locked.pop_all()
+        close_on_error.pop_all()
         return file

@@ -1,4 +1,4 @@
-"""A row of the batch's input becomes a task, which holds the engine requests for that row."""
+"""The batch's input rows, and the tasks that turn each row into engine requests."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from engine.params.fields import check_fields, is_chat
 from engine.params.kinds import OBJECT, refuse
 
 Json = dict[str, Any]
-Key = tuple[str, int]  # a column's heading, and how many before it have the same
+Key = tuple[str, int]  # a column's heading, and how many earlier columns have that heading
 
-LABELS = ("custom_id", "id")  # the user's name for a row, which goes to the output
+LABELS = ("custom_id", "id")  # columns with the user's id for a row, copied to the output
 
 
 class Cell(NamedTuple):
-    text: str  # as a setting, a label and the row's digest have it
-    value: Any  # as an export has it
+    text: str  # used for request fields, labels and the row's digest
+    value: Any  # the typed value, used for the export
     style: str = "General"  # a workbook's number format
-    fault: str = ""  # why no prompt can be made of it
-    shown: str | None = None  # as a prompt has it, if its number format makes that differ
+    fault: str = ""  # why the cell cannot be used in a prompt
+    shown: str | None = None  # used in prompts, if the number format changes how it looks
 
     @property
     def unstripped(self) -> str:
@@ -55,11 +55,11 @@ class Cell(NamedTuple):
 
 
 class Row(NamedTuple):
-    line: int  # where it begins
+    line: int  # the row's first line in the input
     fields: Json
     error: InvalidRequest | None = None  # why it could not be read
     cells: Mapping[Key, Cell] = {}  # all of its columns
-    shown_prompt: str | None = None  # with its cells as their sheet shows them
+    shown_prompt: str | None = None  # the prompt with the cells' number formats applied
 
     @property
     def label(self) -> str | int | None:
@@ -68,7 +68,7 @@ class Row(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """The digest is part of the output's format, so every release must compute the same."""
+        """A hash of the fields. It is part of the output format, so it must never change."""
         return hashlib.sha256(json.dumps(self.fields, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -77,18 +77,18 @@ def keyed(headings: Sequence[str]) -> list[Key]:
 
 
 def is_undecoded(value: Any) -> bool:
-    """`surrogateescape` keeps each byte that it cannot decode as one of these."""
+    """Return whether `value` has surrogates, as `surrogateescape` leaves for undecodable bytes."""
     return bool(re.search("[\udc80-\udcff]", json.dumps(value, ensure_ascii=False)))
 
 
-class Common(NamedTuple):
-    """The flags give these to every row that has none of its own."""
+class RowDefaults(NamedTuple):
+    """Defaults from the command line, for every row that does not set its own."""
 
-    seed: int = 0  # from which each row's is derived
+    seed: int = 0  # each row's seed is derived from this
     system: str | None = None
     json_schema: Json | None = None
 
-    def added_to(self, params: SamplingParams) -> SamplingParams:
+    def apply(self, params: SamplingParams) -> SamplingParams:
         if self.system and not is_chat(params) and params.prompt:
             raise InvalidRequest("--system needs a chat, and this prompt has no template", "raw")
         if self.system and is_chat(params):
@@ -97,15 +97,15 @@ class Common(NamedTuple):
                 messages = [{"role": "system", "content": self.system}, *messages]
             params = replace(params, prompt=None, messages=messages)
         if self.json_schema is not None and not params.constraint_field:
-            is_shown = is_chat(params) and params.show_schema is not False
-            params = replace(params, json_schema=self.json_schema, show_schema=is_shown)
+            show_schema = is_chat(params) and params.show_schema is not False
+            params = replace(params, json_schema=self.json_schema, show_schema=show_schema)
         return params
 
 
 class Task:
-    """A task holds one request for each choice of a row. A bad row raises `InvalidRequest`."""
+    """The engine requests for a row, one per choice. An invalid row raises `InvalidRequest`."""
 
-    def __init__(self, row: Row, number: int, common: Common) -> None:
+    def __init__(self, row: Row, number: int, common: RowDefaults) -> None:
         if row.error:
             raise row.error
         fields = {name: value for name, value in row.fields.items() if name not in LABELS}
@@ -118,19 +118,22 @@ class Task:
             body = OBJECT.check("body", fields["body"])
             model = ChatRequest if _is_chat_line(fields.get("url"), body) else CompletionRequest
             self._openai = model.read(_seeded(body, number, common.seed))
-            choices, name = self._openai.choices(), self._openai.request_id
+            choices = self._openai.choices()
+            name = self._openai.request_id
         else:
             choices = [SamplingParams(**check_fields(_seeded(fields, number, common.seed)))]
             name = choices[0].request_id
         self._id = name or f"row-{number}"
-        self.choices = [_unnamed(common.added_to(each)) for each in choices]
+        self.choices = [_without_id_or_stream(common.apply(params)) for params in choices]
 
     def result(self, replies: list[Reply]) -> Json:
         answers = [
             vars(reply) | {"id": self._id, "text": self._text(index, reply)}
             for index, reply in enumerate(replies)
         ]
-        return answers[0] | ({"choices": answers} if answers[1:] else {})
+        if len(answers) > 1:
+            return answers[0] | {"choices": answers}
+        return answers[0]
 
     def _text(self, index: int, reply: Reply) -> str:
         request = self._openai
@@ -138,15 +141,15 @@ class Task:
         return echoed + (reply.fills[0] if request and reply.fills else reply.text)
 
 
-def _unnamed(params: SamplingParams) -> SamplingParams:
-    """Two rows may have one id, which two requests under way may not. Nobody reads a stream."""
+def _without_id_or_stream(params: SamplingParams) -> SamplingParams:
+    """Rows may share an id, but in-flight requests may not. Nothing here reads a stream."""
     if params.request_id is None and not params.stream:
         return params
     return replace(params, stream=False, request_id=None)
 
 
 def _seeded(fields: Json, number: int, base_seed: int) -> Json:
-    """Add a seed that is the same in every run, and differs between rows with one prompt."""
+    """Add a seed that is the same in every run, but differs between rows with the same prompt."""
     if fields.get("seed") is not None:
         return fields
     digest = hashlib.sha256(f"{base_seed}:{number}".encode()).digest()

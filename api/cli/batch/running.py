@@ -1,4 +1,4 @@
-"""This module runs a batch's rows through the engine's feeder, and gives each row's result."""
+"""Runs a batch's rows through the engine's feeder, and yields each row's result."""
 
 from __future__ import annotations
 
@@ -7,42 +7,48 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 
-from api.cli.batch.rows import Common, Json, Row, Task
+from api.cli.batch.rows import Json, Row, RowDefaults, Task
 from api.http.errors import describe
 from engine import EngineError, EngineUnavailable, InvalidRequest, Reply, SamplingParams
 from engine.frontend.feeder import FedEngine, Feeder
 
 
 def results(
-    engine: FedEngine, rows: Iterable[tuple[int, Row]], common: Common
+    engine: FedEngine, rows: Iterable[tuple[int, Row]], common: RowDefaults
 ) -> Generator[tuple[int, Row, Json], None, None]:
-    """Give the results in the rows' order. Raise `EngineUnavailable` if the model is gone."""
-    drawn: deque[tuple[int, Row, Task | None]] = deque()
+    """Yield the results in row order. Raise `EngineUnavailable` if the model goes away."""
+    pending: deque[tuple[int, Row, Task | None]] = deque()
 
     def requests() -> Iterator[SamplingParams | EngineError]:
         for number, row in rows:
             try:
                 task = Task(row, number, common)
             except InvalidRequest as error:
-                drawn.append((number, row, None))
+                pending.append((number, row, None))
                 yield error
             else:
-                drawn.append((number, row, task))
+                pending.append((number, row, task))
                 yield from task.choices
 
     with closing(Feeder(engine).outcomes(requests())) as outcomes:
         for first in outcomes:
-            number, row, task = drawn.popleft()
-            own = [first, *islice(outcomes, len(task.choices) - 1 if task else 0)]
-            errors = [_rows_own(each) for each in own if isinstance(each, EngineError)]
+            number, row, task = pending.popleft()
+            remaining = len(task.choices) - 1 if task else 0
+            row_outcomes = [first, *islice(outcomes, remaining)]
+            errors = [
+                _as_row_error(outcome)
+                for outcome in row_outcomes
+                if isinstance(outcome, EngineError)
+            ]
             if task and not errors:
-                yield number, row, task.result([each for each in own if isinstance(each, Reply)])
+                replies = [outcome for outcome in row_outcomes if isinstance(outcome, Reply)]
+                yield number, row, task.result(replies)
             else:
                 yield number, row, {"error": describe(errors[0])[1]}
 
 
-def _rows_own(error: EngineError) -> EngineError:
-    """Give the error as a row records it, or raise it if it is no row's fault."""
+def _as_row_error(error: EngineError) -> EngineError:
+    """Return the error to record for a row, or raise it if the row did not cause it."""
     if not isinstance(error, EngineUnavailable):
         return error
     if error.code != "worker_lost":

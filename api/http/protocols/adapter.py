@@ -1,4 +1,4 @@
-"""Every protocol's request has the engine's own fields, and an adapter writes its reply."""
+"""Base classes for every protocol: requests with the engine's fields, and reply adapters."""
 
 from __future__ import annotations
 
@@ -11,21 +11,26 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, PrivateAttr, create_model
 
 from api.http.protocols.client_tools import ClientTools
-from api.http.protocols.spellings import Respelled
+from api.http.protocols.spellings import TranslatedFields
 from api.http.protocols.validation import Body, Json, checked
 from engine import InvalidRequest, Reply, SamplingParams
 from engine.frontend.requests.replies import Append, Event
 from engine.params.fields import DECODING_FIELDS, FIELDS
 
-_COMMON = (*DECODING_FIELDS, "model", "stream", "json_schema", "regex")
-_FOR_A_CHAT = (
-    *("tools", "tool_choice", "parallel_tool_calls", "show_schema", "chat_template_kwargs"),
-    *("continue_final_message", "add_generation_prompt"),
+_COMMON = (*DECODING_FIELDS, "model", "stream", "json_schema", "regex", "trajectory")
+_CHAT_FIELDS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "show_schema",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "add_generation_prompt",
 )
 
 
 def from_table(model_name: str, base: type[Body], names: Iterable[str]) -> Any:
-    """Make a model whose fields the engine's table checks and describes."""
+    """Build a pydantic model whose validators and descriptions come from the engine's FIELDS."""
     fields: dict[str, Any] = {
         name: (
             Annotated[Any, checked(FIELDS[name]["kind"])],
@@ -40,16 +45,16 @@ _CommonFields: Any = from_table("CommonFields", Body, (*_COMMON, "request_id"))
 
 
 class GenerationRequest(_CommonFields):
-    _names: dict[str, str] = PrivateAttr()  # the client's, for the engine's fields
+    _names: dict[str, str] = PrivateAttr()  # engine field name -> the client's name for it
     _client_tools: Any = PrivateAttr()
 
     @classmethod
     def read(cls, body: Json) -> Self:
-        given = Respelled(body)
-        cls.respell(given)
-        request = cls.parse(given.fields)
-        request._names = given.names
-        request._client_tools = given.client_tools
+        translated = TranslatedFields(body)
+        cls.translate(translated)
+        request = cls.parse(translated.fields)
+        request._names = translated.names
+        request._client_tools = translated.client_tools
         return request
 
     @property
@@ -57,8 +62,8 @@ class GenerationRequest(_CommonFields):
         return self._client_tools
 
     @classmethod
-    def respell(cls, given: Respelled) -> None:
-        """Put what is the protocol's own in the engine's words."""
+    def translate(cls, body: TranslatedFields) -> None:
+        """Translate the fields that are specific to this protocol into the engine's."""
 
     def choices(self) -> list[SamplingParams]:
         return [SamplingParams(**self.engine_fields())]
@@ -68,18 +73,20 @@ class GenerationRequest(_CommonFields):
         return fields | {"open_ended": True, "stream_mode": "block_append"}
 
     @contextmanager
-    def in_its_own_words(self) -> Iterator[None]:
-        """Name the field at fault as the client knows it."""
+    def client_field_names(self) -> Iterator[None]:
+        """Re-raise a validation error with the client's name for the offending field."""
         try:
             yield
         except InvalidRequest as error:
-            if not (theirs := self._names.get(ours := error.param or "")):
+            name = error.param or ""
+            client_name = self._names.get(name)
+            if not client_name:
                 raise
-            message = str(error).replace(ours, theirs, 1)
-            raise InvalidRequest(message, theirs.partition(".")[0], error.code) from None
+            message = str(error).replace(name, client_name, 1)
+            raise InvalidRequest(message, client_name.partition(".")[0], error.code) from None
 
 
-_ChatFields: Any = from_table("ChatFields", GenerationRequest, _FOR_A_CHAT)
+_ChatFields: Any = from_table("ChatFields", GenerationRequest, _CHAT_FIELDS)
 
 
 class ConversationRequest(_ChatFields):
@@ -87,53 +94,63 @@ class ConversationRequest(_ChatFields):
         raise NotImplementedError
 
     def engine_fields(self) -> Json:
-        own = {name: getattr(self, name) for name in self.model_fields_set & {*_FOR_A_CHAT}}
-        return (
-            super().engine_fields() | {"messages": self.conversation(), "show_schema": True} | own
-        )
+        chat = {name: getattr(self, name) for name in self.model_fields_set & {*_CHAT_FIELDS}}
+        fields = super().engine_fields()
+        return fields | {"messages": self.conversation(), "show_schema": True} | chat
 
 
 class Adapter:
-    """An adapter writes the replies to one request, either whole or as a stream."""
+    """Formats the replies to one request, as a single response or as a stream."""
 
     id_prefix: ClassVar[str]
-    names_its_events: ClassVar[bool] = False  # on a line of their own, with no [DONE] at the end
+    has_named_events: ClassVar[bool] = False  # SSE `event:` lines, and no final [DONE]
 
     def __init__(self, request: Any, model: str) -> None:
-        self.request, self.choices = request, request.choices()
+        self.request = request
+        self.choices = request.choices()
         self.id: str = request.request_id or self.id_prefix + uuid.uuid4().hex
-        self.request_id = self.id  # by which the request is looked up or aborted
-        self.created, self.model = int(time.time()), model
+        self.request_id = self.id  # the id for status lookups and aborts
+        self.created = int(time.time())
+        self.model = model
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def full_response(self, replies: list[Reply]) -> Json:
         raise NotImplementedError
 
     def started(self, prompt_tokens: int) -> Iterable[Json]:
-        """Give the chunks that open a stream, before any decoding."""
+        """Return the chunks that open a stream, before any decoding."""
         return ()
 
     def heartbeat(self) -> Iterable[Json]:
-        """Give the chunks that break a long silence. With none, a comment does."""
+        """Return keep-alive chunks for an idle stream. With none, an SSE comment is sent."""
         return ()
 
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        """Give the chunks for one event of the choice at `index`."""
+        """Return the chunks for one event of the choice at `index`."""
         raise NotImplementedError
 
     def failure(self, error: Exception) -> Iterable[Json]:
-        """Give the chunks that end a stream whose request has failed."""
+        """Return the chunks that end a stream whose request has failed."""
         raise NotImplementedError
 
 
 def as_append(reply: Reply) -> Append:
-    """Give all of a reply as one piece of a stream. Of an infill, that is the fill."""
+    """Return a whole reply as a single stream event. For an infill, its text is the first fill."""
     text = reply.fills[0] if reply.fills else reply.text
-    asides = reply.reasoning, reply.tool_calls, reply.tokens
-    return Append(reply.id, 0, text, reply.token_ids, reply.nfe, True, *asides)
+    return Append(
+        id=reply.id,
+        token_offset=0,
+        text=text,
+        token_ids=reply.token_ids,
+        nfe=reply.nfe,
+        finished=True,
+        reasoning=reply.reasoning,
+        tool_calls=reply.tool_calls,
+        tokens=reply.tokens,
+    )
 
 
 def logprobs_of(append: Append) -> list[Json]:
-    """Give the new tokens as both of OpenAI's chat protocols list them."""
+    """Return the new tokens' logprobs in the format of Chat Completions and Responses."""
 
     def entry(token: Json) -> Json:
         return {name: token[name] for name in ("token", "logprob", "bytes")}
@@ -141,5 +158,5 @@ def logprobs_of(append: Append) -> list[Json]:
     return [
         entry(token) | {"top_logprobs": list(map(entry, token["top_logprobs"]))}
         for token in append.tokens or ()
-        if "logprob" in token  # which the given text of an infill lacks
+        if "logprob" in token  # the fixed text of an infill has none
     ]

@@ -1,4 +1,4 @@
-"""This is Anthropic's Messages API."""
+"""Anthropic's Messages API: the request models and the reply adapter."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from api.http import errors
 from api.http.protocols import turns
 from api.http.protocols.adapter import ConversationRequest
-from api.http.protocols.blocks import Block, BlockAdapter
+from api.http.protocols.blocks import BlockAdapter, ContentBlock
 from api.http.protocols.client_tools import ANTHROPIC_TOOLS
 from api.http.protocols.openai_requests import ResponseFormat
-from api.http.protocols.spellings import Respelled, require_neutral
+from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Json, checked
 from engine import Reply
 from engine.params.conversation import (
@@ -21,7 +21,7 @@ from engine.params.conversation import (
     NAME,
     TOOLS,
     entries,
-    old_text,
+    history_text,
     part_text,
     text_of,
 )
@@ -40,11 +40,11 @@ def _read_block(name: str, block: Json, role: str, is_new: bool) -> Json:
         return turns.call(name, block.get("id"), block.get("name"), block.get("input"))
     if kind == "tool_result":
         result = text_of(f"{name}.content", block.get("content") or "")
-        if block.get("is_error"):  # no chat template has a place for that
+        if block.get("is_error"):  # chat templates have no error flag
             result = f"Error: {result}"
         return turns.result(f"{name}.tool_use_id", block.get("tool_use_id"), result)
-    if kind in ("thinking", "redacted_thinking"):  # only its maker can read one that is redacted
-        return turns.thought(old_text(f"{name}.thinking", block.get("thinking", "")))
+    if kind in ("thinking", "redacted_thinking"):  # redacted thinking is opaque to us
+        return turns.reasoning(history_text(f"{name}.thinking", block.get("thinking", "")))
     return {"role": role, "content": part_text(name, block, is_new)}
 
 
@@ -58,18 +58,24 @@ def _check_messages(name: str, value: Any) -> list[Json]:
             messages.append({"role": role, "content": text_of(f"{path}.content", content, is_new)})
         else:
             blocks = entries(f"{path}.content", content, "block")
-            own = [_read_block(*each, role, is_new) for each in blocks]
-            messages += sorted(own, key=lambda each: each["role"] != "tool")  # next to their calls
+            parts = [_read_block(where, block, role, is_new) for where, block in blocks]
+            # Tool results go first, so that they directly follow their calls.
+            messages += sorted(parts, key=lambda part: part["role"] != "tool")
     return messages
 
 
 def _check_system(name: str, value: Any) -> str:
-    """Claude Code begins with a block that changes at each turn, and would defeat the cache."""
+    """Return the system prompt, without Claude Code's leading billing header.
+
+    That header changes on every turn, and would defeat the prefix cache.
+    """
     if isinstance(value, list):
         blocks = [text_of(name, [block], is_new=True) for block in value]
     else:
         blocks = [text_of(name, value, is_new=True)]
-    blocks[:1] = filter(None, (_BILLING_HEADER.sub("", each) for each in blocks[:1]))
+    if blocks:
+        first = _BILLING_HEADER.sub("", blocks[0])
+        blocks[:1] = [first] if first else []
     return "\n".join(blocks)
 
 
@@ -79,11 +85,11 @@ def _check_tools(name: str, value: Any) -> tuple[Json, ...]:
         kind = TEXT.check(f"{path}.type", tool.get("type") or "custom")
         if kind == "custom":
             schema = JSON_SCHEMA.check(f"{path}.input_schema", tool.get("input_schema"))
-            own = {"description": tool.get("description"), "parameters": schema}
-            functions.append({"name": tool.get("name")} | own)
+            definition = {"description": tool.get("description"), "parameters": schema}
+            functions.append({"name": tool.get("name")} | definition)
         elif built_in := ANTHROPIC_TOOLS.get(kind.rpartition("_")[0]):
             functions.append(built_in | {"name": tool.get("name")})
-        elif not kind.startswith(_HOSTED):  # which nobody here would run, and so are left out
+        elif not kind.startswith(_HOSTED):  # hosted tools are dropped: we do not run them
             refuse(f"{path}.type", f"custom, or a version of {', '.join(ANTHROPIC_TOOLS)}", kind)
     return TOOLS.check(name, functions)
 
@@ -114,31 +120,31 @@ class CountRequest(ConversationRequest):
     output_config: Annotated[Json | None, checked(OBJECT)] = None
 
     @classmethod
-    def respell(cls, given: Respelled) -> None:
-        fields = given.fields
+    def translate(cls, body: TranslatedFields) -> None:
+        fields = body.fields
         for name in ("logprobs", "top_logprobs"):
             require_neutral(fields, name, False)
         require_neutral(fields, "n", 1)
         require_neutral(fields, "previous_response_id")
-        given.set_variables("thinking", enable_thinking=False)  # as in Anthropic's own models
+        body.set_template_kwargs("thinking", enable_thinking=False)  # Anthropic's default
         format_ = fields.get("output_config", {}).get("format")
-        ResponseFormat.apply(given, "output_config.format", format_)
+        ResponseFormat.apply(body, "output_config.format", format_)
         for name in ("output_format", "response_format"):
-            ResponseFormat.apply(given, name, fields.get(name))
-        chosen = OBJECT.check("tool_choice", fields.get("tool_choice", {}))
-        if (is_one := chosen.get("disable_parallel_tool_use")) is not None:
+            ResponseFormat.apply(body, name, fields.get(name))
+        tool_choice = OBJECT.check("tool_choice", fields.get("tool_choice", {}))
+        if (disable_parallel := tool_choice.get("disable_parallel_tool_use")) is not None:
             name = "tool_choice.disable_parallel_tool_use"
-            given.set("parallel_tool_calls", not BOOLEAN.check(name, is_one), name)
+            body.set("parallel_tool_calls", not BOOLEAN.check(name, disable_parallel), name)
 
     def conversation(self) -> list[Json]:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        messages = turns.joined([*system, *self.messages])
+        messages = turns.merge([*system, *self.messages])
         last = messages[-1]
         is_blank = last["role"] == "assistant" and not last["content"] and not last["tool_calls"]
         return messages[:-1] if is_blank else messages
 
     def engine_fields(self) -> Json:
-        """A last turn of the assistant's is a prefill."""
+        """Treat a final assistant message as a prefix that the reply continues."""
         fields = super().engine_fields()
         if [message["role"] for message in fields["messages"][-1:]] == ["assistant"]:
             fields.setdefault("continue_final_message", True)
@@ -157,7 +163,7 @@ _NAMES = {
     "text": ("text", "text_delta", "text"),
     "call": ("tool_use", "input_json_delta", "partial_json"),
 }
-_SIGNATURE = "unsigned"  # clients send back only the thinking that has one
+_SIGNATURE = "unsigned"  # clients send back only thinking blocks that have a signature
 
 
 class Message(BlockAdapter):
@@ -167,23 +173,23 @@ class Message(BlockAdapter):
         return [{"type": "ping"}]
 
     def started(self, prompt_tokens: int) -> Iterator[Json]:
-        """How many of those were cached is known only at the end."""
+        """Count all prompt tokens as uncached, since cache hits are known only at the end."""
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
         ending = dict.fromkeys(("stop_reason", "stop_sequence"))
         yield {"type": "message_start", "message": self._message(ending, usage)}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         yield {
             "type": "content_block_start",
             "index": block.index,
             "content_block": _content(block),
         }
 
-    def extended(self, block: Block, piece: str, logprobs: list[Json]) -> Iterator[Json]:
+    def extended(self, block: ContentBlock, piece: str, logprobs: list[Json]) -> Iterator[Json]:
         _, kind, key = _NAMES[block.kind]
         yield _delta(block, {"type": kind, key: piece})
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
         yield {"type": "content_block_stop", "index": block.index}
@@ -203,17 +209,19 @@ class Message(BlockAdapter):
         return head | {"content": list(map(_content, self.blocks)), **ending, "usage": usage}
 
 
-def _delta(block: Block, delta: Json) -> Json:
+def _delta(block: ContentBlock, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     kind, _, key = _NAMES[block.kind]
     if call := block.call:
         arguments = json.loads(block.text or "{}")
         return {"type": kind, "id": call["id"], "name": call["name"], "input": arguments}
-    signed = {"signature": _SIGNATURE if block.pieces else ""} if kind == "thinking" else {}
-    return {"type": kind, key: block.text, **signed}
+    content = {"type": kind, key: block.text}
+    if kind == "thinking":
+        content["signature"] = _SIGNATURE if block.pieces else ""
+    return content
 
 
 def _ending(reply: Reply) -> Json:

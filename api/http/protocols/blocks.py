@@ -1,4 +1,4 @@
-"""Anthropic's protocol and the Responses API both give a turn as a list of blocks."""
+"""Content blocks, the form in which the Anthropic and Responses APIs both return a turn."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 from api.http.protocols.adapter import Adapter, logprobs_of
 from api.http.protocols.validation import Json
 from engine import Reply
-from engine.frontend.requests.replies import Append, Event, appends_of
+from engine.frontend.requests.replies import Append, Event, split_into_appends
 
 
 @dataclass
-class Block:
-    """A block is a run of reasoning, a run of text, or one call, whose text is its arguments."""
+class ContentBlock:
+    """A run of reasoning, a run of text, or one tool call (whose text is its arguments)."""
 
     kind: str  # reasoning, text or call
     index: int
@@ -30,17 +30,17 @@ class Block:
 
 
 class BlockAdapter(Adapter):
-    """It cuts a stream into blocks. A subclass writes the events of each."""
+    """Splits a stream into content blocks. Subclasses format each block's events."""
 
-    names_its_events = True
+    has_named_events = True
 
     def __init__(self, request: Any, model: str) -> None:
         super().__init__(request, model)
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def full_response(self, replies: list[Reply]) -> Json:
         (reply,) = replies
-        events: list[Event] = [*appends_of(reply), reply]
+        events: list[Event] = [*split_into_appends(reply), reply]
         for event in events:
             list(self.chunks(0, event))
         return self.final(reply)
@@ -55,13 +55,14 @@ class BlockAdapter(Adapter):
         yield from self.closed(self.blocks[-1])
         yield from self.ended(event)
 
-    def _append(self, new: Append) -> Iterator[Json]:
-        if new.reasoning:
-            yield from self._add("reasoning", new.reasoning)
+    def _append(self, append: Append) -> Iterator[Json]:
+        if append.reasoning:
+            yield from self._add("reasoning", append.reasoning)
         is_in_text = self.blocks and self.blocks[-1].kind == "text"
-        if new.text or (new.tokens and is_in_text and not new.tool_calls and not new.reasoning):
-            yield from self._add("text", new.text, logprobs=logprobs_of(new))
-        for call in new.tool_calls or ():
+        has_only_tokens = append.tokens and not append.tool_calls and not append.reasoning
+        if append.text or (has_only_tokens and is_in_text):
+            yield from self._add("text", append.text, logprobs=logprobs_of(append))
+        for call in append.tool_calls or ():
             yield from self._add("call", call["arguments"], call)
 
     def _add(
@@ -70,25 +71,26 @@ class BlockAdapter(Adapter):
         if call or not self.blocks or self.blocks[-1].kind != kind:
             if self.blocks:
                 yield from self.closed(self.blocks[-1])
-            self.blocks.append(Block(kind, len(self.blocks), call or {}))
+            self.blocks.append(ContentBlock(kind, len(self.blocks), call or {}))
             yield from self.opened(self.blocks[-1])
-        block, logprobs = self.blocks[-1], list(logprobs)
+        block = self.blocks[-1]
+        logprobs = list(logprobs)
         block.pieces.append(piece)
         block.logprobs += logprobs
         yield from self.extended(block, piece, logprobs)
 
-    def opened(self, block: Block) -> Iterable[Json]:
+    def opened(self, block: ContentBlock) -> Iterable[Json]:
         raise NotImplementedError
 
-    def extended(self, block: Block, piece: str, logprobs: list[Json]) -> Iterable[Json]:
+    def extended(self, block: ContentBlock, piece: str, logprobs: list[Json]) -> Iterable[Json]:
         raise NotImplementedError
 
-    def closed(self, block: Block) -> Iterable[Json]:
+    def closed(self, block: ContentBlock) -> Iterable[Json]:
         raise NotImplementedError
 
     def ended(self, reply: Reply) -> Iterable[Json]:
         raise NotImplementedError
 
     def final(self, reply: Reply) -> Json:
-        """Give the whole reply, once all of its blocks are made."""
+        """Return the full response, once all of its blocks are built."""
         raise NotImplementedError

@@ -1,6 +1,6 @@
-"""Clients run other kinds of tools beside functions. The model sees each of those as a function.
+"""Presents a client's non-function tools (shell, apply_patch, custom) to the model as functions.
 
-A tool that the provider would run, such as a web search, is left out: nobody here would run it.
+Hosted tools, such as web search, are dropped, because this server does not run tools.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _EDITING = {
     "insert_text": _STRING,
     "view_range": array_of(_INTEGER, minItems=2, maxItems=2),
 }
-# By the start of their type, which ends in a version.
+# Keyed by the tool's type, without its version suffix.
 ANTHROPIC_TOOLS = {
     "bash": _function("Run a command in a shell that stays open.", command=_STRING),
     "text_editor": _function(
@@ -49,7 +49,7 @@ _PATCH = object_of(
     path=_STRING,
     diff=_STRING,
 )
-# OpenAI's, by type. Each has the key of its call's item under which the arguments go.
+# OpenAI's built-in tools, by type: (the call item's key for the arguments, the function).
 _BUILT_IN = {
     "shell": ("action", _function("Run shell commands.", commands=array_of(_STRING))),
     "local_shell": (
@@ -79,25 +79,24 @@ _HOSTED = (
     "mcp",
     "tool_search",
 )
-_NAMESPACE_JOINT = "__"
+_NAMESPACE_SEPARATOR = "__"
 
 
 class ClientTools:
-    """This respells the `tools` and `tool_choice` of a body, and later the model's calls."""
+    """Translates a body's `tools` and `tool_choice` to functions, and the model's calls back."""
 
     def __init__(self, fields: Json) -> None:
         self.shown: list[Json] = []  # the tools that the model gets, as the client gave them
         self.choice = fields.get("tool_choice", "auto")
         self._functions: list[Json] = []
-        self._originals: dict[
-            str, Json
-        ] = {}  # the type, name and namespace, by the function's name
+        # The client's type, name and namespace for each translated tool, by function name.
+        self._originals: dict[str, Json] = {}
         for path, tool in entries("tools", fields.get("tools", []), "tool"):
             self._add(path, tool)
         if "tools" in fields:
             fields["tools"] = self._functions
         if isinstance(self.choice, dict):
-            self._respell_choice(fields, self.choice)
+            self._translate_choice(fields, self.choice)
 
     def _add(self, path: str, tool: Json, namespace: str = "") -> None:
         kind = TEXT.check(f"{path}.type", tool.get("type") or "function")
@@ -106,43 +105,41 @@ class ClientTools:
         if not namespace:
             self.shown.append(tool | {"strict": True} if kind == "function" else tool)
         if kind == "namespace" and not namespace:
-            for inner in entries(f"{path}.tools", tool.get("tools"), "tool"):
-                self._add(*inner, namespace=NAME.check(f"{path}.name", tool.get("name")))
+            for inner_path, inner in entries(f"{path}.tools", tool.get("tools"), "tool"):
+                inner_namespace = NAME.check(f"{path}.name", tool.get("name"))
+                self._add(inner_path, inner, inner_namespace)
             return
         if kind == "function" and not namespace:
             self._functions.append(tool)
             return
-        own = OBJECT.check(f"{path}.{kind}", tool.get(kind, tool))  # a chat wraps it
+        # Chat Completions nests the definition under the name of its type.
+        definition = OBJECT.check(f"{path}.{kind}", tool.get(kind, tool))
         if kind in _BUILT_IN:
             function = {"name": kind} | _BUILT_IN[kind][1]
         elif kind in ("custom", "function"):
-            function = _from_custom(path, own) if kind == "custom" else own
+            function = _from_custom(path, definition) if kind == "custom" else definition
         else:
             refuse(f"{path}.type", f"one of function, custom, {', '.join(_BUILT_IN)}", kind)
         name = NAME.check(f"{path}.name", function.get("name"))
-        self._functions.append(function | {"type": "function", "name": joined(namespace, name)})
-        self._originals[joined(namespace, name)] = {
-            "type": kind,
-            "name": name,
-            "namespace": namespace,
-        }
+        full_name = _qualified_name(namespace, name)
+        self._functions.append(function | {"type": "function", "name": full_name})
+        self._originals[full_name] = {"type": kind, "name": name, "namespace": namespace}
 
-    def _respell_choice(self, fields: Json, choice: Json) -> None:
+    def _translate_choice(self, fields: Json, choice: Json) -> None:
         kind = choice.get("type")
         if kind == "allowed_tools":
-            own = OBJECT.check("tool_choice.allowed_tools", choice.get(kind, choice))
-            allowed = [
-                _name_in(each) for _, each in entries("tool_choice", own.get("tools"), "tool")
-            ]
-            fields["tools"] = [each for each in self._functions if _name_in(each) in allowed]
-            fields["tool_choice"] = own.get("mode", "auto")
+            settings = OBJECT.check("tool_choice.allowed_tools", choice.get(kind, choice))
+            tools = entries("tool_choice", settings.get("tools"), "tool")
+            allowed = [_tool_name(tool) for _, tool in tools]
+            fields["tools"] = [tool for tool in self._functions if _tool_name(tool) in allowed]
+            fields["tool_choice"] = settings.get("mode", "auto")
         elif isinstance(kind, str) and kind.startswith(_HOSTED):
             problem = f"tool_choice names {kind[:40]}, but this server runs no tools itself"
             raise InvalidRequest(problem, "tool_choice", "unsupported_value")
         elif kind == "custom" or kind in tuple(_BUILT_IN):
-            fields["tool_choice"] = {"name": _name_in(choice)}
+            fields["tool_choice"] = {"name": _tool_name(choice)}
 
-    def in_a_chat(self, call: Json) -> Json:
+    def to_chat_call(self, call: Json) -> Json:
         name = call["name"]
         if self._originals.get(name, {}).get("type") == "custom":
             return {
@@ -153,8 +150,8 @@ class ClientTools:
         function = {"name": name, "arguments": call["arguments"]}
         return {"id": call["id"], "type": "function", "function": function}
 
-    def as_an_item(self, call: Json, is_whole: bool) -> Json:
-        """An item that is not whole has no input yet, if its type streams that."""
+    def to_response_item(self, call: Json, is_complete: bool) -> Json:
+        """Return a call as a Responses API item. Streamed input is empty until `is_complete`."""
         original = self._originals.get(call["name"], {"type": "function", "name": call["name"]})
         kind = original["type"]
         item = {"call_id": call["id"]}
@@ -164,18 +161,21 @@ class ClientTools:
             return item | {"type": f"{kind}_call", _BUILT_IN[kind][0]: arguments}
         item |= {key: original[key] for key in ("name", "namespace") if original.get(key)}
         if kind == "custom":
-            return item | {"type": "custom_tool_call", "input": _input(call) if is_whole else ""}
-        return item | {"type": "function_call", "arguments": call["arguments"] if is_whole else ""}
+            return item | {"type": "custom_tool_call", "input": _input(call) if is_complete else ""}
+        return item | {
+            "type": "function_call",
+            "arguments": call["arguments"] if is_complete else "",
+        }
 
 
-def call_in_an_item(item: Json) -> tuple[Any, Any] | None:
-    """Return the function's name and arguments, if the item is the call of a client's tool."""
+def parse_call_item(item: Json) -> tuple[Any, Any] | None:
+    """Return the function name and arguments, or None if the item is not a client tool call."""
     kind = str(item.get("type")).removesuffix("_call")
     if kind in _BUILT_IN:
         return kind, item.get(_BUILT_IN[kind][0])
     name = item.get("name")
     if isinstance(name, str):
-        name = joined(str(item.get("namespace") or ""), name)
+        name = _qualified_name(str(item.get("namespace") or ""), name)
     if kind == "custom_tool":
         return name, {"input": item.get("input")}
     return (name, item.get("arguments")) if kind == "function" else None
@@ -193,12 +193,17 @@ def with_custom_calls_as_functions(message: Any) -> Any:
     return message | {"tool_calls": list(map(as_a_function, message["tool_calls"]))}
 
 
-def joined(namespace: str, name: str) -> str:
-    return namespace.removesuffix(_NAMESPACE_JOINT) + _NAMESPACE_JOINT + name if namespace else name
+def _qualified_name(namespace: str, name: str) -> str:
+    if not namespace:
+        return name
+    return namespace.removesuffix(_NAMESPACE_SEPARATOR) + _NAMESPACE_SEPARATOR + name
 
 
 def _from_custom(path: str, tool: Json) -> Json:
-    """Its input is free text. A regex for that is held, and a Lark grammar is shown."""
+    """Convert a custom tool, whose input is free text, to a function.
+
+    A regex grammar is enforced. A Lark grammar is only shown to the model, in the description.
+    """
     format_ = OBJECT.check(f"{path}.format", tool.get("format") or {})
     grammar = OBJECT.check(f"{path}.format.grammar", format_.get("grammar", format_))
     definition = TEXT.check(f"{path}.format.definition", grammar.get("definition", ""))
@@ -210,10 +215,10 @@ def _from_custom(path: str, tool: Json) -> Json:
     return _function(tool.get("description") or "", input=text) | {"name": tool.get("name")}
 
 
-def _name_in(tool: Json) -> Any:
+def _tool_name(tool: Json) -> Any:
     kind = str(tool.get("type"))
-    own = tool.get(kind)
-    return (own if isinstance(own, dict) else tool).get("name", kind)
+    nested = tool.get(kind)
+    return (nested if isinstance(nested, dict) else tool).get("name", kind)
 
 
 def _input(call: Json) -> str:

@@ -1,4 +1,4 @@
-"""The engine's replies and events are written here as OpenAI's completions and chunks."""
+"""Formats the engine's replies and events as OpenAI's completions and chunks."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ from engine.frontend.requests.replies import Append, Event
 
 
 class _Completion(Adapter):
-    objects: ClassVar[tuple[str, str]]  # the names of a whole reply and of a chunk
+    response_object: ClassVar[str]  # the `object` field of a non-streamed response
+    chunk_object: ClassVar[str]
 
     def __init__(self, request: Any, model: str) -> None:
         super().__init__(request, model)
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._has_logprobs = self.choices[0].top_logprobs is not None
         self._begun: set[int] = set()
-        self._sent: Counter[int] = Counter()  # by choice: a chat's calls, or a text's characters
+        self._sent: Counter[int] = Counter()  # per choice: tool calls (chat) or characters (text)
         self._replies: dict[int, Reply] = {}
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def full_response(self, replies: list[Reply]) -> Json:
         self._replies = dict(enumerate(replies))
         choices = [self._choice(i, as_append(reply), reply) for i, reply in enumerate(replies)]
         return self._envelope(choices) | {"usage": self._usage()}
@@ -36,8 +37,10 @@ class _Completion(Adapter):
             return
         assert isinstance(event, Reply)
         self._replies[index] = event
-        nothing = Append(event.id, 0, "", [], event.nfe, True)
-        unsent = nothing if self.choices[index].stream else as_append(event)
+        empty = Append(
+            event.id, token_offset=0, text="", token_ids=[], nfe=event.nfe, finished=True
+        )
+        unsent = empty if self.choices[index].stream else as_append(event)
         yield self._envelope([self._choice(index, unsent, event)])
         if self._include_usage and len(self._replies) == len(self.choices):
             yield self._envelope([]) | {"usage": self._usage()}
@@ -45,23 +48,26 @@ class _Completion(Adapter):
     def failure(self, error: Exception) -> list[Json]:
         return [{"error": errors.describe(error)[1]}]
 
-    def _choice(self, index: int, new: Append, reply: Reply | None = None) -> Json:
-        content = self._content(index, new, is_first=index not in self._begun)
+    def _choice(self, index: int, append: Append, reply: Reply | None = None) -> Json:
+        content = self._content(index, append, is_first=index not in self._begun)
         self._begun.add(index)
         reason = reply and _finish_reason(reply)
         return {"index": index, "logprobs": None, "finish_reason": reason} | content
 
-    def _content(self, index: int, new: Append, is_first: bool) -> Json:
+    def _content(self, index: int, append: Append, is_first: bool) -> Json:
         raise NotImplementedError
 
     def _envelope(self, choices: list[Json]) -> Json:
-        return {
+        envelope: Json = {
             "id": self.id,
-            "object": self.objects[bool(self.request.stream)],
+            "object": self.chunk_object if self.request.stream else self.response_object,
             "created": self.created,
             "model": self.model,
             "choices": choices,
-        } | ({"usage": None} if self._include_usage else {})
+        }
+        if self._include_usage:
+            envelope["usage"] = None
+        return envelope
 
     def _usage(self) -> Json:
         one_per_prompt = [r for index, r in self._replies.items() if index % self.request.n == 0]
@@ -78,56 +84,66 @@ class _Completion(Adapter):
 
 def _finish_reason(reply: Reply) -> str:
     if reply.finish_reason != "stop":
-        return "length"  # OpenAI has no `abort`, and its clients refuse words that they do not know
+        return "length"  # OpenAI has no `abort`, and its clients reject unknown finish reasons
     return "tool_calls" if reply.tool_calls else "stop"
 
 
 class ChatCompletion(_Completion):
-    id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    id_prefix = "chatcmpl-"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def _content(self, index: int, new: Append, is_first: bool) -> Json:
+    def _content(self, index: int, append: Append, is_first: bool) -> Json:
         stream = self.request.stream
-        message: Json = {"content": new.text} if new.text else {}
+        message: Json = {"content": append.text} if append.text else {}
         if is_first:
-            message = {"role": "assistant", "content": None if new.tool_calls else ""} | message
-        if new.reasoning:  # clients know it by one of these names
-            message |= dict.fromkeys(("reasoning_content", "reasoning"), new.reasoning)
-        if new.tool_calls:
-            message["tool_calls"] = [
-                self.request.client_tools.in_a_chat(call) | ({"index": number} if stream else {})
-                for number, call in enumerate(new.tool_calls, self._sent[index])
-            ]
-            self._sent[index] += len(new.tool_calls)
+            message = {"role": "assistant", "content": None if append.tool_calls else ""} | message
+        if append.reasoning:  # clients differ in which key they read
+            message |= dict.fromkeys(("reasoning_content", "reasoning"), append.reasoning)
+        if append.tool_calls:
+            message["tool_calls"] = []
+            for number, call in enumerate(append.tool_calls, self._sent[index]):
+                entry = self.request.client_tools.to_chat_call(call)
+                if stream:
+                    entry["index"] = number
+                message["tool_calls"].append(entry)
+            self._sent[index] += len(append.tool_calls)
         content = {"delta" if stream else "message": message}
-        if self._has_logprobs and new.tokens is not None:
-            content["logprobs"] = {"content": logprobs_of(new), "refusal": None}
+        if self._has_logprobs and append.tokens is not None:
+            content["logprobs"] = {"content": logprobs_of(append), "refusal": None}
         return content
 
 
 class TextCompletion(_Completion):
-    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
+    id_prefix = "cmpl-"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def _content(self, index: int, new: Append, is_first: bool) -> Json:
+    def _content(self, index: int, append: Append, is_first: bool) -> Json:
         request = self.request
         echoed = request.prompt[index // request.n] if request.echo and is_first else ""
-        if not self._has_logprobs or new.tokens is None:
-            return {"text": echoed + new.text}
-        tokens, offsets = [token for token in new.tokens if "logprob" in token], []
+        if not self._has_logprobs or append.tokens is None:
+            return {"text": echoed + append.text}
+        tokens = [token for token in append.tokens if "logprob" in token]
+        offsets = []
         for token in tokens:
             offsets.append(self._sent[index])
             self._sent[index] += len(token["text"])
         logprobs = {
             "tokens": [token["token"] for token in tokens],
             "token_logprobs": [token["logprob"] for token in tokens],
-            "top_logprobs": list(map(_by_text, tokens)),
+            "top_logprobs": list(map(_top_logprobs_by_text, tokens)),
             "text_offset": offsets,
         }
-        return {"text": new.text, "logprobs": logprobs}
+        return {"text": append.text, "logprobs": logprobs}
 
 
-def _by_text(token: Json) -> dict[str, float]:
-    """The token is always among its rivals. Of two with one spelling, the likelier is kept."""
-    rivals: dict[str, float] = {}
-    for each in (*token["top_logprobs"], token):
-        rivals.setdefault(each["token"], each["logprob"])
-    return rivals
+def _top_logprobs_by_text(token: Json) -> dict[str, float]:
+    """Return the top logprobs by token text, always including the chosen token.
+
+    If two tokens have the same text, the likelier one is kept.
+    """
+    top_logprobs: dict[str, float] = {}
+    for candidate in (*token["top_logprobs"], token):
+        top_logprobs.setdefault(candidate["token"], candidate["logprob"])
+    return top_logprobs

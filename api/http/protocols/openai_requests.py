@@ -1,4 +1,4 @@
-"""These models read the bodies of OpenAI's two completion routes."""
+"""Request models for OpenAI's Chat Completions and Completions APIs."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from pydantic import Field
 
 from api.http.protocols.adapter import ConversationRequest, GenerationRequest
 from api.http.protocols.client_tools import ClientTools, with_custom_calls_as_functions
-from api.http.protocols.spellings import Respelled, require_neutral
+from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Body, Json, checked
 from engine import InvalidRequest, SamplingParams
 from engine.params.conversation import JSON_SCHEMA, MESSAGES
 from engine.params.fields import COUNT, FIELDS
 from engine.params.kinds import BOOLEAN, TEXT, Kind, choice, integer, refuse
-from engine.params.prompts import GAP, LONGEST_UNSIZED_GAP, PROMPT, USUAL_GAP
+from engine.params.prompts import DEFAULT_GAP_TOKENS, GAP, MAX_UNSIZED_GAP, PROMPT
 
 MAX_CHOICES = 64  # n times the number of prompts
-RIVALS = FIELDS["top_logprobs"]["kind"]
+TOP_LOGPROBS = FIELDS["top_logprobs"]["kind"]
 
 
 class StreamOptions(Body):
@@ -38,25 +38,25 @@ class ResponseFormat(Body):
 
     @classmethod
     def normalize(cls, fields: Json) -> Json:
-        """llama.cpp, Anthropic and the Responses API have the schema beside the type."""
+        """Accept `schema` next to `type`, as llama.cpp, Anthropic and Responses send it."""
         if "schema" in fields and fields.get("type") != "text":
             return fields | {"json_schema": fields}
-        is_read = fields.get("type") == "json_schema"
-        return fields | {"json_schema": fields.get("json_schema", {}) if is_read else None}
+        has_schema = fields.get("type") == "json_schema"
+        return fields | {"json_schema": fields.get("json_schema", {}) if has_schema else None}
 
     @classmethod
-    def apply(cls, given: Respelled, name: str, value: Any) -> None:
-        """Hold the reply to the format that the field `name` has."""
+    def apply(cls, body: TranslatedFields, name: str, value: Any) -> None:
+        """Constrain the reply to the format `value`, which came from the client's field `name`."""
         if value in (None, {}):
             return
         format_ = cls.parse(value, name)
         if format_.type != "text":
             schema = format_.json_schema.described() if format_.json_schema else {"type": "object"}
-            given.set("json_schema", schema, name)
+            body.set("json_schema", schema, name)
 
 
 class Choices(Body):
-    """Both routes take these fields, beside those that come from the engine's table."""
+    """The fields that both routes accept, in addition to those from the engine's table."""
 
     n: Annotated[int, checked(integer(1, MAX_CHOICES))] = 1
     max_completion_tokens: Annotated[int | None, checked(COUNT)] = None
@@ -64,19 +64,22 @@ class Choices(Body):
     response_format: ResponseFormat | None = None
 
     @staticmethod
-    def respell_format(given: Respelled) -> None:
-        ResponseFormat.apply(given, "response_format", given.fields.pop("response_format", None))
+    def translate_format(body: TranslatedFields) -> None:
+        ResponseFormat.apply(body, "response_format", body.fields.pop("response_format", None))
 
     def repeated(self, fields: Json, prompts: list[Json]) -> list[SamplingParams]:
-        """Make the engine's requests: n for the first prompt, then n for the next."""
+        """Return the engine requests: n for the first prompt, then n for the next, and so on."""
         if self.n * len(prompts) > MAX_CHOICES:
             problem = f"n times the number of prompts must be at most {MAX_CHOICES}"
             raise InvalidRequest(problem, "n")
         fields["max_tokens"] = self.max_completion_tokens or fields.get("max_tokens")
-        # The choices of one prompt differ, yet a seed fixes them all.
+        # Each choice of a prompt gets a different seed, derived from the request's seed.
         seed = fields.get("seed")
         seeds = [None if seed is None else (seed + i) % 2**63 for i in range(self.n)]
-        return [SamplingParams(**fields | own | {"seed": s}) for own in prompts for s in seeds]
+        choices: list[Json] = [
+            fields | prompt | {"seed": choice_seed} for prompt in prompts for choice_seed in seeds
+        ]
+        return [SamplingParams(**choice) for choice in choices]
 
 
 class ChatRequest(Choices, ConversationRequest):
@@ -84,27 +87,29 @@ class ChatRequest(Choices, ConversationRequest):
 
     messages: Annotated[tuple[Json, ...], checked(MESSAGES)]
     logprobs: Annotated[bool, checked(BOOLEAN)] = False
-    top_logprobs: Annotated[int, checked(RIVALS)] = 0
+    top_logprobs: Annotated[int, checked(TOP_LOGPROBS)] = 0
 
     @classmethod
-    def respell(cls, given: Respelled) -> None:
-        cls.respell_format(given)
+    def translate(cls, body: TranslatedFields) -> None:
+        cls.translate_format(body)
         for name in ("echo", "suffix", "add_special_tokens"):
-            require_neutral(given.fields, name, False)
-        if given.fields.get("tool_choice") == "none":  # then they may be of any kind
-            given.fields.pop("tools", None)
-        require_neutral(given.fields, "previous_response_id")
-        given.client_tools = ClientTools(given.fields)
-        messages = given.fields.get("messages")
+            require_neutral(body.fields, name, False)
+        if body.fields.get("tool_choice") == "none":  # unused tools are not validated
+            body.fields.pop("tools", None)
+        require_neutral(body.fields, "previous_response_id")
+        body.client_tools = ClientTools(body.fields)
+        messages = body.fields.get("messages")
         if isinstance(messages, list):
-            given.fields["messages"] = [with_custom_calls_as_functions(each) for each in messages]
+            body.fields["messages"] = [
+                with_custom_calls_as_functions(message) for message in messages
+            ]
 
     def conversation(self) -> list[Json]:
         return list(self.messages)
 
     def choices(self) -> list[SamplingParams]:
-        rivals = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return self.repeated(self.engine_fields(), [{"top_logprobs": rivals}])
+        top_logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        return self.repeated(self.engine_fields(), [{"top_logprobs": top_logprobs}])
 
 
 def _check_prompts(name: str, value: Any) -> list[Any]:
@@ -112,7 +117,7 @@ def _check_prompts(name: str, value: Any) -> list[Any]:
         if len(value) > MAX_CHOICES:
             refuse(name, f"at most {MAX_CHOICES} prompts", len(value))
         return [PROMPT.check(name, prompt) for prompt in value]
-    # An empty prompt may stand before a suffix. Anywhere else, the engine refuses it.
+    # An empty prompt is valid with a suffix. Without one, the engine rejects it.
     return ["" if value == "" else PROMPT.check(name, value)]
 
 
@@ -124,20 +129,20 @@ class CompletionRequest(Choices, GenerationRequest):
     """A completion request continues one text or several, with no chat template."""
 
     prompt: Annotated[list[Any], checked(_PROMPTS)]
-    logprobs: Annotated[int | None, checked(RIVALS)] = None
+    logprobs: Annotated[int | None, checked(TOP_LOGPROBS)] = None
     echo: Annotated[bool, checked(BOOLEAN)] = False
     suffix: Annotated[str, checked(TEXT)] = ""
     gap_tokens: Annotated[int | None, checked(GAP)] = None
 
     @classmethod
-    def respell(cls, given: Respelled) -> None:
-        cls.respell_format(given)
-        require_neutral(given.fields, "add_special_tokens", True)
-        require_neutral(given.fields, "top_logprobs", 0)
-        require_neutral(given.fields, "tools")
-        if isinstance(asked := given.fields.get("logprobs"), bool):
-            given.fields["logprobs"] = 0 if asked else None
-        given.names["parts"] = "suffix"
+    def translate(cls, body: TranslatedFields) -> None:
+        cls.translate_format(body)
+        require_neutral(body.fields, "add_special_tokens", True)
+        require_neutral(body.fields, "top_logprobs", 0)
+        require_neutral(body.fields, "tools")
+        if isinstance(logprobs := body.fields.get("logprobs"), bool):
+            body.fields["logprobs"] = 0 if logprobs else None
+        body.names["parts"] = "suffix"
 
     def choices(self) -> list[SamplingParams]:
         if self.echo and self.logprobs is not None:
@@ -148,7 +153,7 @@ class CompletionRequest(Choices, GenerationRequest):
         )
 
     def _prompts(self) -> list[Json]:
-        """Give, for each prompt, the engine fields that are that prompt's own."""
+        """Return the engine fields that are specific to each prompt."""
         is_text = all(isinstance(prompt, str) for prompt in self.prompt)
         if self.suffix:
             if self.echo or not is_text:
@@ -163,4 +168,4 @@ class CompletionRequest(Choices, GenerationRequest):
         limit = self.max_completion_tokens or self.max_tokens
         if self.gap_tokens:
             return {"tokens": min(self.gap_tokens, limit or self.gap_tokens)}
-        return {"max_tokens": min(limit or USUAL_GAP, LONGEST_UNSIZED_GAP)}
+        return {"max_tokens": min(limit or DEFAULT_GAP_TOKENS, MAX_UNSIZED_GAP)}

@@ -1,4 +1,4 @@
-"""The engine's replies and events are written here as those of OpenAI's Responses API."""
+"""Formats the engine's replies and events for OpenAI's Responses API."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from api.http import errors
-from api.http.protocols.blocks import Block, BlockAdapter
+from api.http.protocols.blocks import BlockAdapter, ContentBlock
 from api.http.protocols.responses_requests import ResponsesRequest
 from api.http.protocols.validation import Json
 from api.http.state import state_of
 from engine import Reply
 
-# For each kind of block: the prefix of its id, and the name that its events have.
+# For each kind of block: its id prefix, and the name of its events.
 _NAMES = {
     "reasoning": ("rs", "reasoning_text"),
     "text": ("msg", "output_text"),
@@ -32,11 +32,11 @@ class Response(BlockAdapter):
 
     def __init__(self, request: ResponsesRequest, model: str) -> None:
         super().__init__(request, model)
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
 
         self._store = state_of().responses
-        self._is_stored = self._store.is_on and request.store
-        if self._is_stored:  # whoever knows its id can read it, so a client may not choose that
+        self._is_stored = self._store.is_enabled and request.store
+        if self._is_stored:  # anyone with the id can read the response, so it must be random
             self.id = self.id_prefix + uuid.uuid4().hex
             self.request_id = request.request_id or self.id
 
@@ -47,25 +47,25 @@ class Response(BlockAdapter):
     def heartbeat(self) -> list[Json]:
         return [self._event("in_progress", response=self._response("in_progress"))]
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         yield self._event("output_item.added", output_index=block.index, item=self._item(block))
         if not block.call:
             yield self._event("content_part.added", block, part=_part(block))
 
-    def extended(self, block: Block, piece: str, logprobs: list[Json]) -> Iterator[Json]:
+    def extended(self, block: ContentBlock, piece: str, logprobs: list[Json]) -> Iterator[Json]:
         item = self._item(block) if block.call else {}
         if not block.call:
-            more = {"logprobs": logprobs} if block.kind == "text" else {}
-            yield self._event(f"{_NAMES[block.kind][1]}.delta", block, delta=piece, **more)
+            extra = {"logprobs": logprobs} if block.kind == "text" else {}
+            yield self._event(f"{_NAMES[block.kind][1]}.delta", block, delta=piece, **extra)
         elif item["type"] in _CALL_EVENTS:
             name, key = _CALL_EVENTS[item["type"]]
             yield self._event(f"{name}.delta", block, delta=item[key])
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         item = self._item(block)
         if not block.call:
-            more = {"logprobs": block.logprobs} if block.kind == "text" else {}
-            yield self._event(f"{_NAMES[block.kind][1]}.done", block, text=block.text, **more)
+            extra = {"logprobs": block.logprobs} if block.kind == "text" else {}
+            yield self._event(f"{_NAMES[block.kind][1]}.done", block, text=block.text, **extra)
             yield self._event("content_part.done", block, part=_part(block))
         elif item["type"] in _CALL_EVENTS:
             name, key = _CALL_EVENTS[item["type"]]
@@ -77,18 +77,22 @@ class Response(BlockAdapter):
         yield self._event(response["status"], response=response)
 
     def failure(self, error: Exception) -> Iterator[Json]:
-        """The `openai` client raises on the event that has `error`; others wait for the second."""
+        """Yield two events: the `openai` client raises on `error`, and others await `failed`."""
         body = errors.describe(error)[1]
-        yield body | {"type": "error", "sequence_number": next(self._numbers), "error": body}
+        yield body | {
+            "type": "error",
+            "sequence_number": next(self._sequence_numbers),
+            "error": body,
+        }
         cause = {"code": "server_error", "message": body["message"]}
         yield self._event("failed", response=self._response("failed") | {"error": cause})
 
     def final(self, reply: Reply) -> Json:
-        is_whole = reply.finish_reason == "stop"
-        response = self._response("completed" if is_whole else "incomplete")
-        if not is_whole:
+        is_complete = reply.finish_reason == "stop"
+        response = self._response("completed" if is_complete else "incomplete")
+        if not is_complete:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-            if not self.blocks[-1].call:  # which is always whole
+            if not self.blocks[-1].call:  # a tool call is always complete
                 response["output"][-1]["status"] = "incomplete"
         response["usage"] = {
             "input_tokens": reply.usage["prompt_tokens"],
@@ -124,27 +128,34 @@ class Response(BlockAdapter):
             "store": self._is_stored,
         }
 
-    def _item(self, block: Block) -> Json:
-        """An item is written when its block opens, with no pieces, and again when it is whole."""
+    def _item(self, block: ContentBlock) -> Json:
+        """Return a block's output item: empty when the block opens, and full once it has text."""
         item = {"id": _id(block), "status": "completed" if block.pieces else "in_progress"}
         if block.call:
-            return item | self.request.client_tools.as_an_item(block.call, bool(block.pieces))
+            tools = self.request.client_tools
+            return item | tools.to_response_item(block.call, is_complete=bool(block.pieces))
         content = {"content": [_part(block)] if block.pieces else []}
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant"} | content
         return item | {"type": "reasoning", "summary": []} | content
 
-    def _event(self, kind: str, block: Block | None = None, /, **fields: Any) -> Json:
+    def _event(self, kind: str, block: ContentBlock | None = None, /, **fields: Any) -> Json:
         if block:
-            place = {"item_id": _id(block), "output_index": block.index}
-            fields = place | ({} if block.call else {"content_index": 0}) | fields
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+            location = {"item_id": _id(block), "output_index": block.index}
+            if not block.call:
+                location["content_index"] = 0
+            fields = location | fields
+        return {
+            "type": f"response.{kind}",
+            "sequence_number": next(self._sequence_numbers),
+            **fields,
+        }
 
 
-def _id(block: Block) -> str:
+def _id(block: ContentBlock) -> str:
     return f"{_NAMES[block.kind][0]}_{block.id}"
 
 
-def _part(block: Block) -> Json:
-    more = {"annotations": [], "logprobs": list(block.logprobs)} if block.kind == "text" else {}
-    return {"type": _NAMES[block.kind][1], "text": block.text, **more}
+def _part(block: ContentBlock) -> Json:
+    extra = {"annotations": [], "logprobs": list(block.logprobs)} if block.kind == "text" else {}
+    return {"type": _NAMES[block.kind][1], "text": block.text, **extra}

@@ -1,4 +1,4 @@
-"""This model reads the body of OpenAI's Responses API."""
+"""The request model for OpenAI's Responses API."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from werkzeug.exceptions import NotFound
 
 from api.http.protocols import turns
 from api.http.protocols.adapter import ConversationRequest
-from api.http.protocols.client_tools import ClientTools, call_in_an_item
-from api.http.protocols.openai_requests import RIVALS, ResponseFormat
-from api.http.protocols.spellings import Respelled, require_neutral
+from api.http.protocols.client_tools import ClientTools, parse_call_item
+from api.http.protocols.openai_requests import TOP_LOGPROBS, ResponseFormat
+from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Json, checked
 from api.http.state import state_of
 from engine import InvalidRequest
@@ -30,15 +30,15 @@ def _read_item(name: str, item: Json, is_last: bool) -> Json:
         return {"role": role, "content": text_of(f"{name}.content", item.get("content"), is_new)}
     if kind == "reasoning":
         key = "content" if item.get("content") else "summary"
-        return turns.thought(text_of(f"{name}.{key}", item.get(key) or ""))
+        return turns.reasoning(text_of(f"{name}.{key}", item.get(key) or ""))
     call_id = item.get("call_id") or item.get("id")
-    if call := call_in_an_item(item):
+    if call := parse_call_item(item):
         return turns.call(name, call_id, *call)
     if kind.endswith("_call_output"):
         return turns.result(f"{name}.call_id", call_id, _output_of(name, item))
     if is_last:
         refuse(f"{name}.type", "a message, reasoning, a call or its output", kind)
-    return {"role": "assistant", "content": placeholder(kind)}  # such as another server's search
+    return {"role": "assistant", "content": placeholder(kind)}  # e.g. another server's web search
 
 
 def _output_of(name: str, item: Json) -> str:
@@ -48,7 +48,7 @@ def _output_of(name: str, item: Json) -> str:
     is_parts = isinstance(output, list) and all(isinstance(p, dict) and "type" in p for p in output)
     if isinstance(output, dict) and "type" in output:  # a screenshot
         return text_of(f"{name}.output", [output])
-    if not is_parts and not isinstance(output, str):  # a shell's, which has its own fields
+    if not is_parts and not isinstance(output, str):  # e.g. a shell call's structured output
         output = json.dumps(output, ensure_ascii=False)
     return text_of(f"{name}.output", output)
 
@@ -78,36 +78,39 @@ class ResponsesRequest(ConversationRequest):
     reasoning: Annotated[Json | None, checked(OBJECT)] = None
     metadata: Annotated[Json | None, checked(OBJECT)] = None
     include: Annotated[tuple[str, ...], checked(list_of(TEXT, most=64))] = ()
-    top_logprobs: Annotated[int, checked(RIVALS)] = 0
+    top_logprobs: Annotated[int, checked(TOP_LOGPROBS)] = 0
     _history: list[Json] = PrivateAttr()
 
     @classmethod
-    def respell(cls, given: Respelled) -> None:
-        require_neutral(given.fields, "prompt")  # which names a stored one
-        require_neutral(given.fields, "n", 1)
-        text = OBJECT.check("text", given.fields.get("text", {}))
-        given.set_verbosity("text.verbosity", text.get("verbosity"))
-        ResponseFormat.apply(given, "text.format", text.get("format"))
-        ResponseFormat.apply(given, "response_format", given.fields.get("response_format"))
-        given.names["messages"] = "input"
-        given.client_tools = ClientTools(given.fields)
+    def translate(cls, body: TranslatedFields) -> None:
+        require_neutral(body.fields, "prompt")  # it refers to a stored prompt template
+        require_neutral(body.fields, "n", 1)
+        text = OBJECT.check("text", body.fields.get("text", {}))
+        body.set_verbosity("text.verbosity", text.get("verbosity"))
+        ResponseFormat.apply(body, "text.format", text.get("format"))
+        ResponseFormat.apply(body, "response_format", body.fields.get("response_format"))
+        body.names["messages"] = "input"
+        body.client_tools = ClientTools(body.fields)
 
     @property
     def history(self) -> list[Json]:
-        """All the items of the conversation, once it has been read. None is a reference."""
+        """The conversation's items, with references resolved. Set by `conversation`."""
         return self._history
 
     def conversation(self) -> list[Json]:
         earlier = self._earlier_items()
-        own = [_resolved(f"input[{index}]", item) for index, item in enumerate(self.input)]
-        self._history = earlier + own
+        items = [
+            _resolve_reference(f"input[{index}]", item) for index, item in enumerate(self.input)
+        ]
+        self._history = earlier + items
         if not self._history:
             refuse("input", "a list of at least one item", [])
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages += [_read_item("previous_response_id", item, is_last=False) for item in earlier]
-        for index, item in enumerate(own):
-            messages.append(_read_item(f"input[{index}]", item, is_last=index == len(own) - 1))
-        return turns.joined(messages)
+        for index, item in enumerate(items):
+            is_last = index == len(items) - 1
+            messages.append(_read_item(f"input[{index}]", item, is_last))
+        return turns.merge(messages)
 
     def _earlier_items(self) -> list[Json]:
         if not self.previous_response_id:
@@ -121,12 +124,11 @@ class ResponsesRequest(ConversationRequest):
 
     def engine_fields(self) -> Json:
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return super().engine_fields() | {
-            "top_logprobs": self.top_logprobs if has_logprobs else None
-        }
+        top_logprobs = self.top_logprobs if has_logprobs else None
+        return super().engine_fields() | {"top_logprobs": top_logprobs}
 
 
-def _resolved(name: str, item: Json) -> Json:
+def _resolve_reference(name: str, item: Json) -> Json:
     is_reference = item.get("type") == "item_reference" or item.keys() - {"type"} == {"id"}
     if not is_reference:
         return item

@@ -1,7 +1,7 @@
-"""Other servers' fields are respelled here as ours, or refused if we cannot honour them.
+"""Translates other servers' request fields to ours, and rejects those that we do not support.
 
-They are those of OpenAI, Anthropic, vLLM, SGLang, llama.cpp, LM Studio and Ollama. Any other
-unknown field is ignored, since clients send many that change nothing.
+This covers OpenAI, Anthropic, vLLM, SGLang, llama.cpp, LM Studio and Ollama. Any other unknown
+field is ignored, since clients send many that have no effect.
 """
 
 from __future__ import annotations
@@ -13,33 +13,21 @@ from typing import Any
 
 from api.http.protocols.client_tools import ClientTools
 from engine import InvalidRequest
-from engine.params.fields import FIELDS
+from engine.params.fields import ALIASES, FIELDS
 from engine.params.kinds import BOOLEAN, OBJECT, TEXT, choice, list_of
 
 Json = dict[str, Any]
 
-ALIASES = {
-    **dict.fromkeys(
-        ("max_output_tokens", "max_new_tokens", "n_predict", "num_predict", "gen_length"),
-        "max_tokens",
-    ),
-    "min_new_tokens": "min_tokens",
-    "repeat_penalty": "repetition_penalty",
-    "sampling_seed": "seed",
-    "stop_sequences": "stop",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-}
-_NEVER = """
+_ALWAYS_UNSUPPORTED = """
     audio web_search_options functions conversation container mcp_servers
     grammar guided_grammar ebnf structural_tag guided_whitespace_pattern stop_regex bad_words
     allowed_token_ids logits_processors custom_logit_processor samplers truncate_prompt_tokens
     prompt_embeds prompt_logprobs chat_template documents lora lora_path thinking_budget
     thinking_token_budget reasoning_budget
 """.split()
-# What we cannot honour, with the values that ask for nothing. An empty one never does.
+# Unsupported fields, each with the no-op values that are accepted. Empty values always are.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(_NEVER, ()),
+    **dict.fromkeys(_ALWAYS_UNSUPPORTED, ()),
     **dict.fromkeys(
         ("best_of", "num_beams", "typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)
     ),
@@ -60,27 +48,29 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "context_management": ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},),
 }
 _STRUCTURED = {"json": "json_schema", "regex": "regex"}  # the keys of vLLM's `structured_outputs`
-_CHOICES, _VERBOSITY = list_of(TEXT, most=4096), choice("low", "medium", "high")
+_CHOICES = list_of(TEXT, most=4096)
+_VERBOSITY = choice("low", "medium", "high")
 
 
 def require_neutral(fields: Json, name: str, *neutral: Any, path: str = "") -> None:
+    """Reject the field unless it is absent, empty, or one of the no-op values in `neutral`."""
     if fields.get(name) not in (None, "", [], {}, *neutral):
         problem = f"this value of {path}{name} is not supported; leave {name} out"
         raise InvalidRequest(problem, (path + name).partition(".")[0], "unsupported_value")
 
 
-class Respelled:
-    """`fields` are a body's, as we spell them. `names` has the client's name for each of ours."""
+class TranslatedFields:
+    """A request body's `fields` under our names. `names` maps our names to the client's."""
 
     def __init__(self, body: Json) -> None:
-        fields = self.fields = {name: each for name, each in body.items() if each is not None}
+        fields = self.fields = {name: value for name, value in body.items() if value is not None}
         self.names: dict[str, str] = {}
-        self.client_tools: ClientTools | None = None  # in OpenAI's two chat protocols
+        self.client_tools: ClientTools | None = None  # for Chat Completions and Responses only
         if fields.get("function_call") == "none":
             fields.pop("functions", None)
         for name in [name for name in fields if name in _UNSUPPORTED]:
             require_neutral(fields, name, *_UNSUPPORTED[name])
-        for name in [name for name in (*_RESPELLED, *ALIASES) if name in fields]:
+        for name in [name for name in (*_CONVERTERS, *ALIASES) if name in fields]:
             self.set(ALIASES.get(name, name), fields.pop(name), name)
         if fields.get("repetition_penalty", 1) != 1:
             require_neutral(fields, "repeat_last_n", -1)
@@ -90,30 +80,33 @@ class Respelled:
         self._read_thinking()
         self.set_verbosity("verbosity", fields.get("verbosity"))
 
-    def set(self, ours: str, value: Any, theirs: str) -> None:
-        """Give our field a value that the client's field asks for. The two may not disagree."""
-        if (value := _RESPELLED.get(ours, lambda same: same)(value)) is None:
+    def set(self, name: str, value: Any, client_name: str) -> None:
+        """Set our field `name` from the client's field. Raise if it has a conflicting value."""
+        if convert := _CONVERTERS.get(name):
+            value = convert(value)
+        if value is None:
             return
-        value = FIELDS[ours]["kind"].check(theirs, value)
-        if self.fields.setdefault(ours, value) != value:
-            problem = f"give {theirs} or {self.names.get(ours, ours)}, not both"
-            raise InvalidRequest(problem, self.names.get(ours, ours).partition(".")[0])
-        self.names.setdefault(ours, theirs)
+        value = FIELDS[name]["kind"].check(client_name, value)
+        if self.fields.setdefault(name, value) != value:
+            other_name = self.names.get(name, name)
+            problem = f"give {client_name} or {other_name}, not both"
+            raise InvalidRequest(problem, other_name.partition(".")[0])
+        self.names.setdefault(name, client_name)
 
-    def set_variables(self, theirs: str, **variables: Any) -> None:
-        """Give the chat template variables that the request does not set by their own names."""
-        own = OBJECT.check("chat_template_kwargs", self.fields.get("chat_template_kwargs", {}))
-        if not own:
-            self.names["chat_template_kwargs"] = theirs
-        self.fields["chat_template_kwargs"] = variables | own
+    def set_template_kwargs(self, client_name: str, **variables: Any) -> None:
+        """Add chat template variables. Those already in `chat_template_kwargs` take precedence."""
+        existing = OBJECT.check("chat_template_kwargs", self.fields.get("chat_template_kwargs", {}))
+        if not existing:
+            self.names["chat_template_kwargs"] = client_name
+        self.fields["chat_template_kwargs"] = variables | existing
 
-    def set_verbosity(self, theirs: str, value: Any) -> None:
+    def set_verbosity(self, client_name: str, value: Any) -> None:
         if value is not None:
-            self.set_variables(theirs, verbosity=_VERBOSITY.check(theirs, value))
+            self.set_template_kwargs(client_name, verbosity=_VERBOSITY.check(client_name, value))
 
     def _read_structured_outputs(self) -> None:
-        asked = OBJECT.check("structured_outputs", self.fields.get("structured_outputs", {}))
-        for key, value in asked.items():
+        outputs = OBJECT.check("structured_outputs", self.fields.get("structured_outputs", {}))
+        for key, value in outputs.items():
             name = f"structured_outputs.{key[:100]}"
             if key in _STRUCTURED:
                 self.set(_STRUCTURED[key], value, name)
@@ -122,14 +115,13 @@ class Respelled:
             elif key == "json_object" and value:
                 self.set("json_schema", {"type": "object"}, name)
             else:
-                require_neutral(asked, key, False, path="structured_outputs.")
+                require_neutral(outputs, key, False, path="structured_outputs.")
 
     def _read_thinking(self) -> None:
         fields = self.fields
-        reasoning, thinking, output = (
-            OBJECT.check(name, fields.get(name, {}))
-            for name in ("reasoning", "thinking", "output_config")
-        )
+        reasoning = OBJECT.check("reasoning", fields.get("reasoning", {}))
+        thinking = OBJECT.check("thinking", fields.get("thinking", {}))
+        output = OBJECT.check("output_config", fields.get("output_config", {}))
         switches = {
             "enable_thinking": fields.get("enable_thinking"),
             "think": fields.get("think"),
@@ -138,17 +130,19 @@ class Respelled:
         }
         for name, is_on in switches.items():
             if is_on is not None:
-                self.set_variables(name, enable_thinking=BOOLEAN.check(name, is_on))
-        for name, effort in {
+                self.set_template_kwargs(name, enable_thinking=BOOLEAN.check(name, is_on))
+        efforts = {
             "reasoning_effort": fields.get("reasoning_effort"),
             "reasoning.effort": reasoning.get("effort"),
-        }.items():
+        }
+        for name, effort in efforts.items():
             if effort is not None:
                 is_on = TEXT.check(name, effort) != "none"
-                self.set_variables(name, enable_thinking=is_on, reasoning_effort=effort)
-        if (effort := output.get("effort")) is not None:  # Anthropic's, which is no switch
+                self.set_template_kwargs(name, enable_thinking=is_on, reasoning_effort=effort)
+        # Anthropic's effort does not turn thinking on or off.
+        if (effort := output.get("effort")) is not None:
             name = "output_config.effort"
-            self.set_variables(name, reasoning_effort=TEXT.check(name, effort))
+            self.set_template_kwargs(name, reasoning_effort=TEXT.check(name, effort))
 
 
 def _one_of(name: str, choices: Any) -> str:
@@ -159,23 +153,23 @@ def _schema(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        return value  # which its kind refuses
+        return value  # the field's validator will reject it
 
 
 def _stops(value: Any) -> Any:
     listed = [value] if isinstance(value, str) else value
-    return [each for each in listed if each != ""] if isinstance(listed, list) else value
+    return [stop for stop in listed if stop != ""] if isinstance(listed, list) else value
 
 
 def _biases(value: Any) -> Any:
-    """llama.cpp takes pairs, in which false bars a token."""
+    """Accept llama.cpp's list of [token, bias] pairs, in which a bias of false bans the token."""
     if isinstance(value, list) and all(isinstance(p, list) and len(p) == 2 for p in value):
         value = {str(token): -100 if bias is False else bias for token, bias in value}
     return None if value == {} else value
 
 
-# These turn the values that `/generate` would refuse into ours. None asks for the default.
-_RESPELLED: dict[str, Callable[[Any], Any]] = {
+# Convert other servers' values that `/generate` would reject. A result of None means the default.
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "max_tokens": lambda count: None if count == -1 else count,
     "seed": lambda seed: seed % 2**63 if type(seed) is int and -(2**63) <= seed < 0 else seed,
     "top_k": lambda count: 0 if count == -1 else count,

@@ -1,4 +1,4 @@
-"""These models read the bodies of `/tokenize` and `/detokenize`, which are vLLM's."""
+"""Request models for `/tokenize` and `/detokenize`, which follow vLLM's API."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ from engine import SamplingParams
 from engine.params.kinds import BOOLEAN, TEXT, list_of
 from engine.params.prompts import TOKEN_ID
 
-_FOR_A_CHAT = (
-    *("messages", "tools", "tool_choice", "chat_template_kwargs"),
-    *("add_generation_prompt", "continue_final_message"),
+_CHAT_FIELDS = (
+    "messages",
+    "tools",
+    "tool_choice",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
 )
-_ChatFields: Any = from_table("TokenizedChat", Body, _FOR_A_CHAT)
+_ChatFields: Any = from_table("TokenizedChat", Body, _CHAT_FIELDS)
 
 
 class TokenizeRequest(_ChatFields):
@@ -28,12 +32,12 @@ class TokenizeRequest(_ChatFields):
     @classmethod
     def normalize(cls, fields: Json) -> Json:
         require_neutral(fields, "chat_template")
-        if "messages" in fields:  # whose template adds them
+        if "messages" in fields:  # the chat template adds the special tokens
             require_neutral(fields, "add_special_tokens", False)
         return fields
 
     def params(self) -> SamplingParams:
-        chat = {name: getattr(self, name) for name in _FOR_A_CHAT}
+        chat = {name: getattr(self, name) for name in _CHAT_FIELDS}
         return SamplingParams(prompt=self.prompt, raw=self.prompt is not None, **chat)
 
 

@@ -1,4 +1,4 @@
-"""Both protocols of blocks spread one turn over several entries, which are joined here."""
+"""Builds chat messages for the Anthropic and Responses APIs, which split a turn into entries."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from api.http.protocols.validation import Json
-from engine.params.conversation import old_text
+from engine.params.conversation import history_text
 from engine.params.kinds import TEXT, array_of, object_of
 
 _PART = object_of(type={"enum": ["text", "input_text", "output_text"]}, text=TEXT.schema)
@@ -14,27 +14,32 @@ TEXT_OR_PARTS = {"anyOf": [TEXT.schema, array_of(_PART)]}
 
 
 def call(name: str, id_: Any, tool: Any, arguments: Any) -> Json:
-    """Give the assistant's message that makes a call."""
-    made = {"id": old_text(f"{name}.id", id_), "name": old_text(f"{name}.name", tool)}
-    return {"role": "assistant", "content": "", "tool_calls": [made | {"arguments": arguments}]}
+    """Return an assistant message with one tool call."""
+    tool_call = {"id": history_text(f"{name}.id", id_), "name": history_text(f"{name}.name", tool)}
+    return {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [tool_call | {"arguments": arguments}],
+    }
 
 
 def result(name: str, id_: Any, text: str) -> Json:
-    return {"role": "tool", "content": text, "tool_call_id": old_text(name, id_)}
+    return {"role": "tool", "content": text, "tool_call_id": history_text(name, id_)}
 
 
-def thought(text: str) -> Json:
+def reasoning(text: str) -> Json:
     return {"role": "assistant", "content": "", "reasoning_content": text}
 
 
-def joined(messages: Iterable[Json]) -> list[Json]:
-    """Make one message of each run that has one role. Each result of a tool stays by itself."""
+def merge(messages: Iterable[Json]) -> list[Json]:
+    """Merge consecutive messages that have the same role. Tool results stay separate."""
     turns: list[Json] = []
     for message in messages:
         if not turns or turns[-1]["role"] != message["role"] or message["role"] == "tool":
             turns.append(message | {"content": [], "reasoning_content": [], "tool_calls": []})
         for key in ("content", "reasoning_content"):
-            turns[-1][key] += filter(None, [message.get(key)])
+            if text := message.get(key):
+                turns[-1][key].append(text)
         turns[-1]["tool_calls"] += message.get("tool_calls", ())
     return [
         turn | {key: "\n".join(turn[key]) for key in ("content", "reasoning_content")}

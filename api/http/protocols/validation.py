@@ -1,4 +1,4 @@
-"""A protocol's pydantic models check values, and word errors, just as the engine does."""
+"""Makes pydantic models use the engine's validators and error messages."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ _EXPECTED = {"model_type": "a JSON object", "list_type": "a list"}  # by pydanti
 
 
 def checked(kind: Kind) -> GetPydanticSchema:
-    """Make the annotation by which one of the engine's kinds checks and describes a field."""
+    """Return an annotation that validates a field with `kind`, and gives it that JSON schema."""
     # The name is left empty here, because only `Body.parse` knows the field's whole path.
     validator = core_schema.no_info_plain_validator_function(partial(kind.check, ""))
     return GetPydanticSchema(lambda *_: validator, lambda *_: dict(kind.schema))
 
 
 def _allow_nulls(schema: Json) -> None:
-    null, properties = {"type": "null"}, schema["properties"]
+    null = {"type": "null"}
+    properties = schema["properties"]
     for name, field in properties.items():
         if name not in schema.get("required", ()) and null not in field.get("anyOf", ()):
             notes = {key: field.pop(key) for key in ("description", "default") if key in field}
@@ -33,26 +34,27 @@ def _allow_nulls(schema: Json) -> None:
 
 
 class Body(BaseModel):
-    """A body is a JSON object in which null means the default, and unknown fields are ignored."""
+    """A JSON object in which null means the default, and unknown fields are ignored."""
 
     model_config = ConfigDict(defer_build=True, json_schema_extra=_allow_nulls)
 
     @classmethod
     def parse(cls, body: Json, name: str = "") -> Self:
-        """Validate a body, or its part of that `name`, and raise the first fault as ours."""
+        """Validate a body, or the nested field `name`. Raise its first error as InvalidRequest."""
         try:
             return cls.model_validate(body)
         except ValidationError as error:
-            fault = error.errors(include_url=False)[0]
-        cause, location = fault.get("ctx", {}).get("error"), fault["loc"]
+            first_error = error.errors(include_url=False)[0]
+        cause = first_error.get("ctx", {}).get("error")
+        location = first_error["loc"]
         if cause and not location and not name:
             raise cause
         if cause:
             problem = str(cause)
-        elif fault["type"] == "missing":
+        elif first_error["type"] == "missing":
             problem = " is required"
         else:
-            problem = f" must be {_EXPECTED[fault['type']]}, not {show(fault['input'])}"
+            problem = f" must be {_EXPECTED[first_error['type']]}, not {show(first_error['input'])}"
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in location)
         path = (name + path).removeprefix(".")
         code = getattr(cause, "code", None)
@@ -60,7 +62,7 @@ class Body(BaseModel):
 
     @classmethod
     def normalize(cls, fields: Json) -> Json:
-        """Adjust the fields that are not null, before they are checked."""
+        """Adjust the non-null fields before they are validated."""
         return fields
 
     @model_validator(mode="before")
@@ -68,4 +70,4 @@ class Body(BaseModel):
     def _before(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return cls.normalize({name: each for name, each in value.items() if each is not None})
+        return cls.normalize({name: item for name, item in value.items() if item is not None})

@@ -1,4 +1,4 @@
-"""These routes are unmask's own: generation, scoring, request status, health and metrics."""
+"""unmask's native routes: generation, scoring, request status, health and metrics."""
 
 from __future__ import annotations
 
@@ -43,8 +43,10 @@ def _answer(params: SamplingParams) -> Response:
     request_id = exchange.requests[0].id
     if params.stream:
         response = exchange.stream(
-            lambda _, event: [{"event": event.event, **vars(event)}],
-            lambda error: [{"event": "error", "id": request_id, **errors.describe(error)[1]}],
+            format_event=lambda _, event: [{"event": event.event, **vars(event)}],
+            format_error=lambda error: [
+                {"event": "error", "id": request_id, **errors.describe(error)[1]}
+            ],
         )
     else:
         response = jsonify(vars(exchange.results()[0]))
@@ -79,7 +81,7 @@ def metrics() -> Response:
 
 @routes.get("/openapi.json")
 def schema() -> Response:
-    from api.http.openapi import document  # on first use, since it imports pydantic
+    from api.http.openapi import document  # imported lazily, since it imports pydantic
 
     return jsonify(document())
 

@@ -1,4 +1,4 @@
-"""These routes serve the web playground, which calls the same API as any other client."""
+"""Routes that serve the web playground, which calls the same API as any other client."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from engine.params.kinds import text
 routes = Blueprint("playground", __name__)
 
 _FOLDER = Path(__file__).parents[1] / "static"
-# Not left to the system's table: a browser refuses a module that has the wrong type.
+# The system's MIME table may be wrong, and browsers reject a module with the wrong type.
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _REPLY = text(0, 2**17)
 _POLICY = (
@@ -24,7 +24,7 @@ _POLICY = (
 
 @routes.post("/playground/markdown")
 def markdown() -> Response:
-    """This is the page's own, and no part of the API."""
+    """Parse Markdown for the playground. This route is not part of the public API."""
     from api.http.markdown import trees_of
 
     return jsonify(trees_of(_REPLY.check("text", read_object().get("text"))))
@@ -37,7 +37,7 @@ def page() -> Response:
 
 @routes.get("/favicon.ico")
 def icon() -> Response:
-    """A browser asks for this when it opens any other route, such as /health."""
+    """Browsers request this when they open any other route, such as /health."""
     return file("icon.svg")
 
 

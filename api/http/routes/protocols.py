@@ -1,6 +1,6 @@
-"""These routes speak other servers' protocols, through the adapters in `api.http.protocols`.
+"""Routes for other servers' APIs, served through the adapters in `api.http.protocols`.
 
-Each imports its adapter on first use, so that pydantic does not delay the server's start.
+Each route imports its adapter lazily, so that importing pydantic does not delay startup.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def models() -> Response:
 
 @routes.get("/v1/models/<path:name>")
 def model(name: str) -> Response:
-    return jsonify(_model())  # as in a request, any name means the one that is served
+    return jsonify(_model())  # as in a request, any name refers to the served model
 
 
 @routes.post("/v1/chat/completions")
@@ -79,7 +79,7 @@ def count_tokens() -> Response:
     from api.http.protocols.anthropic import CountRequest
 
     request = CountRequest.read(read_object())
-    with request.in_its_own_words():
+    with request.client_field_names():
         return jsonify(input_tokens=len(state_of().engine.tokenize(*request.choices())))
 
 
@@ -87,15 +87,19 @@ def count_tokens() -> Response:
 def tokenize() -> Response:
     from api.http.protocols.tokens import TokenizeRequest
 
-    engine, request = state_of().engine, TokenizeRequest.parse(read_object())
+    engine = state_of().engine
+    request = TokenizeRequest.parse(read_object())
     is_empty = request.prompt == "" and not request.messages
     ids = [] if is_empty else engine.tokenize(request.params(), request.add_special_tokens)
-    texts = {id_: engine.detokenize([id_]) for id_ in set(ids) if request.return_token_strs}
+    token_strs = None
+    if request.return_token_strs:
+        texts = {id_: engine.detokenize([id_]) for id_ in set(ids)}
+        token_strs = [texts[id_] for id_ in ids]
     return jsonify(
         count=len(ids),
         max_model_len=engine.health()["context_length"],
         tokens=ids,
-        token_strs=[texts[id_] for id_ in ids] if request.return_token_strs else None,
+        token_strs=token_strs,
     )
 
 
@@ -128,23 +132,29 @@ def _model() -> Json:
     }
 
 
-def _generate(protocol: type[GenerationRequest], writer: type[Adapter]) -> Response:
-    engine, request = state_of().engine, protocol.read(read_object())
-    adapter = writer(request, engine.health()["model"])
-    if len(adapter.choices) > engine.request_limit:  # a 429 would have the client try for ever
+def _generate(request_type: type[GenerationRequest], adapter_type: type[Adapter]) -> Response:
+    engine = state_of().engine
+    request = request_type.read(read_object())
+    adapter = adapter_type(request, engine.health()["model"])
+    if len(adapter.choices) > engine.request_limit:  # on a 429, the client would retry forever
         problem = f"n times the prompts is more than this server admits ({engine.request_limit})"
         raise InvalidRequest(problem, "n")
-    with request.in_its_own_words():
+    if request.trajectory and (request.stream or len(adapter.choices) > 1):
+        problem = "trajectory needs one choice and no stream on this route"
+        raise InvalidRequest(problem, "trajectory", "unsupported_value")
+    with request.client_field_names():
         exchange = Exchange(adapter.request_id, adapter.choices)
     if request.stream:
         response = exchange.stream(
             adapter.chunks,
             adapter.failure,
-            is_named=adapter.names_its_events,
+            named_events=adapter.has_named_events,
             opening=adapter.started(exchange.requests[0].prompt_tokens),
             heartbeat=adapter.heartbeat,
         )
     else:
-        response = jsonify(adapter.whole(exchange.results()))
+        replies = exchange.results()
+        extras = {"trajectory": replies[0].trajectory} if request.trajectory else {}
+        response = jsonify(adapter.full_response(replies) | extras)
     response.headers["X-Request-Id"] = adapter.request_id
     return response

@@ -15,7 +15,7 @@ export class Canvas {
       onPoint(this.#cells.find((cell) => cell.word === target && cell.isShown)?.token ?? null);
     });
     node.addEventListener("pointerleave", (event) => event.pointerType === "touch" || onPoint(null));
-    // A finger never leaves, so a tap elsewhere stands for that.
+    // Touch has no hover to end, so a tap elsewhere clears the selected token.
     node.closest("article").addEventListener("pointerdown", ({ target }) => node.contains(target) || onPoint(null));
   }
 

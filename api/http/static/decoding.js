@@ -1,4 +1,4 @@
-// Which settings a model offers, and which values go together. It mirrors engine/params/resolution.py.
+// The settings that a model supports, and their valid values. Mirrors engine/params/resolution.py.
 
 import { isChatModel } from "./examples.js";
 
@@ -50,7 +50,7 @@ const LIMITS = {
   entropy_bound: ["Entropy bound", [0, ...hundredths(5, 400)], 0.5],
 };
 
-// Settings that only some models have: a label, the values, and the one that turns it off.
+// Settings that only some models have: [label, values, the value that turns it off].
 const EXTRAS = {
   editing_threshold: ["Editing threshold (1 is off)", [0, ...hundredths(5, 100)], 1],
   max_denoising_steps: ["Most steps for a canvas", multiples(4, 128)],
@@ -58,8 +58,8 @@ const EXTRAS = {
 };
 
 /**
- * The controls to show, and the request fields that they come to. `wishes` is what the person
- * has set; each wish gets the nearest valid value. `gapTokens` is null except in an infill.
+ * Returns the controls to show and the resulting request fields. `wishes` holds the user's
+ * choices, which snap to the nearest valid values. `gapTokens` is null except in an infill.
  */
 export function resolve(model, wishes, gapTokens) {
   const { defaults } = model;
@@ -82,7 +82,7 @@ export function resolve(model, wishes, gapTokens) {
     return control;
   }
 
-  const has = (name) => name in defaults; // which has just the fields that the model uses
+  const has = (name) => name in defaults; // it lists only the fields that the model uses
   const isInfill = gapTokens !== null;
   // Half of the context is left for the prompt.
   const room = Math.min(model.context_length, model.cache_tokens || Infinity) / 2;
@@ -103,7 +103,7 @@ export function resolve(model, wishes, gapTokens) {
     const rule = ruleControl.value;
     ruleControl.hint = RULES[rule][1];
     if (rule === "steps") {
-      // The wish is kept as steps per token, so that it survives a change of length.
+      // The choice is stored as steps per token, so that it survives a change of length.
       const share = wishes.steps ?? (defaults.steps ?? usualLength) / usualLength;
       const counts = multiples(isInfill ? 1 : length / block, length);
       exactSlider("steps", "Steps", counts, share * length, { per: length });
@@ -118,13 +118,14 @@ export function resolve(model, wishes, gapTokens) {
       const caches = pick(CACHES, model.cache_tokens ? Object.keys(CACHES) : ["none"]);
       fields.cache = choice("segments", "cache", "Cache", caches).value;
     }
-    // Dream's low temperature goes with its own order. It would let every token pass a threshold.
+    // Dream's low default temperature suits its own remasking order. With a threshold rule it
+    // would let every token pass, so default to greedy.
     isGreedyByDefault = rule !== "steps" && !ORDERS_OF_RULE.threshold.includes(defaults.remasking);
   } else if (has("entropy_bound")) {
     slider("entropy_bound", ...LIMITS.entropy_bound.slice(0, 2));
   }
   for (const [name, [label, values, off]] of Object.entries(EXTRAS)) {
-    // One that is off is left out of the request, unless the server would then turn it on.
+    // Omit a setting that is off, unless the server's default would then turn it on.
     if (has(name) && slider(name, label, values, defaults[name] ?? off) === off) {
       if (defaults[name] === null) delete fields[name];
     }
@@ -162,7 +163,7 @@ export function resolve(model, wishes, gapTokens) {
 function readFormat(format, text) {
   if (format === "regex") return { field: text, problem: text ? "" : "Write a pattern." };
   try {
-    // A long whole number goes as it was typed, which a double would round.
+    // Send a large integer exactly as it was typed, since a double would round it.
     const exact = (_, value, { source } = {}) =>
       source && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value;
     const field = JSON.parse(text, exact);

@@ -1,6 +1,6 @@
 export const byId = (id) => document.getElementById(id);
 
-/** An element. Strings among its children become text, never markup. */
+/** Creates an element. String children become text nodes, never markup. */
 export function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);

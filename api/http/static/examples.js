@@ -1,4 +1,4 @@
-// Prompts that the loaded model can do something with.
+// Example prompts that suit the loaded model.
 
 const PLAIN_INFILL = [
   { label: "A fact", message: "The capital of France is ___." },
@@ -8,7 +8,7 @@ const PLAIN_INFILL = [
 
 const DEMO = {
   about: "This is demo, a tiny bundled model. It knows a few tasks, like those below.",
-  isSingleTurn: true, // it was trained on nothing longer
+  isSingleTurn: true, // it was trained only on single turns
   chat: [
     "Tell me a story about a fox.",
     "Count from 3 to 30.",
@@ -57,10 +57,10 @@ const BASE = {
   infill: PLAIN_INFILL,
 };
 
-export const isChatModel = (model) => model.chat_template || model.family === "mock";
+export const isChatModel = (model) => model.chat_template || model.model === "mock";
 
 export function examplesFor(model) {
-  if (model.family === "mock") return MOCK;
+  if (model.model === "mock") return MOCK;
   if (model.model === "demo") return DEMO;
   return isChatModel(model) ? INSTRUCT : BASE;
 }

@@ -6,7 +6,7 @@ import { Panel } from "./panel.js";
 
 const GAP = /\[mask(?: +([1-9]\d{0,3}))?\]|_{3,}/i;
 const NEW_GAP = "[mask]";
-const UNSIZED = 16; // the most tokens of a gap that finds its own size
+const UNSIZED = 16; // the maximum tokens in a gap with no explicit size
 
 function partsOf(text) {
   // Splitting leaves each gap's number at an odd index.

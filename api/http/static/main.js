@@ -14,7 +14,7 @@ const tabs = {
   infill: createInfill(settings, checkStatus, adaptSettings),
 };
 let current = "chat";
-let chosenEarly = null; // before the model was known
+let chosenEarly = null; // a tab that was selected before the model was known
 let model = null;
 let wasReady = false;
 
@@ -57,7 +57,7 @@ function show(chosen) {
   }
 }
 
-/** Only a narrow page hides them. */
+/** Opens or closes the settings, which are hidden only in the narrow layout. */
 function showSettings(isOpen) {
   byId("settings-toggle").ariaExpanded = isOpen;
   document.body.classList.toggle("settings-open", isOpen);

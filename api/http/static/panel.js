@@ -5,7 +5,7 @@ import { Reply } from "./reply.js";
 import { load, save } from "./storage.js";
 
 const NEAR_END_PX = 40;
-const REPLAYABLE = 8; // the newest turns, whose tokens are stored with their text
+const REPLAYABLE = 8; // how many recent turns are saved with their tokens, for replay
 
 export class Panel {
   /** `{ draft, question, reply, node }`, oldest first. */
@@ -19,10 +19,11 @@ export class Panel {
   #isFollowing = true;
 
   /**
-   * A draft is what a person has written, by the name of each input. Of `handlers`,
-   * `describe(draft, turns)` gives `{ path, request, question }`, or nothing if it cannot be sent;
-   * `onEdit()` follows a change to the form, and `onError()` a failed request. With `keepsDraft`,
-   * the form keeps what it sends.
+   * A draft is the form's text, by input name. `handlers` has:
+   * - `describe(draft, turns)`: returns `{ path, request, question }`, or nothing if it is invalid.
+   * - `onEdit()`: called when the form changes.
+   * - `onError()`: called when a request fails.
+   * - `keepsDraft`: if true, sending does not clear the form.
    */
   constructor(node, handlers) {
     this.#node = node;
@@ -36,7 +37,7 @@ export class Panel {
       if (this.draft.message.trim()) this.#send(this.draft);
     });
     this.form.addEventListener("input", () => this.edited());
-    // Stop takes the place of Send, under the second half of a double click.
+    // Stop replaces Send, so ignore the second click of a double click, which would hit Stop.
     const once = (event) => event.detail > 1 && (event.preventDefault(), event.stopPropagation());
     this.form.querySelector(".row").addEventListener("click", once, { capture: true });
     this.inputs.message.addEventListener("keydown", (event) => {
@@ -126,7 +127,7 @@ export class Panel {
     this.#running = null;
     this.#changed();
     if (!reply.state.error) return;
-    if (this.#holds({})) this.#offer(draft); // so that it can be mended
+    if (this.#holds({})) this.#offer(draft); // so that the user can correct it
     this.#handlers.onError();
   }
 
@@ -174,7 +175,7 @@ export class Panel {
     for (const chip of this.form.querySelectorAll(".chip")) chip.ariaDisabled = !this.#canSend;
   }
 
-  /** Keeps the newest text in view, unless the person has scrolled up. */
+  /** Keeps the newest text in view, unless the user has scrolled up. */
   #followTheEnd(scroller) {
     let top = 0;
     scroller.addEventListener("scroll", () => {

@@ -1,4 +1,4 @@
-// Steps through a reply: as it arrives, slowly enough to be seen, and again afterwards.
+// Animates a reply's denoising steps: live, slowed down enough to follow, and as a replay.
 
 import { Canvas, percent } from "./canvas.js";
 import { paintTrack } from "./dom.js";
@@ -6,10 +6,10 @@ import { paintTrack } from "./dom.js";
 const WHOLE_MS = 3000; // about how long a reply takes to play
 const SLOWEST_MS = 380;
 const FASTEST_MS = 30;
-const LAG_MS = 400; // how far it may trail a reply that is still arriving
+const LAG_MS = 400; // how far playback may lag behind a reply that is still arriving
 
 export class Player {
-  #versions = []; // of each position, oldest first, since some models change what they have shown
+  #versions = []; // each position's tokens, oldest first, since some models revise tokens
   #stops = [0]; // the steps that change the text; others commit only end tokens
   #step = 0;
   #timer = null;
@@ -19,7 +19,7 @@ export class Player {
   #pointed = null;
   #onEnd;
 
-  /** `onEnd()` follows its first playing, unless the person has taken over. */
+  /** `onEnd()` is called when the first playback ends, unless the user has taken control. */
   constructor(card, onEnd) {
     this.#onEnd = onEnd;
     this.bar = card.querySelector(".player");
@@ -51,12 +51,12 @@ export class Player {
     return this.#stops.filter((step) => step > this.#step);
   }
 
-  /** Each position's token as it stood after the present step, or else its first. */
+  /** Each position's token as it stood after the current step, or else its first version. */
   get #shown() {
     return this.#versions.map((all) => all.findLast(({ step }) => step <= this.#step) ?? all[0]);
   }
 
-  /** `tokens` replace all those from the position `first` on. */
+  /** Replaces the tokens from position `first` on. */
   update(tokens, first = 0) {
     const changed = tokens.map((token, index) => {
       const known = this.#versions[first + index] ?? [];
@@ -72,7 +72,7 @@ export class Player {
     this.#schedule();
   }
 
-  /** No more tokens will come. With `atOnce`, what is still to be played is skipped. */
+  /** No more tokens will come. With `atOnce`, the remaining playback is skipped. */
   end(atOnce) {
     this.#isLive = false;
     if (atOnce && this.#isPlaying) this.#step = this.#last;

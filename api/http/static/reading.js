@@ -1,11 +1,11 @@
-// A reply as it is read: its Markdown as elements, and buttons that copy.
+// A reply's text view: rendered Markdown, and copy buttons.
 
 import { byId, element } from "./dom.js";
 
 const TAGS = /^(p|h[1-6]|[uo]l|li|blockquote|[bh]r|em|strong|s|code|table|thead|tbody|t[rhd])$/;
 const COPIED_MS = 1500;
 
-/** Only these tags and attributes are ever made, whatever the tree has. */
+/** Builds DOM nodes from a Markdown tree, using only allowlisted tags and attributes. */
 export function build(tree) {
   if (typeof tree === "string") return tree;
   const { tag, children, language, href, start } = tree;
@@ -32,7 +32,7 @@ export function copies(button, textOf) {
     try {
       await navigator.clipboard.writeText(text);
     } catch {
-      // A page served over plain HTTP from another machine has only the older way.
+      // The Clipboard API is missing over plain HTTP from another machine, so use execCommand.
       const put = (event) => {
         event.clipboardData.setData("text/plain", text);
         event.preventDefault();

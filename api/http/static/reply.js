@@ -1,4 +1,4 @@
-// One request, and the card that shows it. Its figures are the server's, not the animation's.
+// One request, and the card that shows it. Its statistics come from the server, not the animation.
 
 import { byId, element, say } from "./dom.js";
 import { Player } from "./player.js";
@@ -12,7 +12,7 @@ const INTERRUPTED = { message: "the page was closed before the reply ended" };
 
 export class Reply {
   node = byId("reply").content.firstElementChild.cloneNode(true);
-  /** All that is needed to show it again: `path`, `request`, and `result` with `trees`, or `error`. */
+  /** Everything needed to restore it: `path`, `request`, and `result` with `trees`, or `error`. */
   state;
 
   #id = null;
@@ -51,20 +51,20 @@ export class Reply {
     this.#end(!state.result || state.result.finish_reason === "abort");
   }
 
-  /** Its state without the tokens and the copy of the history, which are most of it. */
+  /** The state without the tokens and the chat history, which take most of its size. */
   get abridged() {
     const { request, result } = this.state;
     const less = { request: { ...request, messages: null }, result: result && { ...result, tokens: null } };
     return { ...this.state, ...less, isAbridged: true };
   }
 
-  /** Shows what an earlier page had. */
+  /** Shows a reply that was saved before the page was reloaded. */
   restore() {
     if (!this.state.result) this.state.error ??= INTERRUPTED;
     this.#end(true);
   }
 
-  /** Closing the connection aborts too, but loses the figures. It is for when asking fails. */
+  /** Asks the server to abort. The fallback, closing the connection, loses the statistics. */
   async stop() {
     const id = this.#id;
     this.#id = null; // so that a second press does not wait for the server
@@ -80,7 +80,7 @@ export class Reply {
     return path === "generate" && !request.raw && !request.regex && !request.json_schema;
   }
 
-  /** An infill stays on its canvas, which tells the fills from the given text. */
+  /** An infill stays in the canvas view, which distinguishes the fills from the fixed text. */
   get #isReadable() {
     const { path, result } = this.state;
     return Boolean(result?.text) && (path === "generate" || !result.tokens);
@@ -122,7 +122,7 @@ export class Reply {
 
   #showResult({ text, reasoning, tokens, finish_reason: reason, usage, nfe, timings }) {
     const { path, request, trees } = this.state;
-    // A stopped reply keeps its last canvas, with what was written beyond the first mask.
+    // A stopped reply keeps its last canvas, including the tokens after the first mask.
     if (tokens && (reason !== "abort" || !this.#player.hasTokens)) this.#player.update(tokens);
     const plain = request.json_schema
       ? codeBlock(text, "json")

@@ -1,4 +1,4 @@
-// All that the page sends. Paths are relative, so that it works under a proxy's prefix.
+// All of the page's API calls. Paths are relative, so that they work under a proxy's path prefix.
 
 const KEY = "unmask-api-key";
 const PATIENCE_MS = 5000;
@@ -48,13 +48,13 @@ export async function health() {
   return { status: "unreachable", error: "The page keeps trying." };
 }
 
-/** `/health` is open to all, so it cannot tell. */
+/** Returns whether a valid API key is missing. `/health` needs no key, so it cannot tell. */
 export async function isLocked() {
   const response = await call("v1/models").catch(() => null);
   return response?.status === 401;
 }
 
-/** The trees of a text's Markdown, or nothing if it must stay plain. */
+/** Returns a text's parsed Markdown, or undefined on failure, in which case it stays plain. */
 export async function markdown(text) {
   const options = { method: "POST", body: JSON.stringify({ text }), signal: AbortSignal.timeout(PATIENCE_MS) };
   const response = await call("playground/markdown", options).catch(() => null);
@@ -92,14 +92,14 @@ async function* lines(body) {
   }
 }
 
-/** Whether the server took the abort. If so, the stream still ends with its figures. */
+/** Returns whether the server accepted the abort. If so, the stream still sends its final event. */
 export async function abort(id) {
   const path = `requests/${encodeURIComponent(id)}`;
   const response = await call(path, { method: "DELETE" }).catch(() => null);
   return Boolean(response?.ok);
 }
 
-/** The request as a shell command. It names the key's variable, and never holds the key. */
+/** Returns the request as a curl command, with $UNMASK_API_KEY in place of the key itself. */
 export function asCurl(path, request) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   return [

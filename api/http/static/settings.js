@@ -1,4 +1,4 @@
-// Draws the controls that decoding.js offers, and remembers what the person sets.
+// Draws the controls that decoding.js offers, and remembers the user's choices.
 
 import { resolve } from "./decoding.js";
 import { byId, element, paintTrack } from "./dom.js";
@@ -15,7 +15,7 @@ export class Settings {
   constructor(reveal) {
     this.#reveal = reveal;
     byId("reset").addEventListener("click", () => {
-      const { json_schema, regex, system } = this.#wishes; // which were written, not chosen
+      const { json_schema, regex, system } = this.#wishes; // keep what the user typed
       this.#wish({ json_schema, regex, system });
     });
   }
@@ -31,7 +31,7 @@ export class Settings {
     return resolve(this.#model, this.#wishes, gapTokens).fields;
   }
 
-  /** Says whether they can be sent, and if not, leads to the one at fault. */
+  /** Returns whether the settings are valid. If not, focuses the invalid control. */
   check() {
     const faulty = byId("controls").querySelector("[aria-invalid=true]");
     if (faulty) this.#reveal();
@@ -56,7 +56,7 @@ export class Settings {
       widget.show(control);
       return widget.node;
     });
-    // Nodes that stay are not moved, which would end a drag and drop the focus.
+    // Do not move the nodes that stay: moving one would end a drag and lose the focus.
     const parent = byId("controls");
     for (const node of [...parent.children]) if (!nodes.includes(node)) node.remove();
     nodes.forEach((node, index) => {
@@ -72,7 +72,7 @@ function labelled({ name, label }, input, ...beside) {
 }
 
 const WIDGETS = {
-  // It moves over the indices of the valid values, so there is nothing between them to choose.
+  // The slider's position is an index into the valid values, so no other value can be chosen.
   slider(control, wish) {
     const input = element("input", { type: "range", min: 0 });
     const shown = element("span", { className: "value" });

@@ -1,4 +1,4 @@
-// Whether the server can answer: the model's name, the loading notice and the key's form.
+// Polls the server's health, and shows the model's name, the loading notice and the API key form.
 
 import { byId } from "./dom.js";
 import * as server from "./server.js";
@@ -15,7 +15,7 @@ const TITLES = {
 /** Calls `onChange(health, isReady)` after each check. Returns a function that checks again. */
 export function watchStatus(onChange) {
   let timer;
-  let isLocked = null; // which is asked again only when it may have changed
+  let isLocked = null; // whether a key is needed; reset to null when that may have changed
 
   async function poll() {
     const health = await server.health();
@@ -49,7 +49,7 @@ function showHealth({ status, error, model, family, device, dtype }) {
   byId("model-facts").textContent =
     family && family !== "mock" ? [family, device, dtype].join(" · ") : "";
   byId("health").hidden = status === "ok";
-  // Only on a change, or a screen reader would repeat it at every poll.
+  // Update only on a change, or a screen reader would repeat it at every poll.
   const texts = { "health-title": TITLES[status] ?? status, "health-detail": error ?? "" };
   for (const [id, text] of Object.entries(texts)) {
     if (byId(id).textContent !== text) byId(id).textContent = text;

@@ -1,4 +1,5 @@
-// What a person has typed outlives the page. Each tab has its own, and a new one starts from the last.
+// Saves the user's input across reloads. Each browser tab has its own copy, and a new tab starts
+// from the most recently saved one.
 
 import { byId } from "./dom.js";
 
@@ -10,7 +11,7 @@ export function load(name, otherwise) {
     const kept = PLACES.map((place) => window[place].getItem(keyOf(name))).find(Boolean);
     return kept ? JSON.parse(kept) : otherwise;
   } catch {
-    return otherwise; // storage is blocked, which `save` will say
+    return otherwise; // storage is blocked, which `save` will report
   }
 }
 

@@ -1,4 +1,4 @@
-"""A replica is an ordinary engine, whose calls Ray Serve carries."""
+"""A replica is an ordinary `LLMEngine`, wrapped as a Ray Serve deployment."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from engine.frontend.status import unavailable
 from engine.params.fields import SamplingParams, ScoreParams
 from engine.params.options import EngineOptions
 
-LOAD_FAILED = str(unavailable("failed", ""))  # what comes before the cause in that error
+LOAD_FAILED = str(unavailable("failed", ""))  # the prefix of a load failure's message
 _STATUS_SECONDS = 0.2
 
 
@@ -43,32 +43,35 @@ class Replica:
     async def submit(
         self, ticket: str, request_id: str, params: SamplingParams | ScoreParams
     ) -> AsyncIterator[Any]:
-        """Run a request, and yield its status whenever that changes, and its events or error."""
-        loop, request = asyncio.get_running_loop(), None
+        """Run a request. Yield its status whenever that changes, and its events or its error."""
+        loop = asyncio.get_running_loop()
+        request = None
         try:
             request = await loop.run_in_executor(
                 self._threads, self._admit, ticket, request_id, params
             )
             events = merged_events([request], _STATUS_SECONDS)
-            told = RequestStatus("waiting", 0, request.prompt_tokens)
-            yield told
+            last_sent = RequestStatus("waiting", 0, request.prompt_tokens)
+            yield last_sent
             while True:
                 item = await loop.run_in_executor(self._threads, next, events)
                 if item:
-                    yield item[1]
-                    if not isinstance(item[1], Update):
+                    _, event = item
+                    yield event
+                    if not isinstance(event, Update):
                         return
-                elif (
-                    not request.outcome
-                    and (now := told._replace(status=request.status, nfe=request.nfe)) != told
-                ):
-                    yield (told := now)
+                elif not request.outcome:
+                    current = last_sent._replace(status=request.status, nfe=request.nfe)
+                    if current != last_sent:
+                        last_sent = current
+                        yield current
         except EngineError as error:
-            yield error  # as a value, which Ray neither wraps nor logs
+            yield error  # yielded, not raised, so that Ray neither wraps nor logs it
         finally:
             self._requests.pop(ticket, None)
             if request and not request.outcome:
-                self._threads.submit(request.cancel)  # it makes a reply, so not on the event loop
+                # Cancelling builds a reply, so keep it off the event loop.
+                self._threads.submit(request.cancel)
 
     async def cancel(self, ticket: str) -> None:
         if request := self._requests.get(ticket):

@@ -15,7 +15,9 @@ from engine.frontend.requests.replies import Snapshot, Update
 from engine.frontend.requests.request import Request
 from engine.params.fields import SamplingParams, ScoreParams
 
-_ATTEMPTS, _PAUSE_SECONDS = 8, 0.1  # for a request that no replica has started
+# Retries, with linear backoff, of a request that no replica has started.
+_MAX_ATTEMPTS = 8
+_BACKOFF_SECONDS = 0.1
 _CANCEL_SECONDS = 5.0
 
 
@@ -29,15 +31,18 @@ class RemoteRequest(Request[Any]):
         params: SamplingParams | ScoreParams,
     ) -> None:
         super().__init__(id_, key, on_end)
-        self._handle, self._params = handle, params
+        self._handle = handle
+        self._params = params
         self._ticket = uuid.uuid4().hex  # unique among all of a cluster's callers
         self._updates: list[Update] = []
-        self._remote_status, self._is_admitted, self._is_cancelled = "running", False, False
+        self._remote_status = "running"
+        self._is_admitted = False
+        self._is_cancelled = False
         self._stream: Any = None
 
     def send(self) -> None:
-        """Wait until a replica has admitted the request, and raise if it was refused."""
-        threading.Thread(target=self._follow, name="unmask-relay", daemon=True).start()
+        """Block until a replica has admitted the request. Raise if it was rejected."""
+        threading.Thread(target=self._relay_with_retries, name="unmask-relay", daemon=True).start()
         with self._changed:
             self._changed.wait_for(lambda: self._is_admitted or self.outcome)
         if not self._is_admitted:
@@ -48,7 +53,7 @@ class RemoteRequest(Request[Any]):
         if self.outcome:
             return
         self._is_cancelled = True
-        self._tell_replicas()
+        self._broadcast_cancel()
         with self._changed:
             if not self._changed.wait_for(lambda: self.outcome, _CANCEL_SECONDS):
                 self.end(
@@ -60,27 +65,28 @@ class RemoteRequest(Request[Any]):
         if isinstance(outcome, EngineError) and self._stream:
             self._stream.cancel()
 
-    def _tell_replicas(self) -> None:
-        """Send the abort to all replicas, since a handle cannot address one, and do not wait."""
+    def _broadcast_cancel(self) -> None:
+        """Broadcast the abort in the background, since a handle cannot address one replica."""
 
-        def tell() -> None:
-            with suppress(Exception):  # then its stream fails too
+        def broadcast() -> None:
+            with suppress(Exception):  # if this fails, so does the request's stream
                 self._handle.broadcast("cancel", self._ticket).results(timeout_s=_CANCEL_SECONDS)
 
-        threading.Thread(target=tell, name="unmask-abort", daemon=True).start()
+        threading.Thread(target=broadcast, name="unmask-abort", daemon=True).start()
 
-    def _follow(self) -> None:
-        for attempt in range(_ATTEMPTS):
+    def _relay_with_retries(self) -> None:
+        for attempt in range(_MAX_ATTEMPTS):
             try:
                 outcome = self._relay()
-                may_go_elsewhere = isinstance(outcome, EngineUnavailable | QueueFull)
-                may_go_elsewhere &= not self._is_admitted
-            except Exception as error:  # Ray has many ways to say that a replica is gone
+                can_retry = isinstance(outcome, EngineUnavailable | QueueFull)
+                can_retry &= not self._is_admitted
+            except Exception as error:  # Ray raises many exception types for a lost replica
                 cause = f"its replica was lost ({type(error).__name__}); send the request again"
-                outcome, may_go_elsewhere = EngineUnavailable(cause, code="worker_lost"), True
-            if self.outcome or self.started_at or not may_go_elsewhere:
+                outcome = EngineUnavailable(cause, code="worker_lost")
+                can_retry = True
+            if self.outcome or self.started_at or not can_retry:
                 break
-            time.sleep(_PAUSE_SECONDS * attempt)
+            time.sleep(_BACKOFF_SECONDS * attempt)
         self._stream = None
         self.end(outcome)
 
@@ -95,14 +101,16 @@ class RemoteRequest(Request[Any]):
                     self.first_text_at = self.first_text_at or time.monotonic()
                 self.nfe = getattr(item, "nfe", self.nfe)
                 return item
-            self._take(item)
+            self._apply(item)
         raise EOFError
 
-    def _take(self, item: RequestStatus | Update) -> None:
-        if self._is_cancelled and isinstance(item, RequestStatus):  # it had not arrived then
-            self._tell_replicas()
+    def _apply(self, item: RequestStatus | Update) -> None:
+        # The abort may have reached the replica before the request did, so send it again.
+        if self._is_cancelled and isinstance(item, RequestStatus):
+            self._broadcast_cancel()
         with self._changed:
-            self._is_admitted, self.nfe = True, item.nfe
+            self._is_admitted = True
+            self.nfe = item.nfe
             if isinstance(item, Update):
                 self.first_text_at = self.first_text_at or time.monotonic()
                 self._updates = [item] if isinstance(item, Snapshot) else [*self._updates, item]
@@ -114,10 +122,11 @@ class RemoteRequest(Request[Any]):
                 self.started_at = self.started_at or time.monotonic()
             self._wake()
 
-    def _activity(self) -> str:
+    def _running_status(self) -> str:
         return self._remote_status
 
     def _read(self) -> Sequence[Any]:
         with self._changed:
-            updates, self._updates = self._updates, []
+            updates = self._updates
+            self._updates = []
             return [*updates, *super()._read()]

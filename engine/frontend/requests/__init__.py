@@ -1,1 +1,1 @@
-"""This package follows a request in the parent, from its admission to its reply."""
+"""A request's life in the parent process, from admission to reply."""

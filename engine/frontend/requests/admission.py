@@ -27,28 +27,30 @@ def make_job(
     check_ids("stop_token_ids", decoding.stop_token_ids, info)
     template = prompt.template.ids if prompt.template else ()
     block_length = decoding.block_length or 1
-    limit, limit_name = _limit(decoding.cache, info, decoding.sequences)
-    limit -= prompt.constraint.empty_thought_tokens if prompt.constraint else 0
+    limit, limit_name = _length_limit(decoding.cache, info, decoding.sequences)
+    if prompt.constraint:
+        limit -= prompt.constraint.empty_thought_tokens
+    limit -= limit % info.method.block_unit
     room = limit - len(prompt.ids)
     if template:
-        length, wanted = len(template), template.count(OPEN)
+        length = len(template)
+        wanted = template.count(OPEN)
         block_length = min(block_length, wanted)
         _check_fit("parts", len(prompt.ids) + length, limit, limit_name)
     else:
         wanted = decoding.max_tokens or DEFAULT_MAX_TOKENS
         length = room if params.open_ended else wanted
-        _check_canvas(
-            field, len(prompt.ids), None if params.open_ended else wanted, limit, limit_name
-        )
+        fixed_length = None if params.open_ended else wanted
+        _check_canvas(field, len(prompt.ids), fixed_length, limit, limit_name)
     max_tokens = min(decoding.max_tokens or length, length)
     if decoding.min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens is above max_tokens ({max_tokens})", "min_tokens")
     if prompt.constraint:
-        _check_room(len(prompt.constraint.shortest), max_tokens)
-        spare = prompt.constraint.empty_thought_tokens  # which do not count against max_tokens
-        max_tokens += spare
-        length += spare
-        room += spare
+        _check_shortest_fits(len(prompt.constraint.shortest), max_tokens)
+        thought_tokens = prompt.constraint.empty_thought_tokens  # not counted against max_tokens
+        max_tokens += thought_tokens
+        length += thought_tokens
+        room += thought_tokens
     return Job(
         key=key,
         prompt=prompt.ids,
@@ -59,8 +61,10 @@ def make_job(
         block_length=block_length,
         steps_per_block=decoding.steps_per_block(block_length, wanted),
         stop_ids=() if template else stop_ids(decoding, prompt, info),
-        report_steps=bool(params.stream or decoding.stop or info.stop_strings),
+        report_steps=bool(params.stream or params.trajectory or decoding.stop or info.stop_strings),
         token_details=bool(params.token_details),
+        trajectory=bool(params.trajectory),
+        vocab_size=info.vocab_size,
         template=template,
         unsized=prompt.template.unsized if prompt.template else (),
         top_logprobs=params.top_logprobs,
@@ -70,21 +74,32 @@ def make_job(
 
 
 def stop_ids(decoding: Decoding, prompt: Prompt, info: ModelInfo) -> tuple[int, ...]:
-    own = () if decoding.ignore_eos else info.stop_ids
-    return tuple(dict.fromkeys([*own, *decoding.stop_token_ids, *prompt.stop_ids]))
+    eos_ids = () if decoding.ignore_eos else info.stop_ids
+    return tuple(dict.fromkeys([*eos_ids, *decoding.stop_token_ids, *prompt.stop_ids]))
 
 
 def make_score_job(
-    key: int, params: ScoreParams, masking: Masking, texts: Candidates, info: ModelInfo
+    key: int, params: ScoreParams, masking: Masking, candidates: Candidates, info: ModelInfo
 ) -> ScoreJob:
-    _check_text(_prompt_field(params), texts.prompt, info)
-    for index, ids in enumerate(texts.continuations):
+    _check_text(_prompt_field(params), candidates.prompt, info)
+    for index, ids in enumerate(candidates.continuations):
         _check_text(f"continuations[{index}]", ids, info)
-    longest = len(texts.prompt) + max(map(len, texts.continuations)) + len(texts.closing)
-    _check_fit("continuations", longest, *_limit("none", info))
+    longest = (
+        len(candidates.prompt) + max(map(len, candidates.continuations)) + len(candidates.closing)
+    )
+    limit, limit_name = _length_limit("none", info)
+    _check_fit("continuations", longest, limit, limit_name)
     block_length = info.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
-    tokens = texts.prompt, texts.continuations, texts.closing
-    return ScoreJob(key, *tokens, *masking, block_length, params.cfg_scale)
+    return ScoreJob(
+        key=key,
+        prompt=candidates.prompt,
+        continuations=candidates.continuations,
+        closing=candidates.closing,
+        samples=masking.samples,
+        seed=masking.seed,
+        block_length=block_length,
+        cfg_scale=params.cfg_scale,
+    )
 
 
 def _prompt_field(params: SamplingParams | ScoreParams) -> str:
@@ -103,7 +118,7 @@ def check_ids(name: str, ids: Sequence[int], info: ModelInfo) -> None:
         raise InvalidRequest(problem, name.partition("[")[0])
 
 
-def _check_room(shortest: int, max_tokens: int) -> None:
+def _check_shortest_fits(shortest: int, max_tokens: int) -> None:
     if shortest > max_tokens:
         raise InvalidRequest(
             f"max_tokens ({max_tokens}) cannot hold the shortest valid answer ({shortest})",
@@ -117,16 +132,20 @@ def _check_fit(field: str, tokens: int, limit: int, limit_name: str) -> None:
         raise InvalidRequest(problem, field, "context_length_exceeded")
 
 
-def _limit(cache: str | None, info: ModelInfo, sequences: int = 1) -> tuple[int, str]:
+def _length_limit(cache: str | None, info: ModelInfo, sequences: int = 1) -> tuple[int, str]:
+    """Return the maximum sequence length, and the name of that limit for error messages."""
     if cache != "none" and (share := info.cache_tokens // sequences) < info.context:
-        return share, "the server's --cache-tokens" + ", halved for cfg_scale" * (sequences > 1)
+        limit_name = "the server's --cache-tokens"
+        if sequences > 1:
+            limit_name += ", halved for cfg_scale"
+        return share, limit_name
     return info.context, "the model's context"
 
 
 def _check_canvas(
     field: str, prompt_tokens: int, max_tokens: int | None, limit: int, limit_name: str
 ) -> None:
-    """Refuse a canvas that does not fit. An open-ended one has no `max_tokens`."""
+    """Reject a canvas that does not fit. `max_tokens` is None for an open-ended request."""
     room = limit - prompt_tokens
     if room >= (max_tokens or 1):
         return

@@ -1,4 +1,4 @@
-"""A local request runs in this engine's worker, and this module decides who does its work here."""
+"""A request that runs in this engine's own worker, and the choice of thread to process it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Report = TypeVar("Report", Progress, Scored)
 
 
 class Host(NamedTuple):
-    """A host is all that a request needs of its engine."""
+    """The callbacks that a request needs from its engine."""
 
     on_end: Callable[[Any], None]
     run_in_pool: Callable[[Callable[[], None]], None]
@@ -28,11 +28,11 @@ class Host(NamedTuple):
 
 
 class LocalRequest(Request[Result], Generic[Result, Report]):
-    """A local request keeps the worker's reports in an inbox, and makes its result from them.
+    """Queues the worker's reports in an inbox, and builds its result from them.
 
-    One thread reads the reports of all requests, so it only delivers them. A caller who is waiting
-    for this request does the rest, and when there is none, a thread of the pool does. Reports are
-    taken one by one, so the result does not depend on how late that happens.
+    One thread reads the reports of all requests, so it only delivers them. They are processed by a
+    caller that is waiting on this request or, if there is none, by a pool thread. Reports are
+    applied one at a time, so the result does not depend on how late that happens.
     """
 
     job: Job | ScoreJob
@@ -42,11 +42,11 @@ class LocalRequest(Request[Result], Generic[Result, Report]):
         self.left_worker = False  # whether the worker is known to be done with it
         self._host = host
         self._inbox: deque[Report] = deque()
-        self._sleepers: list[threading.Event] = []  # callers who will empty the inbox on waking
-        self._is_in_pool = False  # so that it takes one of the pool's threads at most
-        self._working = threading.Lock()  # guards the subclass's state; `deliver` never takes it
-        self._is_over = False  # whether the last report that counts has been taken
-        self._finishing = threading.Lock()  # held by the thread that makes the result
+        self._waiters: list[threading.Event] = []  # callers that will drain the inbox on waking
+        self._is_in_pool = False  # ensures that the request uses at most one pool thread
+        self._state_lock = threading.Lock()  # guards subclass state; `deliver` never takes it
+        self._is_over = False  # whether the final report has been applied
+        self._result_lock = threading.Lock()  # held by the thread that builds the result
 
     def deliver(self, report: Report) -> None:
         with self._changed:
@@ -54,77 +54,83 @@ class LocalRequest(Request[Result], Generic[Result, Report]):
                 return
             self._inbox.append(report)
             self.nfe = report.nfe
-            if not self._note(report):
+            if not self._on_arrival(report):
                 return
-            if self._sleepers:
-                self._sleepers[0].set()
+            if self._waiters:
+                self._waiters[0].set()
             elif not self._is_in_pool:
                 self._is_in_pool = True
-                self._host.run_in_pool(self._work_in_pool)
+                self._host.run_in_pool(self._process_in_pool)
 
     def cancel(self) -> None:
-        self._work(abort=True)
+        self._process_inbox(abort=True)
 
-    def _leave(self) -> None:
-        outcome, seconds = self.outcome, time.monotonic() - self.submitted_at
+    def _finalize(self) -> None:
+        outcome = self.outcome
+        seconds = time.monotonic() - self.submitted_at
         if isinstance(outcome, Reply | Scores):
-            self.nfe = outcome.nfe  # later reports may have come meanwhile
+            self.nfe = outcome.nfe  # ignore any reports that arrived after the final one
             result = f"{outcome.finish_reason}, {outcome.usage['completion_tokens']} tokens"
         else:
             result = f"failed ({outcome})"
-        super()._leave()
+        super()._finalize()
         log.info(
             "request %s: %s from a prompt of %d, %d passes, %.3f s",
-            *(self.id, result, len(self.job.prompt), self.nfe, seconds),
+            self.id,
+            result,
+            len(self.job.prompt),
+            self.nfe,
+            seconds,
         )
 
-    def _sleep(self, woken: threading.Event, timeout: float | None) -> None:
+    def _wait(self, woken: threading.Event, timeout: float | None) -> None:
         try:
             with self._changed:
-                self._sleepers.append(woken)
+                self._waiters.append(woken)
             try:
                 woken.wait(timeout)
             finally:
                 with self._changed:
-                    self._sleepers.remove(woken)
-            self._work()
-        except BaseException:  # Ctrl-C ends the caller's wait, and not the request
-            self._host.run_in_pool(self._work)
+                    self._waiters.remove(woken)
+            self._process_inbox()
+        except BaseException:  # Ctrl-C interrupts the caller's wait, but the request continues
+            self._host.run_in_pool(self._process_inbox)
             raise
 
-    def _work_in_pool(self) -> None:
+    def _process_in_pool(self) -> None:
         while True:
-            self._work()
+            self._process_inbox()
             with self._changed:
                 if self._is_over or self.outcome or not self._inbox:
                     self._is_in_pool = False
                     return
 
-    def _work(self, abort: bool = False) -> None:
-        """Take the reports that have come, and end the request if it is over or aborted."""
+    def _process_inbox(self, abort: bool = False) -> None:
+        """Apply the queued reports, and end the request if it is finished or aborted."""
         if self.outcome:
             return
         try:
-            with self._working:
+            with self._state_lock:
                 while self._inbox and not self._is_over and not self.outcome:
-                    self._is_over = self._take(self._inbox.popleft())
-                if abort:  # under the lock, so that no more is streamed than the result holds
+                    self._is_over = self._apply(self._inbox.popleft())
+                if abort:  # under the lock, so that nothing is streamed beyond the result
                     self.end(self._result(aborted=True))
-            # The result's checks can be slow, so neither an abort nor a reader waits for them.
-            if self._is_over and not self.outcome and self._finishing.acquire(blocking=False):
+            # Validating the result can be slow, so do it outside the lock that aborts and readers
+            # need.
+            if self._is_over and not self.outcome and self._result_lock.acquire(blocking=False):
                 try:
                     self.end(self._result(aborted=False))
                 finally:
-                    self._finishing.release()
+                    self._result_lock.release()
         except Exception as error:
             self.end(as_engine_error(self.id, error))
 
-    def _note(self, report: Report) -> bool:
-        """Note what must be known as the report arrives, and say whether it needs work at once."""
+    def _on_arrival(self, report: Report) -> bool:
+        """Record what cannot wait for `_apply`. Return whether the report must be applied now."""
         raise NotImplementedError
 
-    def _take(self, report: Report) -> bool:
-        """Apply a report, and say whether the request is over."""
+    def _apply(self, report: Report) -> bool:
+        """Apply a report, and return whether the request is finished."""
         raise NotImplementedError
 
     def _result(self, aborted: bool) -> Result | EngineError:

@@ -1,4 +1,4 @@
-"""A caller receives these objects. Over HTTP they are the JSON bodies, field for field."""
+"""The objects that a caller receives. Over HTTP they are the JSON bodies, field for field."""
 
 from __future__ import annotations
 
@@ -26,18 +26,20 @@ class Reply:
     tokens: list[dict[str, Any]] | None = None  # with `token_details`
     speculation: dict[str, Any] | None = None  # with a drafter
     reasoning: str | None = None
-    reasoning_tokens: int = 0  # of the completion's
+    reasoning_tokens: int = 0  # included in completion_tokens
     tool_calls: list[dict[str, str]] | None = None  # each has an id, a name and arguments in JSON
     stop_reason: str | None = None  # the stop string, if one ended it
-    # With reasoning or calls, the order of all the parts. Each has a `type` (reasoning, text or
-    # call), a `length` in characters, which for a call is 1, and its number of `tokens`.
+    # The order of the reply's parts, if it has reasoning or tool calls. Each has a `type`
+    # (reasoning, text or call), a `length` in characters (1 for a call), and its number of
+    # `tokens`.
     segments: list[dict[str, Any]] | None = None
+    trajectory: list[dict[str, Any]] | None = None  # if it was asked for
 
 
 @dataclass(frozen=True)
 class Score:
     log_likelihood: float
-    standard_error: float | None  # 0 if it is exact, and None from one sample
+    standard_error: float | None  # 0 if the score is exact; None if there is only one sample
     is_greedy: bool
     tokens: int
 
@@ -69,18 +71,18 @@ class Update:
 
 @dataclass(frozen=True)
 class Append(Update):
-    """An append is newly settled text, reasoning or one call. The appends join to the reply."""
+    """Newly settled text, reasoning or one tool call. The appends concatenate to the reply."""
 
     event: ClassVar[str] = "append"
 
-    reasoning: str | None = None  # and these join to the reply's too
+    reasoning: str | None = None  # these concatenate to the reply's reasoning
     tool_calls: list[dict[str, str]] | None = None
     tokens: list[dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
 class Snapshot(Update):
-    """A snapshot is the canvas so far, with masks and unsettled tokens. It replaces the last."""
+    """The canvas so far, with masks and unsettled tokens. It replaces the previous snapshot."""
 
     event: ClassVar[str] = "buffer_snapshot"
 
@@ -94,7 +96,7 @@ Event = Update | Reply
 
 @dataclass
 class Sent:
-    """This counts how much of a reply has been given in appends."""
+    """Counts how much of a reply has been streamed in appends."""
 
     tokens: int = 0
     text: int = 0
@@ -108,8 +110,8 @@ class Sent:
         self.call += len(append.tool_calls or ())
 
 
-def appends_of(reply: Reply, already: Sent | None = None) -> list[Append]:
-    """Give a reply, or what is not `already` sent of it, as one append for each segment."""
+def split_into_appends(reply: Reply, already: Sent | None = None) -> list[Append]:
+    """Split a reply into one append per segment, leaving out what was `already` sent."""
     whole = {"type": "text", "length": len(reply.text), "tokens": len(reply.token_ids)}
     segments = reply.segments or [whole]
     sent = replace(already) if already else Sent()

@@ -12,24 +12,44 @@ class Scoring(LocalRequest[Scores, Scored]):
 
     def __init__(self, id_: str, host: Host, job: ScoreJob, model: str) -> None:
         super().__init__(id_, job.key, host)
-        self.job, self._model = job, model
-        self._awaited = len(job.continuations)
+        self.job = job
+        self._model = model
+        self._remaining = len(job.continuations)
         self._scores: list[Score] = []
 
-    def _note(self, report: Scored) -> bool:
-        self._awaited -= 1
-        self.left_worker = not self._awaited
+    def _on_arrival(self, report: Scored) -> bool:
+        self._remaining -= 1
+        self.left_worker = not self._remaining
         return self.left_worker
 
-    def _take(self, report: Scored) -> bool:
+    def _apply(self, report: Scored) -> bool:
         tokens = len(self.job.continuations[len(self._scores)])
-        self._scores.append(Score(*report.estimate, tokens))
+        estimate = report.estimate
+        self._scores.append(
+            Score(
+                log_likelihood=estimate.log_likelihood,
+                standard_error=estimate.standard_error,
+                is_greedy=estimate.is_greedy,
+                tokens=tokens,
+            )
+        )
         return len(self._scores) == len(self.job.continuations)
 
     def _result(self, aborted: bool) -> Scores:
-        job, scores, reason = self.job, list(self._scores), "abort" if aborted else "stop"
-        read = len(job.prompt) + sum(score.tokens for score in scores)
-        usage = {"prompt_tokens": read, "completion_tokens": 0, "total_tokens": read}
+        job = self.job
+        scores = list(self._scores)
+        reason = "abort" if aborted else "stop"
+        tokens = len(job.prompt) + sum(score.tokens for score in scores)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         params: dict[str, float] = {"samples": job.samples, "seed": job.seed}
-        params |= {"cfg_scale": job.cfg_scale} if job.cfg_scale else {}
-        return Scores(self.id, self._model, scores, self.nfe, reason, usage, params)
+        if job.cfg_scale:
+            params["cfg_scale"] = job.cfg_scale
+        return Scores(
+            id=self.id,
+            model=self._model,
+            scores=scores,
+            nfe=self.nfe,
+            finish_reason=reason,
+            usage=usage,
+            params=params,
+        )

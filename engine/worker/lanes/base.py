@@ -1,4 +1,4 @@
-"""This is all that the scheduler knows of a request, and of a model."""
+"""The interfaces through which the scheduler sees a request (`Lane`) and a model (`RunnerLike`)."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from engine.messages import Progress, Scored, TokenDetail
 from engine.worker.pages import PageTable
-from model.spans import Prediction, Span
+from model.spans import MIN_LOGPROB, Prediction, Span
 
 
 class Acceptance(NamedTuple):
@@ -18,17 +18,17 @@ class Acceptance(NamedTuple):
 
 
 class Cache(Protocol):
-    """This is a lane's claim on the K/V cache."""
+    """A lane's use of the KV cache."""
 
     table: PageTable
 
     @property
     def needed(self) -> int:
-        """The lane needs this many pages until it next reaches a boundary."""
+        """The number of pages that the lane needs until its next boundary."""
 
     @property
     def at_boundary(self) -> bool:
-        """The lane can now give up its turn, at little cost and with no change of tokens."""
+        """Whether the lane can be preempted now, cheaply and without changing its output."""
 
 
 class Lane(Protocol):
@@ -39,24 +39,24 @@ class Lane(Protocol):
 
     @property
     def acceptance(self) -> Acceptance | None:
-        """That of the drafts in its last pass, or None if that could carry none."""
+        """Draft counts for the last pass, or None if that pass could not carry a draft."""
 
     @property
     def cache(self) -> Cache: ...
 
     def spans(self, draft_length: int) -> list[Span]:
-        """Give the work that it needs next. Asking changes nothing.
+        """Return the spans to run next. This has no side effects.
 
-        With no spans, it has only work of its own to go on with.
+        An empty list means that the lane needs no forward pass, but `advance` still has work to do.
         """
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> Sequence[Progress | Scored]:
-        """Take the predictions for those spans, and move on."""
+        """Consume the predictions for `spans`, and return the events to report."""
 
 
-class Runner(Protocol):
+class RunnerLike(Protocol):
     def run(self, spans: Sequence[Span]) -> list[list[Prediction]]: ...
 
     def check_device(self) -> None: ...
@@ -70,5 +70,19 @@ def require_finite(predictions: Iterable[Prediction]) -> None:
         )
 
 
-def detail_of(prediction: Prediction, step: int) -> TokenDetail:
-    return TokenDetail(prediction.confidence, step, prediction.logprob, prediction.top_logprobs)
+def detail_of(token: int, prediction: Prediction, step: int, count: int | None) -> TokenDetail:
+    """Return the details of a written token, which may differ from the predicted one.
+
+    `count` is the number of top logprobs to include.
+    """
+    top_logprobs = prediction.top_logprobs[: count or 0]
+    if token == prediction.token:
+        return TokenDetail(prediction.confidence, step, prediction.logprob, top_logprobs)
+    logprob = dict(prediction.top_logprobs).get(token)
+    if logprob is None and prediction.logits is not None:
+        shifted = prediction.logits - prediction.logits.max()
+        log_total = math.log((math.e**shifted).sum())
+        logprob = max(float(shifted[token]) - log_total, MIN_LOGPROB)
+    if logprob is None:
+        return TokenDetail(None, step, MIN_LOGPROB, top_logprobs)
+    return TokenDetail(math.exp(logprob), step, logprob, top_logprobs)

@@ -1,4 +1,4 @@
-"""A cache policy says which part of a lane's canvas a pass runs, and whether its K/V are kept."""
+"""A cache policy chooses which part of the canvas a pass runs, and whether to store its K/V."""
 
 from __future__ import annotations
 
@@ -7,131 +7,149 @@ from typing import NamedTuple, Protocol
 
 from engine.worker.lanes.base import Cache
 from engine.worker.pages import PageTable
-from model.spans import PREFILL, Grid
+from model.spans import PREFILL_CHUNK, Grid
 
-STRETCH = 256  # tokens that a lane reserves ahead; after them it takes its turn in line again
+RESERVE_AHEAD = 256  # tokens that a lane reserves ahead. When they are used up, it queues again
 
 
-class Part(NamedTuple):
-    """A part of the canvas has the fields of `Span` that concern the cache."""
+class Segment(NamedTuple):
+    """The range of the canvas that a pass runs, with the cache-related fields of `Span`."""
 
     start: int
     stop: int
     pages: Sequence[int] | None = None
     keep: bool = False
     grid: Grid | None = None
+    is_context: bool = False
 
 
 class CachePolicy(Cache, Protocol):
-    """The lane's canvas is `table.tokens`."""
+    """A policy is constructed with the lane's canvas, which it reads as `table.tokens`."""
 
-    def begin_block(self, block: range, is_led: bool) -> None:
-        """If the block `is_led`, the row before it must be run for its logits."""
+    def begin_block(self, block: range, has_lead: bool) -> None:
+        """Start a block. With `has_lead`, the row before the block must be run for its logits."""
 
-    def part(self) -> Part:
-        """Give what the next pass runs. A part that ends before the block only fills the cache."""
+    def segment(self) -> Segment:
+        """Return what the next pass runs. A segment that ends before the block is a prefill."""
 
     def ran(self, stop: int) -> None:
-        """Note that the part which ends at `stop` has run."""
+        """Record that the segment ending at `stop` has run."""
 
 
 class NoCache:
     """Every step runs the whole canvas."""
 
-    needed, at_boundary = 0, True
+    needed = 0
+    at_boundary = True
 
     def __init__(self, canvas: list[int], grid: Grid | None = None) -> None:
-        self.table, self.grid = PageTable(canvas), grid
+        self.table = PageTable(canvas)
+        self.grid = grid
 
-    def begin_block(self, block: range, is_led: bool) -> None:
+    def begin_block(self, block: range, has_lead: bool) -> None:
         pass
 
-    def part(self) -> Part:
-        return Part(0, len(self.table.tokens), grid=self.grid)
+    def segment(self) -> Segment:
+        return Segment(0, len(self.table.tokens), grid=self.grid)
 
     def ran(self, stop: int) -> None:
         pass
 
 
 class ApproximateCache:
-    """These are Fast-dLLM's caches, for models in which every position sees the masks.
+    """Fast-dLLM's approximate KV caches, for models in which every position attends to the masks.
 
-    A block's first step runs and keeps the whole canvas. Its later steps run the block alone
-    (`dual`), or the block and all after it. With guidance, its twin has a second copy of the pages.
+    A block's first step runs the whole canvas and stores its K/V. Later steps run only the block
+    (`dual`), or the block and everything after it. Classifier-free guidance needs a second copy of
+    the pages.
     """
 
     def __init__(self, canvas: list[int], dual: bool, copies: int = 1) -> None:
-        self.table, self.dual, self.copies = PageTable(canvas), dual, copies
-        self.block, self.at_boundary = range(0), True
+        self.table = PageTable(canvas)
+        self.dual = dual
+        self.copies = copies
+        self.block = range(0)
+        self.at_boundary = True
 
     @property
     def needed(self) -> int:
         return self.copies * len(self.table.tokens)
 
-    def begin_block(self, block: range, is_led: bool) -> None:
-        self.block, self.at_boundary = block, True
+    def begin_block(self, block: range, has_lead: bool) -> None:
+        self.block = block
+        self.at_boundary = True
 
-    def part(self) -> Part:
+    def segment(self) -> Segment:
         length = len(self.table.tokens)
         pages = self.table.pages[:length]
         if self.at_boundary:
-            return Part(0, length, pages, keep=True)
-        return Part(self.block.start, self.block.stop if self.dual else length, pages)
+            return Segment(0, length, pages, keep=True)
+        return Segment(self.block.start, self.block.stop if self.dual else length, pages)
 
     def ran(self, stop: int) -> None:
         self.at_boundary = False
 
 
 class ExactCache:
-    """Where no position sees a later block, the K/V of settled tokens never change.
+    """An exact KV cache, for models in which no position attends to a later block.
 
-    So they can serve another request, or be dropped and computed again, and the tokens stay the
-    same. A finished block's are stored by the next block's first step, in the same pass.
+    The K/V of settled tokens never change, so they can be shared with another request, or evicted
+    and recomputed, without changing the output. A finished block's K/V are stored in the same pass
+    as the next block's first step.
     """
 
     def __init__(self, canvas: list[int], grid: Grid, end: int) -> None:
-        self.table, self.grid, self.end = PageTable(canvas, grid), grid, end
+        self.table = PageTable(canvas, grid)
+        self.grid = grid
+        self.end = end
 
     @property
     def needed(self) -> int:
-        return min(self.end, len(self.table.tokens) + STRETCH)
+        return min(self.end, len(self.table.tokens) + RESERVE_AHEAD)
 
     @property
     def at_boundary(self) -> bool:
         return len(self.table.tokens) > len(self.table.pages)
 
-    def begin_block(self, block: range, is_led: bool) -> None:
+    def begin_block(self, block: range, has_lead: bool) -> None:
         self.table.settled = self.grid.floor(block.start)
 
-    def part(self) -> Part:
-        table, grid = self.table, self.grid
-        start, piece_end = table.cached, grid.floor(table.cached + PREFILL)
-        stop = piece_end if start < piece_end < table.settled else len(table.tokens)
-        keep = start < table.settled or grid.size == 1  # a lone token is final once it is run
+    def segment(self) -> Segment:
+        table = self.table
+        grid = self.grid
+        start = table.cached
+        chunk_end = grid.floor(table.cached + PREFILL_CHUNK)
+        stop = chunk_end if start < chunk_end < table.settled else len(table.tokens)
+        # With causal attention, K/V are always final.
+        keep = start < table.settled or grid.size == 1
         is_one_block = grid.floor(stop - 1) == start
-        return Part(start, stop, table.pages[:stop], keep, None if is_one_block else grid)
+        return Segment(start, stop, table.pages[:stop], keep, None if is_one_block else grid)
 
     def ran(self, stop: int) -> None:
         self.table.cached = min(stop, self.table.settled)
 
 
 class StoredContext(ExactCache):
-    """This is the exact cache for a block that runs apart from the pass that stores its context.
+    """An exact cache that stores the context in one pass and runs the block in another.
 
-    The two may differ in their attention, or the block may need a token from that pass.
+    This is needed if the two use different attention, or if the block's first token comes from the
+    prefill.
     """
 
-    def begin_block(self, block: range, is_led: bool) -> None:
+    def begin_block(self, block: range, has_lead: bool) -> None:
         self.start = self.grid.floor(block.start)
-        self.table.settled = self.grid.floor(self.start - is_led)
+        self.table.settled = self.grid.floor(self.start - 1 if has_lead else self.start)
 
-    def part(self) -> Part:
-        table, grid = self.table, self.grid
+    def segment(self) -> Segment:
+        table = self.table
+        grid = self.grid
         if table.cached == self.start:
-            return Part(self.start, len(table.tokens), table.pages[: len(table.tokens)])
-        piece_end = max(grid.floor(table.cached + PREFILL), grid.ceiling(table.cached + 1))
-        stop = min(self.start, piece_end)
-        return Part(table.cached, stop, table.pages[:stop], keep=True, grid=grid)
+            return Segment(self.start, len(table.tokens), table.pages[: len(table.tokens)])
+        chunk_end = max(grid.floor(table.cached + PREFILL_CHUNK), grid.ceiling(table.cached + 1))
+        stop = min(self.start, chunk_end)
+        return Segment(
+            table.cached, stop, table.pages[:stop], keep=True, grid=grid, is_context=True
+        )
 
     def ran(self, stop: int) -> None:
         self.table.cached = min(stop, self.start)

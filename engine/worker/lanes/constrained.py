@@ -1,14 +1,13 @@
-"""A constrained lane holds another lane to a schema, a regex or the tools of its request.
+"""A constrained lane wraps another lane and enforces a schema, a regex or the request's tools.
 
-That lane decodes just as it would alone, and its tokens are checked as they settle. So a valid
-reply comes through unchanged, however the model fills its canvas. At the first token that cannot
-stand, the lane is rewound and steered: each step then settles at least the leftmost open position,
-and brings the logits from which another token can be chosen for it.
+The inner lane decodes exactly as it would unconstrained, and its tokens are checked as they settle.
+So a valid reply passes through unchanged, in whatever order the model fills its canvas. At the
+first invalid token, the lane is rewound and steered. Each step then settles at least the leftmost
+open position and returns its logits, so that a replacement token can be chosen.
 """
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,21 +15,23 @@ from dataclasses import replace
 from engine.constraints.context import TooCostly
 from engine.constraints.tracker import Pausable, Tracker, Verdict
 from engine.constraints.vocabulary import Vocabulary
-from engine.messages import Job, Progress, Round, TokenDetail
-from engine.worker.lanes.base import Acceptance, Cache
+from engine.messages import Job, Progress, Round, Step, TokenDetail
+from engine.worker.lanes.base import Acceptance, Cache, detail_of
 from engine.worker.lanes.causal import CausalLane
 from engine.worker.lanes.diffusion import DiffusionLane
 from model.spans import Prediction, Sampling, Span
 
-_SECONDS_IN_A_TICK = 0.003  # of checking, after which other requests get their next pass
-_REPORT_EVERY = 32  # tokens, when nobody is watching each one
+_CHECK_SECONDS_PER_TICK = (
+    0.003  # time budget for checking per tick, so other requests are not stalled
+)
+_REPORT_EVERY = 32  # tokens between progress reports, unless the job asks for every step
 
 
 class ConstrainedLane:
     def __init__(
         self, job: Job, lane: CausalLane | DiffusionLane, vocabulary: Vocabulary, sampling: Sampling
     ) -> None:
-        """`lane` reports every step. `sampling` is for the tokens that we choose."""
+        """`lane` must report every step. `sampling` is used to choose replacement tokens."""
         assert job.constraint
         self.job = job
         self.key = job.key
@@ -40,15 +41,16 @@ class ConstrainedLane:
         self._sampling = sampling
         self._constraint = job.constraint
         self._tracker = Tracker(job.constraint, vocabulary, job.stop_ids)
-        self._checking: Pausable[None] | None = None  # what is left of the last step's check
+        self._checking: Pausable[None] | None = None  # the last step's check, while it is paused
         self._tokens: list[int] = []  # the canvas, as the lane has reported it
         self._details: list[TokenDetail | None] = []
         self._last = Progress(job.key, offset=0, tokens=(), settled=0, nfe=0, finished=False)
         self._is_cut = False
         self._is_whole = False
-        # These three are since our own last report.
+        # State since this lane's last progress report.
         self._first_changed = 0
         self._rounds: list[Round] = []
+        self._steps: list[Step] = []
         self._reported = 0
 
     @property
@@ -57,7 +59,7 @@ class ConstrainedLane:
 
     @property
     def ready_lane(self) -> CausalLane | DiffusionLane | None:
-        """The lane inside, unless it must wait for a check."""
+        """The inner lane, or None while it waits for a check to finish."""
         return None if self._checking else self._lane
 
     def spans(self, draft_length: int) -> list[Span]:
@@ -73,10 +75,10 @@ class ConstrainedLane:
             if not reports:  # it was a prefill
                 return []
             for report in reports:
-                self._take(report)
-            row = spans[0].logits_row
-            self._checking = self._check(None if row is None else results[0][row])
-        deadline = time.perf_counter() + _SECONDS_IN_A_TICK
+                self._merge_report(report)
+            rows = spans[0].with_logits
+            self._checking = self._check(results[0][rows[0]] if rows else None)
+        deadline = time.perf_counter() + _CHECK_SECONDS_PER_TICK
         try:
             for _ in self._checking:
                 if time.perf_counter() > deadline:
@@ -87,8 +89,8 @@ class ConstrainedLane:
         return [self._progress()] if self.finished or self._is_report_due else []
 
     @property
-    def _room(self) -> int:
-        """The most tokens that the reply may have. An empty thought does not count."""
+    def _token_limit(self) -> int:
+        """The reply's token limit. An empty reasoning block does not count against it."""
         constraint = self._constraint
         first_mark = constraint.marks.get(self._tracker.tokens[0]) if self._tracker.tokens else None
         has_thought = constraint.thought and first_mark == constraint.thought.opener
@@ -99,12 +101,18 @@ class ConstrainedLane:
         since = len(self._tracker.tokens) - self._reported
         return self.job.report_steps or since >= (_REPORT_EVERY if self._reported else 1)
 
-    def _take(self, report: Progress) -> None:
-        """The lane repeats tokens that are settled, but not the details of those that we chose."""
+    def _merge_report(self, report: Progress) -> None:
+        """Merge a report from the inner lane, skipping tokens that are already accepted.
+
+        The inner lane repeats settled tokens, but lacks the details of the replacements chosen
+        here.
+        """
         first = max(report.offset, len(self._tracker.tokens))
         details = report.details or [None] * len(report.tokens)
-        self._write(first, report.tokens[first - report.offset :], details[first - report.offset :])
+        skipped = first - report.offset
+        self._write(first, report.tokens[skipped:], details[skipped:])
         self._rounds += report.rounds
+        self._steps += report.steps
         self._last = report
 
     def _write(self, at: int, tokens: Sequence[int], details: Sequence[TokenDetail | None]) -> None:
@@ -113,12 +121,12 @@ class ConstrainedLane:
         self._first_changed = min(self._first_changed, at)
 
     def _check(self, first: Prediction | None) -> Pausable[None]:
-        """`first` has the logits of the first position that this step has settled."""
+        """Check the newly settled tokens. `first` has the logits for the first of them."""
         tracker = self._tracker
         start = len(tracker.tokens)
         verdict = yield from tracker.follow(self._tokens[start : min(self._last.settled, 1)])
-        if verdict is Verdict.ACCEPTED:  # the first token has decided the room
-            settled = min(self._last.settled, self._room)
+        if verdict is Verdict.ACCEPTED:  # the token limit depends on the first token
+            settled = min(self._last.settled, self._token_limit)
             verdict = yield from tracker.follow(self._tokens[len(tracker.tokens) : settled])
         if (
             verdict is Verdict.ACCEPTED
@@ -132,18 +140,21 @@ class ConstrainedLane:
         if (
             verdict is not Verdict.ACCEPTED
             or self._lane.finished
-            or len(tracker.tokens) >= self._room
+            or len(tracker.tokens) >= self._token_limit
         ):
             yield from self._finish(verdict)
         elif self._is_report_due:
-            yield from tracker.advance_safe(self._room)
+            yield from tracker.advance_safe(self._token_limit)
 
     def _steer(self, first: Prediction | None, position: int) -> Pausable[Verdict]:
-        """Go back. If that is to the `position` whose logits `first` has, choose a token there."""
+        """Roll back to the last point from which the reply can be completed.
+
+        If that point is `position`, whose logits are in `first`, also choose a replacement token.
+        """
         from engine.worker.lanes.steering import choose_token  # the mock runs without NumPy
 
         tracker = self._tracker
-        ending = yield from tracker.back_to_an_ending()
+        ending = yield from tracker.rewind_to_ending()
         kept = len(tracker.tokens)
         rejected = self._tokens[kept]
         replaced = self._details[kept]
@@ -159,7 +170,8 @@ class ConstrainedLane:
         token = yield from choose_token(tracker, rejected, first.logits, self._sampling, ending)
         if token is None:
             return Verdict.REJECTED
-        self._write(kept, [token], [replaced and _detail_of(token, first, replaced)])
+        detail = replaced and detail_of(token, first, replaced.step, self.job.top_logprobs)
+        self._write(kept, [token], [detail])
         self._lane.rewind(kept, [token])
         return (yield from tracker.follow([token]))
 
@@ -168,12 +180,12 @@ class ConstrainedLane:
         self._is_cut = not tracker.state.is_complete
         self._is_whole = verdict in (Verdict.STOPPED, Verdict.SURPLUS) or tracker.state.is_final
         if self._is_cut and self._constraint.is_closable:
-            ending = yield from tracker.back_to_an_ending_that_fits(self._room)
+            ending = yield from tracker.rewind_to_ending_that_fits(self._token_limit)
             detail = TokenDetail(confidence=0.0, step=self._last.nfe)
             self._write(len(tracker.tokens), ending, [detail] * len(ending))
             tracker.safe = len(self._tokens)
         elif verdict is Verdict.STOPPED and len(self._tokens) > len(tracker.tokens):
-            tracker.safe = len(tracker.tokens) + 1  # with its stop token
+            tracker.safe = len(tracker.tokens) + 1  # include the stop token
         else:
             self._write(len(tracker.tokens), (), ())
             tracker.safe = len(tracker.tokens)
@@ -189,19 +201,12 @@ class ConstrainedLane:
             settled=self._tracker.safe,
             finished=self.finished,
             rounds=tuple(self._rounds),
+            steps=tuple(self._steps),
             is_whole=self._is_whole,
             is_cut=self._is_cut,
         )
         self._first_changed = len(self._tokens)
         self._rounds = []
+        self._steps = []
         self._reported = len(self._tracker.tokens)
         return progress
-
-
-def _detail_of(token: int, prediction: Prediction, replaced: TokenDetail) -> TokenDetail:
-    import numpy as np
-
-    assert prediction.logits is not None
-    logprob = float(prediction.logits[token] - np.logaddexp.reduce(prediction.logits))
-    logprob = dict(replaced.top_logprobs).get(token, max(logprob, -9999.0))
-    return replaced._replace(confidence=math.exp(logprob), logprob=logprob)

@@ -1,5 +1,7 @@
-"""A gap with no size first finds one: that at which the model is surest of what fills it, and
-also expects the tokens that follow. Without the second, a fill may run on into the given text.
+"""Choose the length of each infill gap that the request left unsized.
+
+The best length is the one at which the model is most confident of the fill, and also predicts the
+given tokens that follow it. Without the second term, a fill may run on into the given text.
 """
 
 from __future__ import annotations
@@ -18,22 +20,26 @@ from engine.worker.lanes.diffusion import DiffusionLane
 from model.spans import Prediction, Span
 
 _SIZES = (*range(1, 17), 20, 24, 28, 32, 40, 48, 64)
-_UNTRIED = 2  # the size of a later gap, while an earlier one is tried
-_FOLLOWERS = 2
-_ROWS = 2048  # in one pass, so that other requests keep moving
+_PLACEHOLDER_SIZE = 2  # the size assumed for later gaps while an earlier gap is being sized
+_FOLLOWING_TOKENS = 2  # given tokens after the gap that are scored
+_MAX_ROWS = 2048  # max rows per pass, so that other requests are not stalled
 
 
 class SizingLane:
-    """It tries each such gap's sizes, from the first gap on, and then is that template's lane."""
+    """Sizes the unsized gaps from left to right, then delegates to an ordinary infill lane."""
 
     def __init__(
         self, job: Job, mask_id: int, shift: int, infill: Callable[[Job], DiffusionLane]
     ) -> None:
-        self.job, self.key, self._infill = job, job.key, infill
-        self.mask_id, self.shift = mask_id, shift
+        self.job = job
+        self.key = job.key
+        self._infill = infill
+        self.mask_id = mask_id
+        self.shift = shift
         self.sizes: list[int] = []
-        self.scores: dict[int, float] = {}  # by the size of the gap that is being tried
-        self.passes, self._no_cache = 0, NoCache([])
+        self.scores: dict[int, float] = {}  # by candidate size, for the current gap
+        self.passes = 0
+        self._no_cache = NoCache([])
         self.lane: DiffusionLane | None = None
 
     @property
@@ -51,22 +57,22 @@ class SizingLane:
     def spans(self, draft_length: int) -> list[Span]:
         if self.lane:
             return self.lane.spans(draft_length)
-        at_once = max(1, _ROWS // 2 // (len(self.job.prompt) + len(self.job.template)))
-        return [span for size in self._untried()[:at_once] for span in self._trials(size)]
+        batch_size = max(1, _MAX_ROWS // 2 // (len(self.job.prompt) + len(self.job.template)))
+        return [span for size in self._untried()[:batch_size] for span in self._trials(size)]
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
         if self.lane:
             return [
-                replace(each, gap_sizes=tuple(self.sizes))
-                for each in self.lane.advance(spans, results)
+                replace(progress, gap_sizes=tuple(self.sizes))
+                for progress in self.lane.advance(spans, results)
             ]
         self.passes += 1
         for size, fill, after in zip(self._untried(), results[::2], results[1::2], strict=False):
             require_finite(fill)
-            doubt = fmean(math.log1p(each.odds_against) for each in fill)
-            self.scores[size] = sum(each.logprob for each in after[size:]) - doubt
+            mean_nll = fmean(math.log1p(row.odds_against) for row in fill)
+            self.scores[size] = sum(row.logprob for row in after[size:]) - mean_nll
         if not self._untried():
             self.sizes.append(max(self.scores, key=self.scores.__getitem__))
             self.scores = {}
@@ -76,17 +82,19 @@ class SizingLane:
         return []
 
     def _untried(self) -> list[int]:
-        most = len(self.job.unsized[len(self.sizes)])
-        return [size for size in _SIZES if size <= most and size not in self.scores]
+        max_size = len(self.job.unsized[len(self.sizes)])
+        return [size for size in _SIZES if size <= max_size and size not in self.scores]
 
     def _trials(self, size: int) -> list[Span]:
-        """Give the text with that gap masked, and again with the tokens after it masked too."""
-        job, sizes = self.job, [*self.sizes, size]
-        sizes += [min(_UNTRIED, len(gap)) for gap in job.unsized[len(sizes) :]]
+        """Return two spans: one that masks the gap, and one that also masks the tokens after it."""
+        job = self.job
+        sizes = [*self.sizes, size]
+        sizes += [min(_PLACEHOLDER_SIZE, len(gap)) for gap in job.unsized[len(sizes) :]]
         tokens = [*job.prompt, *resized(job.template, job.unsized, sizes)]
-        taken_out = sum(len(gap) - own for gap, own in zip(job.unsized, self.sizes, strict=False))
-        first = len(job.prompt) + job.unsized[len(self.sizes)].start - taken_out
-        followers = list(takewhile(OPEN.__ne__, tokens[first + size :][:_FOLLOWERS]))
+        sized_gaps = zip(job.unsized, self.sizes, strict=False)
+        removed = sum(len(gap) - chosen_size for gap, chosen_size in sized_gaps)
+        first = len(job.prompt) + job.unsized[len(self.sizes)].start - removed
+        following = list(takewhile(OPEN.__ne__, tokens[first + size :][:_FOLLOWING_TOKENS]))
 
         def span(targets: list[int]) -> Span:
             hidden = range(first, first + len(targets))
@@ -96,10 +104,11 @@ class SizingLane:
             ]
             return Span(masked, 0, [at - self.shift for at in hidden], targets=targets)
 
-        return [span([0] * size), span([0] * size + followers)]
+        return [span([0] * size), span([0] * size + following)]
 
     def _sized_job(self) -> Job:
-        job, template = self.job, resized(self.job.template, self.job.unsized, self.sizes)
+        job = self.job
+        template = resized(self.job.template, self.job.unsized, self.sizes)
         wanted = template.count(OPEN)
         block = min(job.block_length, wanted)
         steps = job.decoding.steps_per_block(block, wanted)

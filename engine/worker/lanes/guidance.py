@@ -1,4 +1,4 @@
-"""Classifier-free guidance runs each span beside a twin in which the given tokens are masked."""
+"""Classifier-free guidance: pair each span with a copy whose conditioning tokens are masked."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from model.spans import Span
 @dataclass(frozen=True)
 class Guidance:
     scale: float
-    given: Container[int]  # positions
+    given: Container[int]  # positions of the conditioning tokens
     mask_id: int
 
     def pair(self, span: Span, pages: Sequence[int] = ()) -> list[Span]:
-        """If the span has a page table, `pages` holds that and then its twin's."""
+        """Return the span and its unconditional copy. `pages` holds the page tables of both."""
         numbered = enumerate(span.tokens, span.start)
         tokens = [self.mask_id if at in self.given else token for at, token in numbered]
-        own = pages[span.keys : 2 * span.keys] if span.pages else None
-        twin = replace(span, tokens=tokens, pages=own, logits_row=None)
-        return [replace(span, cfg_scale=self.scale), twin]
+        unconditional_pages = pages[span.keys : 2 * span.keys] if span.pages else None
+        unconditional = replace(span, tokens=tokens, pages=unconditional_pages, with_logits=())
+        return [replace(span, cfg_scale=self.scale), unconditional]

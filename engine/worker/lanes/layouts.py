@@ -1,30 +1,36 @@
-"""A layout says which positions make a diffusion lane's next block, and how far its canvas goes."""
+"""A layout chooses the positions of a diffusion lane's next block, and the canvas's length."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from engine.messages import Job
 from model.spans import Grid
 
 
 class Layout:
+    end: int  # the canvas never grows past this
+
     def next_block(self, start: int) -> tuple[Sequence[int], int]:
-        """Give the positions to decode from `start` on, and the canvas's length meanwhile."""
+        """Return the positions of the block at `start`, and the canvas length for that block."""
         raise NotImplementedError
 
     def start_of(self, position: int) -> int:
-        """Give the start of the block that has that position."""
+        """Return the start of the block that contains `position`."""
         raise NotImplementedError
 
     def opens_at(self, start: int) -> bool:
-        """Say whether the block from `start` on holds nothing of what came before."""
+        """Return whether `start` is on a block boundary, so the block has no earlier tokens."""
         return True
 
 
 @dataclass(frozen=True)
 class Blocks(Layout):
-    """Equal blocks follow the prompt, on a canvas that is fixed or reaches `window` past each."""
+    """Equal-sized blocks after the prompt.
+
+    The canvas has a fixed length, or with `window` it extends that far past the current block.
+    """
 
     size: int
     start: int
@@ -33,7 +39,8 @@ class Blocks(Layout):
 
     def next_block(self, start: int) -> tuple[Sequence[int], int]:
         block = range(start, min(start + self.size, self.end))
-        return block, self.end if self.window is None else min(self.end, block.stop + self.window)
+        length = self.end if self.window is None else min(self.end, block.stop + self.window)
+        return block, length
 
     def start_of(self, position: int) -> int:
         return position - (position - self.start) % self.size
@@ -41,7 +48,7 @@ class Blocks(Layout):
 
 @dataclass(frozen=True)
 class Gaps(Layout):
-    """A block is the next `size` gaps of a given text, with the tokens that lie between them."""
+    """For infilling: a block is the next `size` open positions and any tokens between them."""
 
     size: int
     end: int
@@ -53,10 +60,16 @@ class Gaps(Layout):
 
 @dataclass(frozen=True)
 class GridBlocks(Layout):
-    """Blocks are those of the model's attention, so the first may begin inside the prompt."""
+    """Blocks aligned to the model's attention grid, so the first may start inside the prompt."""
 
     grid: Grid
     end: int
+
+    @classmethod
+    def for_job(cls, job: Job, grid: Grid) -> GridBlocks:
+        """Build a layout whose last block is whole, even past max_tokens, if the context allows."""
+        start = len(job.prompt)
+        return cls(grid, end=min(grid.ceiling(start + job.max_tokens), start + job.room))
 
     def next_block(self, start: int) -> tuple[Sequence[int], int]:
         stop = min(self.grid.ceiling(start + 1), self.end)

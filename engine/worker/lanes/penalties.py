@@ -1,4 +1,4 @@
-"""This module says how a request's penalties and biases change the logits of one span."""
+"""Translate a request's penalties and logit biases into an adjustment to one span's logits."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ def adjustment(
     job: Job,
     prompt: tuple[int, ...],
     written: Sequence[int],
-    places: Sequence[int],
+    offsets: Sequence[int],
     draft: Sequence[int] = (),
 ) -> Adjustment | None:
-    """`prompt` and `written` have the tokens that penalties count.
+    """Return the logit adjustment for a span, or None if it needs none.
 
-    `places` has the wanted rows' places in the reply.
+    `prompt` and `written` are the tokens that penalties count. `offsets` are the positions of the
+    wanted rows within the reply.
     """
     decoding = job.decoding
-    barred_rows = sum(place < decoding.min_tokens for place in places)
-    if not (decoding.is_penalized or decoding.logit_bias or barred_rows):
+    suppressed_rows = sum(offset < decoding.min_tokens for offset in offsets)
+    if not (decoding.is_penalized or decoding.logit_bias or suppressed_rows):
         return None
     return Adjustment(
-        tuple(written),
-        tuple(draft) if decoding.is_penalized else (),
-        prompt if decoding.repetition_penalty != 1 else (),
-        decoding.presence_penalty,
-        decoding.frequency_penalty,
-        decoding.repetition_penalty,
-        tuple((int(token), bias) for token, bias in (decoding.logit_bias or {}).items()),
-        job.stop_ids,
-        barred_rows,
+        written=tuple(written),
+        draft=tuple(draft) if decoding.is_penalized else (),
+        prompt=prompt if decoding.repetition_penalty != 1 else (),
+        presence=decoding.presence_penalty,
+        frequency=decoding.frequency_penalty,
+        repetition=decoding.repetition_penalty,
+        bias=tuple((int(token), bias) for token, bias in (decoding.logit_bias or {}).items()),
+        barred=job.stop_ids,
+        suppressed_rows=suppressed_rows,
     )

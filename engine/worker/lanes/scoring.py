@@ -1,7 +1,7 @@
-"""A score lane gives a text's log-likelihood: exactly for a causal model, else LLaDA's bound.
+"""Compute a text's log-likelihood: exactly for a causal model, otherwise by LLaDA's bound.
 
-The bound is the mean, over n from 1 to L, of L / n times the summed log-probability of n tokens
-that are masked at random. A block-causal model has one such term for each block.
+The bound is the mean, over n from 1 to L, of L / n times the summed logprob of n tokens that are
+masked at random. A block-causal model has one such term for each block.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations, islice
 from typing import NamedTuple
 
@@ -17,26 +17,35 @@ from engine.messages import Estimate, Scored, ScoreJob
 from engine.worker.lanes.base import Acceptance, require_finite
 from engine.worker.lanes.caching import NoCache
 from engine.worker.lanes.guidance import Guidance
-from model.families.family import Family
 from model.spans import Grid, Prediction, Span
 
-_ROWS = 512  # in one pass, so that other requests keep moving
+_MAX_ROWS = 512  # max rows per pass, so that other requests are not stalled
 
 
 class Sample(NamedTuple):
     span: Span
-    weight: float  # of its summed log-probability in the estimate
-    pool: int | None  # the random samples whose mean it is part of; None if it is no draw
-    is_blind: bool  # whether it predicts its tokens without seeing any of them
+    weight: float  # the weight of its summed logprob in the estimate
+    pool: int | None  # the group of random samples that it is averaged with; None if not random
+    is_blind: bool  # whether none of the tokens that it predicts are visible to it
 
 
 class ScoreLane:
     batch: list[Sample]  # for the next pass
 
-    def __init__(self, job: ScoreJob, mask_id: int | None, family: Family) -> None:
-        self.job, self.key, self.mask_id, self.family = job, job.key, mask_id, family
-        self.passes = self.scored = 0
-        self.finished, self.cache = False, NoCache([])
+    def __init__(
+        self,
+        job: ScoreJob,
+        samples_of: Callable[[ScoreJob, list[int]], Iterator[Sample]],
+        mask_id: int | None,
+    ) -> None:
+        self.job = job
+        self.key = job.key
+        self.samples_of = samples_of
+        self.mask_id = mask_id
+        self.passes = 0
+        self.scored = 0  # continuations that are done
+        self.finished = False
+        self.cache = NoCache([])
         self.acceptance: Acceptance | None = None
         self._begin_continuation()
 
@@ -45,21 +54,20 @@ class ScoreLane:
         if not self.job.cfg_scale or self.mask_id is None:
             return spans
         guidance = Guidance(self.job.cfg_scale, range(len(self.job.prompt)), self.mask_id)
-        return [each for span in spans for each in guidance.pair(span)]
+        return [paired for span in spans for paired in guidance.pair(span)]
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Scored]:
         self.passes += 1
-        for sample, predictions in zip(
-            self.batch, results[:: len(spans) // len(self.batch)], strict=True
-        ):
+        spans_per_sample = len(spans) // len(self.batch)  # 2 with classifier-free guidance
+        for sample, predictions in zip(self.batch, results[::spans_per_sample], strict=True):
             require_finite(predictions)
-            value = sample.weight * sum(each.logprob for each in predictions)
+            value = sample.weight * sum(row.logprob for row in predictions)
             self.values.setdefault(sample.pool, []).append(value)
-            if sample.is_blind and [each.token for each in predictions] != sample.span.targets:
+            if sample.is_blind and [row.token for row in predictions] != sample.span.targets:
                 self.is_greedy = False
-        self.batch = list(islice(self.samples, self.at_once))
+        self.batch = list(islice(self.samples, self.batch_size))
         if self.batch:
             return []
         event = Scored(self.key, self._estimate(), self.passes)
@@ -71,31 +79,11 @@ class ScoreLane:
 
     def _begin_continuation(self) -> None:
         tokens = [*self.job.prompt, *self.job.continuations[self.scored]]
-        self.samples, self.at_once = self._samples(tokens), max(1, _ROWS // len(tokens))
-        self.batch = list(islice(self.samples, self.at_once))
+        self.samples = self.samples_of(self.job, tokens)
+        self.batch_size = max(1, _MAX_ROWS // len(tokens))
+        self.batch = list(islice(self.samples, self.batch_size))
         self.values: dict[int | None, list[float]] = {}
         self.is_greedy = True
-
-    def _samples(self, tokens: list[int]) -> Iterator[Sample]:
-        job, family, start = self.job, self.family, len(self.job.prompt)
-        if family.method in ("causal", "causal_diffusion"):
-            rows = range(start - 1, len(tokens) - 1)
-            span = Span(tokens[:-1], 0, rows, grid=Grid(1), targets=tokens[start:])
-            yield Sample(span, 1.0, None, True)
-            return
-        assert self.mask_id is not None
-        grid = family.grid(start, job.block_length) if family.method == "block_diffusion" else None
-        draws = random.Random(job.seed)  # the same for each continuation, so that they compare well
-        while start < len(tokens):
-            stop = min(len(tokens), grid.ceiling(start + 1)) if grid else len(tokens)
-            for masked, weight, pool in _maskings(range(start, stop), job.samples, draws):
-                canvas = [*tokens[:stop], *job.closing]
-                for at in masked:
-                    canvas[at] = self.mask_id
-                wanted = [at - family.shifted for at in masked]
-                span = Span(canvas, 0, wanted, grid=grid, targets=[tokens[at] for at in masked])
-                yield Sample(span, weight, pool, len(masked) == stop - start)
-            start = stop
 
     def _estimate(self) -> Estimate:
         pools = [values for pool, values in self.values.items() if pool is not None]
@@ -105,19 +93,43 @@ class ScoreLane:
         return Estimate(sum(map(sum, self.values.values())), error, self.is_greedy)
 
 
+def causal_samples(job: ScoreJob, tokens: list[int]) -> Iterator[Sample]:
+    start = len(job.prompt)
+    rows = range(start - 1, len(tokens) - 1)
+    span = Span(tokens[:-1], 0, rows, grid=Grid(1), targets=tokens[start:])
+    yield Sample(span, weight=1.0, pool=None, is_blind=True)
+
+
+def masked_samples(
+    job: ScoreJob, tokens: list[int], mask_id: int, shift: int, grid: Grid | None
+) -> Iterator[Sample]:
+    start = len(job.prompt)
+    rng = random.Random(job.seed)  # same seed for each continuation, for a fair comparison
+    while start < len(tokens):
+        stop = min(len(tokens), grid.ceiling(start + 1)) if grid else len(tokens)
+        for masked, weight, pool in _maskings(range(start, stop), job.samples, rng):
+            canvas = [*tokens[:stop], *job.closing]
+            for at in masked:
+                canvas[at] = mask_id
+            rows = [at - shift for at in masked]
+            span = Span(canvas, 0, rows, grid=grid, targets=[tokens[at] for at in masked])
+            yield Sample(span, weight, pool, is_blind=len(masked) == stop - start)
+        start = stop
+
+
 def _maskings(
-    positions: range, samples: int, draws: random.Random
+    positions: range, samples: int, rng: random.Random
 ) -> Iterator[tuple[Sequence[int], float, int | None]]:
-    """Give each sample's masked positions, weight and pool. One sample masks them all."""
+    """Yield each sample's masked positions, weight and pool. Some sample masks every position."""
     size = len(positions)
-    if 2**size - 1 <= samples:  # few enough to take every one
+    if 2**size - 1 <= samples:  # few enough subsets to enumerate them all
         for count in range(1, size + 1):
             for masked in combinations(positions, count):
                 yield masked, 1 / (count * math.comb(size, count)), None
         return
-    shift = draws.random()
+    shift = rng.random()
     counts = [1 + int((index + shift) * size / samples) for index in range(samples)]
     for count in counts:
-        yield sorted(draws.sample(positions, count)), size / count / samples, positions.start
+        yield sorted(rng.sample(positions, count)), size / count / samples, positions.start
     if size not in counts:
         yield positions, 0.0, None

@@ -1,4 +1,4 @@
-"""Choose a token in place of one that the checker has rejected."""
+"""Choose a replacement for a token that the checker has rejected."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ import numpy as np
 from engine.constraints.frames import WHITESPACE
 from engine.constraints.tracker import Pausable, Tracker
 from model.noise import uniform
-from model.spans import COLDEST, Sampling
+from model.spans import MIN_TEMPERATURE, Sampling
 
-_MOST_TRIED = 1024  # of the likeliest tokens whose first byte is right
-_MOST_CANDIDATES = 48  # of those, that the checker accepts
+_MAX_TRIED = 1024  # how many of the likeliest tokens with a valid first byte are checked
+_MAX_CANDIDATES = 48  # stop checking once this many are accepted
 
 
 def choose_token(
     tracker: Tracker, rejected: int, logits: np.ndarray, sampling: Sampling, ending: bytes
 ) -> Pausable[int | None]:
-    """Return a token after which the reply can still be completed.
+    """Return a token after which the reply can still be completed, or None.
 
-    The first choice is a start of the rejected token, such as `"` for `",`, since that much was
-    right. Then comes a sample of the others. `ending` is one way to complete the reply from here,
+    First try prefixes of the rejected token, such as `"` for `",`, since that much of it was valid.
+    Then sample from the other valid tokens. `ending` is one way to complete the reply from here,
     and its first token is the last resort.
     """
     vocabulary = tracker.vocabulary
     marks = tracker.constraint.marks
     yield from vocabulary.load()
-    for token in vocabulary.starts_of(vocabulary.spelling(rejected, marks)):
+    for token in vocabulary.prefixes_of(vocabulary.spelling(rejected, marks)):
         if token not in marks and (yield from _ending_after(tracker, token, ending)) is not None:
             return token
     candidates = yield from _accepted(tracker, logits)
@@ -36,19 +36,23 @@ def choose_token(
         if token in tracker.stop_ids:
             return token
         after = yield from _ending_after(tracker, token, ending)
-        # A model that wants to stop is not made to fill a string with its second choices.
+        # If the model wanted to stop, take only a token that brings the end closer. Otherwise it
+        # would fill a string with its second choices.
         if after is not None and (rejected not in tracker.stop_ids or len(after) < len(ending)):
             return token
     tokens = vocabulary.fewest_tokens(ending, marks)
     return tokens[0] if tokens and tracker.after(tokens[0]) else None
 
 
-def _ending_after(tracker: Tracker, token: int, before: bytes) -> Pausable[bytes | None]:
-    """Return None too for a token that only leads to spelling a listed word in escapes."""
+def _ending_after(tracker: Tracker, token: int, previous_ending: bytes) -> Pausable[bytes | None]:
+    """Return a text that completes the reply after `token`, or None if there is none.
+
+    Also return None if the token would only force a listed word to be spelled with Unicode escapes.
+    """
     state = tracker.after(token)
     ending = (yield from tracker.ending_after(state)) if state else None
     spelling = tracker.vocabulary.spelling(token, tracker.constraint.marks)
-    if ending is None or (b"\\u" in spelling + ending and b"\\u" not in before):
+    if ending is None or (b"\\u" in spelling + ending and b"\\u" not in previous_ending):
         return None
     return ending
 
@@ -67,9 +71,11 @@ def _accepted(tracker: Tracker, logits: np.ndarray) -> Pausable[list[int]]:
     is_possible[list(marks)] = True
     is_possible[list(tracker.stop_ids)] = state.is_complete
     possible = np.flatnonzero(is_possible & (logits > -math.inf))
-    if len(possible) > _MOST_TRIED:
-        possible = np.sort(possible[np.argpartition(-logits[possible], _MOST_TRIED)[:_MOST_TRIED]])
-    # A model that may not write what it wants would otherwise write white space without end.
+    if len(possible) > _MAX_TRIED:
+        likeliest = np.argpartition(-logits[possible], _MAX_TRIED)[:_MAX_TRIED]
+        possible = np.sort(possible[likeliest])
+    # Allow whitespace only after ":" or ",". A model whose preferred token is rejected would
+    # otherwise write whitespace forever.
     last = vocabulary.spelling(tracker.tokens[-1], marks) if tracker.tokens else b""
     may_be_blank = last.endswith((b":", b","))
     accepted = []
@@ -77,7 +83,7 @@ def _accepted(tracker: Tracker, logits: np.ndarray) -> Pausable[list[int]]:
         is_blank = not vocabulary.spelling(token, marks).strip(WHITESPACE)
         if token in tracker.stop_ids or ((may_be_blank or not is_blank) and tracker.after(token)):
             accepted.append(token)
-        if len(accepted) == _MOST_CANDIDATES:
+        if len(accepted) == _MAX_CANDIDATES:
             break
         yield
     return accepted
@@ -86,10 +92,10 @@ def _accepted(tracker: Tracker, logits: np.ndarray) -> Pausable[list[int]]:
 def _in_sampled_order(
     tokens: Sequence[int], logits: np.ndarray, sampling: Sampling, position: int
 ) -> Sequence[int]:
-    """Shuffle the tokens that pass the filters by Gumbel noise. The others follow them."""
+    """Order the tokens that pass the sampling filters by Gumbel noise, then append the rest."""
     if not sampling.temperature or not tokens:
         return tokens
-    scores = (logits[tokens] - logits[tokens[0]]) / max(sampling.temperature, COLDEST)
+    scores = (logits[tokens] - logits[tokens[0]]) / max(sampling.temperature, MIN_TEMPERATURE)
     weights = np.exp(scores[: sampling.top_k or None].astype(np.float64))
     within_top_p = int((np.cumsum(weights) < sampling.top_p * weights.sum()).sum()) + 1
     count = min(within_top_p, int((weights >= sampling.min_p).sum()))

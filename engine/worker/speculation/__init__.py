@@ -1,1 +1,1 @@
-"""Speculation drafts for all running requests at once, and decides how far ahead."""
+"""Speculative decoding: draft for all running requests at once, and choose the draft length."""

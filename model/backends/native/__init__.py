@@ -1,1 +1,1 @@
-"""The native back end is C for the CPU, compiled for the host on first use."""
+"""The native back end: CPU kernels in C, compiled for the host on first use."""

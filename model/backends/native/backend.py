@@ -1,4 +1,4 @@
-"""The native back end calls the C kernels. A row's result never depends on the rows beside it."""
+"""The back end that calls the C kernels. It is batch invariant: rows do not affect each other."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.backends.base import Linear, Matmul, Routing, Sampler, Table
+from model.backends.base import EmbeddingTable, Linear, Matmul, Routing, Sampler
 from model.backends.native.matmuls import (
     FLOAT_FORMATS,
     BatchInvariantOneDnnLinear,
@@ -33,39 +33,43 @@ class NativeBackend(TorchBackend):
     is_batch_invariant = True
 
     def __init__(self, library: CDLL, weight_dtype: torch.dtype = torch.float32) -> None:
-        """Activations are float32 whatever the type of the weights and of the cache."""
+        """Activations are float32, whatever the dtype of the weights and the KV cache."""
         super().__init__(torch.device("cpu"), torch.float32)
-        self.library, self.weight_dtype = library, weight_dtype
+        self.library = library
+        self.weight_dtype = weight_dtype
         self.matmuls = {format_: self.candidates(format_)[0] for format_ in self.matmuls}
 
     def candidates(self, format_: str) -> list[Matmul]:
-        """oneDNN can use AMX's tiles, which our kernels do not."""
+        """Offer oneDNN too where it applies, since it can use AMX and our kernels do not."""
         pack = partial(NativeLinear, self.library, dtype=self.weight_dtype)
         matmuls = [Matmul("native" if format_ == "none" else f"native {format_}", pack)]
         if format_ == "int8":
             pack_int8 = partial(OneDnnInt8Linear, round_rows=self.quantize_rows)
             matmuls.append(Matmul("oneDNN int8", pack_int8))
-        if (format_, self.weight_dtype) == ("none", torch.bfloat16):
-            matmuls += [
-                Matmul("oneDNN", BatchInvariantOneDnnLinear)
-            ] * self.library.has_bfloat16_dot()
+        is_bfloat16 = format_ == "none" and self.weight_dtype == torch.bfloat16
+        if is_bfloat16 and self.library.has_bfloat16_dot():
+            matmuls.append(Matmul("oneDNN", BatchInvariantOneDnnLinear))
         return matmuls
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         rows, inputs = x.shape
-        codes, scales = torch.empty(rows, inputs, dtype=torch.int8), empty(rows)
-        self.library.quantize_rows(*map(address, (x, codes, scales)), rows, inputs, levels)
+        codes = torch.empty(rows, inputs, dtype=torch.int8)
+        scales = empty(rows)
+        self.library.quantize_rows(
+            x.data_ptr(), codes.data_ptr(), scales.data_ptr(), rows, inputs, levels
+        )
         return codes, scales
 
     def quantize_groups(self, x: Tensor, importance: Tensor) -> tuple[Tensor, ...]:
-        (rows, inputs), margins = x.shape, torch.tensor(MARGINS)
+        rows, inputs = x.shape
+        margins = torch.tensor(MARGINS)
         codes = torch.empty(rows, inputs // 2, dtype=torch.uint8)
-        fields = codes, *torch.empty(2, rows, inputs // GROUP_SIZE, dtype=torch.bfloat16)
-        pointers = map(address, (x, importance, margins, *fields))
+        scales, offsets = torch.empty(2, rows, inputs // GROUP_SIZE, dtype=torch.bfloat16)
+        pointers = map(address, (x, importance, margins, codes, scales, offsets))
         self.library.quantize_int4(*pointers, len(margins), rows, inputs)
-        return fields
+        return codes, scales, offsets
 
-    def table(self, weight: Weight) -> Table:
+    def table(self, weight: Weight) -> EmbeddingTable:
         return NativeLinear(self.library, weight, self.weight_dtype)
 
     def stack(self, weight: Weight, count: int) -> NativeLinear:
@@ -73,16 +77,17 @@ class NativeBackend(TorchBackend):
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = torch.empty_like(x)
-        self.library.rms_norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), *x.shape, eps)
+        rows, width = x.shape
+        self.library.rms_norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, width, eps)
         return y
 
     def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
         if isinstance(gate_up, NativeLinear):
             return gate_up.swiglu(x, gelu)
-        both = gate_up(x)
-        rows, width = both.shape
+        projected = gate_up(x)
+        rows, width = projected.shape
         y = empty(rows, width // 2)
-        self.library.swiglu(both.data_ptr(), y.data_ptr(), rows, width // 2, gelu)
+        self.library.swiglu(projected.data_ptr(), y.data_ptr(), rows, width // 2, gelu)
         return y
 
     def rope(
@@ -94,13 +99,17 @@ class NativeBackend(TorchBackend):
         batch: Batch,
         cache: Tensor,
     ) -> None:
-        (rows, all_heads, size), (kv_heads, pages, _) = qkv.shape, cache.shape
+        rows, all_heads, size = qkv.shape
+        cache_heads, pages, _ = cache.shape  # the key heads, then the value heads
+        heads = all_heads - cache_heads
+        kv_heads = cache_heads // 2
         context, _, half = cos_sin.shape
+        norm_count = 0 if norms is None else len(norms) // size
         if not self.library.rope(
             qkv.data_ptr(), cos_sin.data_ptr(), address(norms),
             batch.positions.data_ptr(), batch.slot_mapping.data_ptr(), cache.data_ptr(),
-            FLOAT_FORMATS[cache.dtype], rows, all_heads - kv_heads, kv_heads // 2, size, pages,
-            context, half, 0 if norms is None else len(norms) // size, eps,
+            FLOAT_FORMATS[cache.dtype], rows, heads, kv_heads, size, pages,
+            context, half, norm_count, eps,
         ):  # fmt: skip
             raise IndexError("a position is past the model's context")
 
@@ -113,12 +122,15 @@ class NativeBackend(TorchBackend):
         only_wanted: bool = False,
         scale: float | None = None,
     ) -> Tensor:
-        (rows, all_heads, size), (kv_heads, pages, _) = qkv.shape, cache.shape
-        output = empty(rows, (all_heads - kv_heads) * size)
+        rows, all_heads, size = qkv.shape
+        cache_heads, pages, _ = cache.shape  # the key heads, then the value heads
+        heads = all_heads - cache_heads
+        kv_heads = cache_heads // 2
+        output = empty(rows, heads * size)
         self.library.attend(
             qkv.data_ptr(), cache.data_ptr(), output.data_ptr(), batch.block_start.data_ptr(),
             batch.kv_end.data_ptr(), batch.extent_table.data_ptr(), batch.tables.data_ptr(),
-            FLOAT_FORMATS[cache.dtype], len(batch.extents), all_heads - kv_heads, kv_heads // 2,
+            FLOAT_FORMATS[cache.dtype], len(batch.extents), heads, kv_heads,
             size, pages, window, only_wanted, scale or 0.0,
         )  # fmt: skip
         return output
@@ -132,26 +144,22 @@ class NativeBackend(TorchBackend):
         residual: Tensor,
         routed: Tensor | None = None,
         live: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        if not isinstance(down, NativeLinear):  # calibration watches each expert by itself
-            return super().experts(x, routing, gate_up, down, residual, routed)
+        if not isinstance(down, NativeLinear):  # calibration observes each expert separately
+            return super().experts(x, routing, gate_up, down, residual, routed, live, positions)
         shape, router, bias, gains, gelu = routing
-        tensors = (
-            x,
-            x if routed is None else routed,
-            router,
-            bias,
-            gains,
-            gate_up.packed,
-            down.packed,
-        )
+        router_input = x if routed is None else routed
+        rows, width = x.shape
         status = self.library.experts(
-            *map(address, (*tensors, residual)), gate_up.format, down.format, *x.shape,
+            x.data_ptr(), router_input.data_ptr(), router.data_ptr(), address(bias), address(gains),
+            gate_up.packed.data_ptr(), down.packed.data_ptr(), residual.data_ptr(),
+            address(positions), gate_up.format, down.format, rows, width,
             shape.width, shape.count, shape.active, shape.groups, shape.active_groups,
-            shape.normalized, gelu, shape.scale,
+            shape.capacity, shape.block_size, shape.normalized, gelu, shape.scale,
         )  # fmt: skip
         check_memory(status)
         return residual
 
-    def sampler(self, head: Head, most_rows: int) -> Sampler:
+    def sampler(self, head: Head, max_rows: int) -> Sampler:
         return NativeSampler(self.library, head)

@@ -1,4 +1,4 @@
-"""This module builds the C kernels for this CPU, once, and binds their functions."""
+"""Compile the C kernels for this CPU, cache the library, and bind its functions with ctypes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ SOURCE = Path(__file__).parent / "c" / "kernels.c"
 FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
 HOST = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
-# The arguments of each function are pointers, integers and doubles.
+# The argument types of each function: p is a pointer, i an int64 and d a double.
 SIGNATURES = {
     "has_bfloat16_dot": "",
     "packed_words": "iii",
@@ -35,7 +35,7 @@ SIGNATURES = {
     "quantize_rows": "pppiii",
     "quantize_int4": "ppppppiii",
     "linear": "pppiiiii",
-    "experts": "ppppppppiiiiiiiiiiid",
+    "experts": "pppppppppiiiiiiiiiiiiid",
     "rms_norm": "pppiid",
     "rope": "ppppppiiiiiiiiid",
     "swiglu": "ppiii",
@@ -46,7 +46,7 @@ SIGNATURES = {
 
 @functools.cache
 def native_library(target: str = HOST) -> ctypes.CDLL | None:
-    """Give the compiled kernels. On a machine that cannot build them, warn and give None."""
+    """Return the compiled kernels, or warn and return None if this machine cannot build them."""
     try:
         compiler = shlex.split(os.environ.get("CC") or "cc")
         library = _load([*compiler, *target.split(), *FLAGS, *_openmp_flags()])
@@ -55,8 +55,8 @@ def native_library(target: str = HOST) -> ctypes.CDLL | None:
         lines = (output.strip() or str(error)).splitlines()
         detail = next((line for line in lines if "error" in line), lines[0])
         advice = "Install gcc to get them"
-        if full := re.search("No space left|quota exceeded|No usable temp", "".join(lines)):
-            detail = next(line for line in lines if full[0] in line)
+        if disk_full := re.search("No space left|quota exceeded|No usable temp", "".join(lines)):
+            detail = next(line for line in lines if disk_full[0] in line)
             advice = f"Make room in {os.environ.get('TMPDIR', '/tmp')} to get them"
         log.warning(
             "the CPU kernels could not be compiled (%s), so torch's slower ones are used. "
@@ -80,35 +80,36 @@ def _openmp_flags() -> list[str]:
 
 
 def _load(command: list[str]) -> ctypes.CDLL:
-    # The macros name the compiler and the CPU's features, so a home folder can serve many hosts.
+    # The predefined macros identify the compiler and the CPU's features. They are part of the cache
+    # key, so hosts can share a home folder.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = [file.read_text() for file in sorted(SOURCE.parent.glob("*.[ch]"))]
-    recipe = _digest(repr((command, sorted(macros.splitlines()), sources)).encode())
-    # A damaged library can kill the process that loads it, so its name holds its own digest too.
-    for cached in cache_folder().glob(f"native-{recipe}-*.so"):
+    cache_key = _digest(repr((command, sorted(macros.splitlines()), sources)).encode())
+    # Loading a corrupt library can crash the process, so its file name includes a checksum.
+    for cached in cache_folder().glob(f"native-{cache_key}-*.so"):
         with suppress(OSError):
             if cached.stem.endswith(_digest(cached.read_bytes())):
                 return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "native.so")
         _run([*command, str(SOURCE), "-o", str(built), "-lm"])
-        return ctypes.CDLL(str(_kept(built, f"native-{recipe}")))
+        return ctypes.CDLL(str(_store_in_cache(built, f"native-{cache_key}")))
 
 
-def _kept(built: Path, name: str) -> Path:
-    """Copy a library to the cache, and return the copy if that works."""
+def _store_in_cache(built: Path, name: str) -> Path:
+    """Copy a library to the cache and return the copy's path, or `built` if that fails."""
     content = built.read_bytes()
-    kept = cache_folder() / f"{name}-{_digest(content)}.so"
-    partial = kept.with_suffix(f".{os.getpid()}")
+    destination = cache_folder() / f"{name}-{_digest(content)}.so"
+    temporary = destination.with_suffix(f".{os.getpid()}")
     try:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        return partial.replace(kept)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(content)
+        return temporary.replace(destination)
     except OSError as error:
-        problem = "the CPU kernels cannot be kept in %s (%s), so each start compiles them"
-        log.warning(problem, kept.parent, error.strerror)
+        message = "the CPU kernels cannot be kept in %s (%s), so each start compiles them"
+        log.warning(message, destination.parent, error.strerror)
         with suppress(OSError):
-            partial.unlink()
+            temporary.unlink()
         return built
 
 

@@ -1,4 +1,4 @@
-"""These are the native back end's matrix kernels."""
+"""The native back end's matmul kernels."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from model.batch import STEP_ROWS
 from model.quant.groups import base_format
 from model.quant.weights import QuantizedWeight, Weight
 
-# These are as in formats.c and linear.c.
+# These must match the enums in formats.c and linear.c.
 FLOAT_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _BFLOAT16_DOT = 4
 _QUANTIZED_FORMATS = {
@@ -34,8 +34,8 @@ def empty(*shape: int) -> Tensor:
     return torch.empty(*shape, dtype=torch.float32)
 
 
-def _fresh(words: int) -> Tensor:
-    """Memory that the heap has used cannot get huge pages, so a large matrix maps its own."""
+def _allocate_weights(words: int) -> Tensor:
+    """Allocate a weight buffer. Large ones use mmap, as reused heap memory gets no huge pages."""
     if words < 2**20:
         return empty(words)
     pages = mmap.mmap(-1, 4 * words, mmap.MAP_PRIVATE)
@@ -52,22 +52,29 @@ def check_memory(status: int) -> None:
 
 
 class NativeLinear:
-    """This is one packed matrix, or a stack of `count`. Its activations are always float32."""
+    """One packed matrix, or a stack of `count`. Its activations are always float32."""
 
     def __init__(self, library: CDLL, weight: Weight, dtype: torch.dtype, count: int = 1) -> None:
-        """Under float32, weights that were stored in 16 bits stay so, since that loses nothing."""
+        """With `dtype` float32, 16-bit weights stay in 16 bits, since that is lossless."""
         if isinstance(weight, QuantizedWeight):
             self.format = _QUANTIZED_FORMATS[base_format(weight.format)]
-            fields = [*weight.fields, None][:3]
+            fields = [*weight.fields, None][:3]  # codes, scales, and any offsets or factors
         else:
             weight = (weight if dtype == torch.float32 else weight.to(dtype)).contiguous()
             has_dot = dtype == torch.bfloat16 and library.has_bfloat16_dot()
             self.format = _BFLOAT16_DOT if has_dot else FLOAT_FORMATS[weight.dtype]
             fields = [weight, None, None]
-        self.library, self.outputs, self.inputs = library, weight.shape[0] // count, weight.shape[1]
-        shape = self.inputs, self.outputs
-        self.packed = _fresh(count * library.packed_words(self.format, *shape))
-        library.pack(*map(address, fields), self.packed.data_ptr(), self.format, count, *shape)
+        self.library = library
+        self.outputs = weight.shape[0] // count
+        self.inputs = weight.shape[1]
+        self.packed = _allocate_weights(
+            count * library.packed_words(self.format, self.inputs, self.outputs)
+        )
+        codes, scales, third = map(address, fields)
+        library.pack(
+            codes, scales, third, self.packed.data_ptr(), self.format, count, self.inputs,
+            self.outputs,
+        )  # fmt: skip
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is None:
@@ -77,9 +84,9 @@ class NativeLinear:
     def swiglu(self, x: Tensor, gelu: bool) -> Tensor:
         return self._multiply(x, empty(x.shape[0], self.outputs // 2), _GEGLU if gelu else _SWIGLU)
 
-    def _multiply(self, x: Tensor, y: Tensor, ending: int) -> Tensor:
+    def _multiply(self, x: Tensor, y: Tensor, epilogue: int) -> Tensor:
         status = self.library.linear(
-            x.data_ptr(), self.packed.data_ptr(), y.data_ptr(), self.format, ending,
+            x.data_ptr(), self.packed.data_ptr(), y.data_ptr(), self.format, epilogue,
             x.shape[0], self.inputs, self.outputs,
         )  # fmt: skip
         check_memory(status)
@@ -94,11 +101,12 @@ class NativeLinear:
 
 
 class BatchInvariantOneDnnLinear(OneDnnLinear):
-    """oneDNN orders its sums by the number of rows, so here it always gets the same number."""
+    """Run oneDNN on a fixed number of rows at a time, as its summation order depends on that."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight, torch.bfloat16)
 
     def multiply(self, x: Tensor) -> Tensor:
-        pieces = F.pad(x.bfloat16(), (0, 0, 0, -len(x) % STEP_ROWS)).split(STEP_ROWS)
-        return torch.cat(list(map(super().multiply, pieces)))[: len(x)].float()
+        padded = F.pad(x.bfloat16(), (0, 0, 0, -len(x) % STEP_ROWS))
+        outputs = list(map(super().multiply, padded.split(STEP_ROWS)))
+        return torch.cat(outputs)[: len(x)].float()

@@ -1,4 +1,4 @@
-"""The native sampler gives the predictions of torch's, with the same noise."""
+"""The native sampler, which matches the torch sampler's predictions and random numbers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from model.backends.native.matmuls import check_memory, empty
-from model.backends.torch.sampler import Row, TorchSampler
+from model.backends.torch.sampler import RowSampling, TorchSampler
 from model.noise import noise_key
 from model.sampling import SAMPLED_FIELDS, Head
 from model.settings import UNCERTAINTIES
@@ -22,32 +22,34 @@ class NativeSampler(TorchSampler):
         super().__init__(head, torch.device("cpu"))
         self._library = library
 
-    def draw(self, logits: Tensor, rows: Sequence[Row], softcap: float) -> Tensor:
-        if rows[0].sampling.min_p:  # and then all the rows are of one span
+    def draw(self, logits: Tensor, rows: Sequence[RowSampling], softcap: float) -> Tensor:
+        # The C kernel has no min_p. A span that uses it is sampled alone, so check only row 0.
+        if rows[0].sampling.min_p:
             return super().draw(logits, rows, softcap)
         settings = torch.from_numpy(np.array([_settings(*row) for row in rows], np.float64))
         predictions = empty(len(rows), SAMPLED_FIELDS)
+        row_count, vocab_size = logits.shape
         status = self._library.sample(
             logits.data_ptr(), settings.data_ptr(), self.banned.data_ptr(), predictions.data_ptr(),
-            *logits.shape, len(self.banned), self.head.conditions_itself, softcap,
+            row_count, vocab_size, len(self.banned), self.head.is_self_conditioning, softcap,
         )  # fmt: skip
         check_memory(status)
         return predictions
 
 
 def _settings(sampling: Sampling, position: int, step: int, target: int | None) -> list[float]:
-    """Give the fields of `Row` in sampler.c."""
+    """Return the fields of the `Row` struct in sampler.c."""
     temperature, top_p, top_k, seed, tempered, uncertainty, schedule_temperature, _ = sampling
     # torch's generator takes the low 32 bits of a seed.
     key = noise_key(b"token", seed, position, step) % 2**32 if temperature else 0
-    measure = UNCERTAINTIES.index(uncertainty)
+    uncertainty_index = UNCERTAINTIES.index(uncertainty)
     return [
         temperature,
         top_p,
         top_k,
         key,
         tempered,
-        measure,
+        uncertainty_index,
         -1 if target is None else target,
         schedule_temperature,
     ]

@@ -1,4 +1,4 @@
-"""Attention in torch gathers each span's pages, and lays its fresh K/V over them."""
+"""Paged attention in torch: gather each span's cached K/V, then overlay its fresh K/V."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class _Keys(NamedTuple):
 
     rows: slice
     pages: Tensor | None  # None if every key is fresh
-    own: Tensor  # [rows]: where among those keys each row's fresh K/V go
+    fresh_positions: Tensor  # [rows]: the key index of each row's fresh K/V
     mask: Tensor | None  # [1, 1, rows * fold, keys]
 
 
@@ -24,17 +24,17 @@ def attention(qkv: Tensor, batch: Batch, cache: Tensor, window: int, scale: floa
     kv_heads = len(cache) // 2
     size = qkv.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
-    # Heads that share K/V become more rows, because CUDA's masked kernel has no GQA.
+    # Query heads that share K/V are folded into rows, because CUDA's masked kernel has no GQA.
     fold = heads // kv_heads if qkv.is_cuda else 1
     if (spans := batch.memo.get(("keys", window, fold))) is None:
         spans = [_keys_of(extent, batch, window, fold, qkv.dtype) for extent in batch.extents]
         batch.memo["keys", window, fold] = spans
 
     outputs = []
-    for rows, pages, own, mask in spans:
+    for rows, pages, fresh_positions, mask in spans:
         kv = qkv[rows, heads:].transpose(0, 1)
         if pages is not None:
-            kv = cache.index_select(1, pages).index_copy_(1, own, kv)
+            kv = cache.index_select(1, pages).index_copy_(1, fresh_positions, kv)
         keys, values = kv.view(2, 1, kv_heads, -1, size).unbind()
         queries = qkv[rows, :heads].view(1, -1, heads // fold, fold, size).transpose(1, 2)
         output = F.scaled_dot_product_attention(
@@ -59,8 +59,8 @@ def _keys_of(span: Extent, batch: Batch, window: int, fold: int, dtype: torch.dt
         return column[rows, None].expand(-1, fold).reshape(1, 1, -1, 1)
 
     positions = torch.arange(span.keys, device=batch.tables.device)
-    hidden = positions >= by_query(batch.kv_end)
+    is_masked_out = positions >= by_query(batch.kv_end)
     if window:
-        hidden |= positions <= by_query(batch.block_start) - window
-    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        is_masked_out |= positions <= by_query(batch.block_start) - window
+    mask = torch.zeros_like(is_masked_out, dtype=dtype).masked_fill_(is_masked_out, -torch.inf)
     return _Keys(rows, pages, batch.positions[rows], mask)

@@ -1,4 +1,4 @@
-"""The torch back end has every operation. Another back end overrides those that it does faster."""
+"""The torch back end implements every operation. Others override those that they do faster."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from torch import Tensor
 from model.backends.base import (
     Backend,
     Choices,
+    EmbeddingTable,
     ExpertOutputs,
     Linear,
     Matmul,
     Routing,
     Sampler,
-    Table,
 )
 from model.backends.torch import matmuls
 from model.backends.torch.attention import attention
 from model.backends.torch.sampler import TorchSampler
 from model.batch import Batch
+from model.families.architecture import Experts
 from model.quant.groups import GROUPED, base_format
 from model.quant.quantizer import quantize, quantize_groups
 from model.quant.weights import Weight, format_of, quantize_rows
@@ -35,28 +36,32 @@ class TorchBackend(Backend):
     is_capturable = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.matmuls = {
-            "none": Matmul("torch", partial(matmuls.DenseLinear, dtype=dtype), is_plain=True),
-            "int8": Matmul("torch int8", matmuls.Int8Linear, is_plain=True),
+            "none": Matmul("torch", partial(matmuls.DenseLinear, dtype=dtype), is_reference=True),
+            "int8": Matmul("torch int8", matmuls.Int8Linear, is_reference=True),
         }
         for format_ in ("fp8", "int4", *map(base_format, GROUPED)):
             self.matmuls[format_] = Matmul(
-                f"torch {format_}", matmuls.WideningLinear, is_plain=True
+                f"torch {format_}", matmuls.DequantizingLinear, is_reference=True
             )
-        self.plain_matmuls = dict(self.matmuls)
+        self.reference_matmuls = dict(self.matmuls)
 
     def candidates(self, format_: str) -> list[Matmul]:
-        on_cpu, dtype = self.device.type == "cpu", self.dtype
-        onednn_int8 = partial(matmuls.OneDnnInt8Linear, round_rows=self.quantize_rows)
-        faster = {
-            "none": [Matmul("oneDNN", partial(matmuls.OneDnnLinear, dtype=dtype))] * on_cpu,
-            "int8": [Matmul("oneDNN int8", onednn_int8)]
-            if on_cpu
-            else [Matmul("cuBLAS int8", matmuls.CublasInt8Linear)],
-            "int4": [Matmul("tinygemm int4", partial(matmuls.pack_for_tinygemm, dtype=dtype))],
-        }
-        return [*faster.get(format_, ()), self.plain_matmuls[format_]]
+        on_cpu = self.device.type == "cpu"
+        faster = []
+        if format_ == "none" and on_cpu:
+            faster.append(Matmul("oneDNN", partial(matmuls.OneDnnLinear, dtype=self.dtype)))
+        elif format_ == "int8" and on_cpu:
+            pack = partial(matmuls.OneDnnInt8Linear, round_rows=self.quantize_rows)
+            faster.append(Matmul("oneDNN int8", pack))
+        elif format_ == "int8":
+            faster.append(Matmul("cuBLAS int8", matmuls.CublasInt8Linear))
+        elif format_ == "int4":
+            pack_int4 = partial(matmuls.pack_for_tinygemm, dtype=self.dtype)
+            faster.append(Matmul("tinygemm int4", pack_int4))
+        return [*faster, self.reference_matmuls[format_]]
 
     def quantize_rows(self, x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
         return quantize_rows(x, levels)
@@ -65,8 +70,9 @@ class TorchBackend(Backend):
         return quantize_groups(x, importance)
 
     def quantize(self, weight: Tensor, format_: str, importance: Tensor | None = None) -> Weight:
-        rounders = self.quantize_rows, self.quantize_groups
-        return quantize(weight, format_, self.device, importance, *rounders)
+        return quantize(
+            weight, format_, self.device, importance, self.quantize_rows, self.quantize_groups
+        )
 
     def linear(self, weight: Weight) -> Linear:
         return self.matmuls[base_format(format_of(weight))].pack(weight)
@@ -74,7 +80,7 @@ class TorchBackend(Backend):
     def matmul_into(self, linear: Linear, x: Tensor, out: Tensor) -> Tensor:
         return out.copy_(linear(x))
 
-    def table(self, weight: Weight) -> Table:
+    def table(self, weight: Weight) -> EmbeddingTable:
         assert isinstance(weight, Tensor)
         return matmuls.DenseLinear(weight, self.dtype)
 
@@ -94,9 +100,9 @@ class TorchBackend(Backend):
     def add_and_norm(
         self, residual: Tensor, branch: Tensor, weights: Tensor, eps: float
     ) -> list[Tensor]:
-        of_branch, *others = weights.unbind()
-        residual += self.norm(branch, of_branch, eps)
-        return [self.norm(residual, weight, eps) for weight in others]
+        branch_weight, *output_weights = weights.unbind()
+        residual += self.norm(branch, branch_weight, eps)
+        return [self.norm(residual, weight, eps) for weight in output_weights]
 
     def merge_branches(
         self,
@@ -109,12 +115,12 @@ class TorchBackend(Backend):
         next_weight: Tensor,
         eps: float,
     ) -> Tensor:
-        of_dense, of_routed, of_both = weights.unbind()
+        dense_weight, routed_weight, outer_weight = weights.unbind()
         summed = routed.outputs[:, 0]
         if routed.weights is not None:
             summed = (routed.outputs * routed.weights[..., None]).sum(1).to(dense.dtype)
-        both = self.norm(dense, of_dense, eps).add_(self.norm(summed, of_routed, eps))
-        residual += self.norm(both, of_both, eps)
+        merged = self.norm(dense, dense_weight, eps).add_(self.norm(summed, routed_weight, eps))
+        residual += self.norm(merged, outer_weight, eps)
         residual *= scalars.index_select(0, kinds)[:, None]
         return self.norm(residual, next_weight, eps)
 
@@ -167,18 +173,18 @@ class TorchBackend(Backend):
         residual: Tensor,
         routed: Tensor | None = None,
         live: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """Each expert runs once, on just the rows that chose it."""
-        weights, chosen = route(x if routed is None else routed, routing)
+        """Run each expert once, on only the rows that were routed to it."""
+        weights, chosen = route(x if routed is None else routed, routing, positions)
         by_expert, order = chosen.flatten().sort(stable=True)
-        numbers, counts = (t.tolist() for t in by_expert.unique_consecutive(return_counts=True))
-        inputs = zip(
-            numbers, x.index_select(0, order // chosen.shape[1]).split(counts), strict=True
-        )
+        expert_ids, counts = by_expert.unique_consecutive(return_counts=True)
+        sorted_rows = x.index_select(0, order // chosen.shape[1])
+        inputs = zip(expert_ids.tolist(), sorted_rows.split(counts.tolist()), strict=True)
         outputs = torch.cat(
             [down[n](self.swiglu(rows, gate_up[n], routing.gelu)) for n, rows in inputs]
         )
-        # Back in the rows' own order, since adding by index has no fixed order on a GPU.
+        # Restore the row order and then sum, since index_add is not deterministic on a GPU.
         by_row = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*chosen.shape, -1)
         return residual.add_((by_row * weights[..., None]).sum(1))
 
@@ -188,22 +194,32 @@ class TorchBackend(Backend):
         summed = self.experts(x, routing, gate_up, down, torch.zeros_like(x), routed)
         return ExpertOutputs(summed[:, None], None)
 
-    def sampler(self, head: Head, most_rows: int) -> Sampler:
+    def sampler(self, head: Head, max_rows: int) -> Sampler:
         return TorchSampler(head, self.device)
 
 
-def route(x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Give the weights and the numbers of each row's experts, both [rows, active]."""
-    experts, logits = routing.shape, F.linear(x.float(), routing.router)
+def route(x: Tensor, routing: Routing, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return the routing weights and the ids of each row's experts, both [rows, active]."""
+    experts = routing.shape
+    logits = F.linear(x.float(), routing.router)
     if routing.bias is None:
         weights, chosen = logits.softmax(-1).topk(experts.active)
+    elif experts.capacity:
+        assert positions is not None
+        scores = logits.sigmoid()
+        chosen = (
+            _limit_to_capacity(scores + routing.bias, positions, experts)
+            .topk(experts.active)
+            .indices
+        )
+        weights = scores.gather(1, chosen)
     else:
         scores = logits.sigmoid()
         # The bias and the groups decide which experts are chosen, but not their weights.
         groups = (scores + routing.bias).unflatten(1, (experts.groups, -1))
         group_scores = groups.topk(2).values.sum(-1)
-        losers = group_scores.topk(experts.groups - experts.active_groups, largest=False).indices
-        groups.scatter_(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+        dropped = group_scores.topk(experts.groups - experts.active_groups, largest=False).indices
+        groups.scatter_(1, dropped[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
         chosen = groups.flatten(1).topk(experts.active).indices
         weights = scores.gather(1, chosen)
     if experts.normalized:
@@ -211,6 +227,16 @@ def route(x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     if routing.gains is not None:
         weights *= routing.gains[chosen]
     return weights * experts.scale, chosen
+
+
+def _limit_to_capacity(ranks: Tensor, positions: Tensor, experts: Experts) -> Tensor:
+    """Mask all but each block's top `capacity` experts, ranked by their best score in the block."""
+    blocks = (positions % experts.block_size == 0).cumsum(0)  # each row's block, from 1
+    best = ranks.new_full((len(ranks) + 1, experts.count), -torch.inf)
+    best.scatter_reduce_(0, blocks[:, None].expand_as(ranks), ranks, "amax")
+    is_admitted = torch.zeros_like(best, dtype=torch.bool)
+    is_admitted.scatter_(1, best.topk(experts.capacity).indices, True)
+    return ranks.masked_fill(~is_admitted[blocks], -torch.inf)
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

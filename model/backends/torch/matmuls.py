@@ -1,4 +1,4 @@
-"""These are torch's matrix kernels for each format, beside a plain matmul that defines it."""
+"""torch's matmul kernels for each weight format, and the slow references that define them."""
 
 from __future__ import annotations
 
@@ -11,23 +11,23 @@ from torch import Tensor
 
 from model.batch import STEP_ROWS
 from model.quant.groups import GROUP_SIZE
-from model.quant.quantizer import rows_at_once
+from model.quant.quantizer import rows_per_chunk
 from model.quant.weights import (
     ACTIVATION_LEVELS,
     QuantizedWeight,
     QuantizeRows,
+    dequantize,
     quantize_rows,
     unpack_int4,
-    widen,
 )
 
 
 class TorchLinear:
-    """A subclass gives `multiply`. None is an nn.Module, whose calls are felt in a step."""
+    """Subclasses implement `multiply`. They avoid nn.Module, whose call overhead slows a step."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        matmul = self.multiply(x)
-        return matmul if residual is None else residual.add_(matmul)
+        y = self.multiply(x)
+        return y if residual is None else residual.add_(y)
 
     def multiply(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -45,7 +45,7 @@ class DenseLinear(TorchLinear):
 
 
 class OneDnnLinear(TorchLinear):
-    """oneDNN's operations are private to torch, and may be absent."""
+    """A matmul through oneDNN. These ops are private to torch, and some builds lack them."""
 
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), STEP_ROWS)
@@ -54,32 +54,34 @@ class OneDnnLinear(TorchLinear):
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
 
 
-def _pieces(weight: QuantizedWeight) -> Iterator[QuantizedWeight]:
+def _row_chunks(weight: QuantizedWeight) -> Iterator[QuantizedWeight]:
     outputs, inputs = weight.shape
-    count = rows_at_once(inputs, weight.codes.device)
+    count = rows_per_chunk(inputs, weight.codes.device)
     return (weight[first : first + count] for first in range(0, outputs, count))
 
 
 class Int8Linear(TorchLinear):
     def __init__(self, weight: QuantizedWeight, round_rows: QuantizeRows = quantize_rows) -> None:
-        self.weight, self.round_rows = weight, round_rows
+        self.weight = weight
+        self.round_rows = round_rows
 
     def multiply(self, x: Tensor) -> Tensor:
         codes, scales = self.round_rows(x, ACTIVATION_LEVELS)
         return self.scaled_sums(codes).mul_(scales[:, None]).to(x.dtype)
 
     def scaled_sums(self, codes: Tensor) -> Tensor:
-        """Give the integer matmul times the weight's scales, in float32."""
-        sums = [F.linear(codes.float(), piece.codes.float()) for piece in _pieces(self.weight)]
+        """Return the integer matmul times the weight's scales, in float32."""
+        sums = [F.linear(codes.float(), chunk.codes.float()) for chunk in _row_chunks(self.weight)]
         return torch.cat(sums, 1).mul_(self.weight.scales)
 
 
 class CublasInt8Linear(Int8Linear):
     def scaled_sums(self, codes: Tensor) -> Tensor:
-        if any(size % 8 for size in self.weight.shape):  # which the kernel refuses
+        if any(size % 8 for size in self.weight.shape):  # the kernel needs multiples of 8
             return super().scaled_sums(codes)
         rows = len(codes)
-        padded = F.pad(codes, (0, 0, 0, -rows % 32)) if rows % 32 else codes  # as it does few rows
+        # The kernel also rejects small row counts, so pad to a multiple of 32.
+        padded = F.pad(codes, (0, 0, 0, -rows % 32)) if rows % 32 else codes
         return torch._int_mm(padded, self.weight.codes.T)[:rows] * self.weight.scales
 
 
@@ -87,7 +89,8 @@ class OneDnnInt8Linear(Int8Linear):
     def __init__(self, weight: QuantizedWeight, round_rows: QuantizeRows = quantize_rows) -> None:
         outputs, inputs = weight.shape
         self.packed = torch.ops.onednn.qlinear_prepack(weight.codes, [STEP_ROWS, inputs])
-        self.scales, self.zeros = weight.scales, torch.zeros(outputs, dtype=torch.long)
+        self.scales = weight.scales
+        self.zeros = torch.zeros(outputs, dtype=torch.long)
         self.round_rows = round_rows
 
     def scaled_sums(self, codes: Tensor) -> Tensor:
@@ -98,19 +101,22 @@ class OneDnnInt8Linear(Int8Linear):
         )  # fmt: skip
 
 
-class WideningLinear(TorchLinear):
-    """This is the plain matmul for all formats but int8, which widens a few rows at a time."""
+class DequantizingLinear(TorchLinear):
+    """The reference matmul for quantized formats other than int8.
+
+    It dequantizes a few rows of the weight at a time.
+    """
 
     def __init__(self, weight: QuantizedWeight) -> None:
         self.weight = weight
 
     def multiply(self, x: Tensor) -> Tensor:
-        matmuls = [F.linear(x, widen(piece, x.dtype)) for piece in _pieces(self.weight)]
-        return torch.cat(matmuls, 1)
+        results = [F.linear(x, dequantize(chunk, x.dtype)) for chunk in _row_chunks(self.weight)]
+        return torch.cat(results, 1)
 
 
 class TinyGemmLinear(TorchLinear):
-    """This is the kernel behind torchao's int4, which ships in torch. On CUDA it needs bfloat16."""
+    """The kernel behind torchao's int4, which ships in torch. On CUDA it needs bfloat16."""
 
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
         assert weight.offsets is not None
@@ -131,5 +137,6 @@ class TinyGemmLinear(TorchLinear):
 
 
 def pack_for_tinygemm(weight: QuantizedWeight, dtype: torch.dtype) -> TorchLinear:
-    is_refused = weight.shape[0] % 16
-    return WideningLinear(weight) if is_refused else TinyGemmLinear(weight, dtype)
+    if weight.shape[0] % 16:  # tinygemm needs a multiple of 16 outputs
+        return DequantizingLinear(weight)
+    return TinyGemmLinear(weight, dtype)

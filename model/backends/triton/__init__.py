@@ -1,8 +1,9 @@
 """The Triton back end is for NVIDIA GPUs. Under TRITON_INTERPRET=1 it also runs on a CPU, slowly.
 
-Triton compiles a kernel again for each new `constexpr`, and for each integer or pointer that is
-newly 1 or newly a multiple of 16. So lengths are never `constexpr`, and every argument that can
-change between passes is exempt from that. Nothing is then compiled while serving.
+Triton recompiles a kernel for each new `constexpr` value. It also specializes on whether an integer
+is 1, and on whether an integer or a pointer is a multiple of 16. So lengths are never `constexpr`,
+and specialization is turned off for every argument that can change between passes. As a result,
+nothing is compiled while serving.
 """
 
 import os

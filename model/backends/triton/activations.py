@@ -1,9 +1,9 @@
-"""Round activations to int8, for the matmuls that multiply integers.
+"""Quantize activations to int8 for the integer matmuls.
 
-`--quantize int8` is W8A8: each row is rotated by a Hadamard matrix, and has one scale. The formats
-with groups can take activations with a scale for every 32, where the card multiplies int8 faster.
-A kernel that makes a matmul's input rounds it too, which saves a launch. The result travels with
-the 16-bit tensor, as its attribute `rounded`.
+`--quantize int8` is W8A8: each row is rotated by a Hadamard matrix, and has one scale. On GPUs with
+fast int8, the grouped formats can use int8 activations too, with one scale per 32 values. To save a
+launch, the kernel that produces a matmul's input also quantizes it. The result is attached to the
+16-bit tensor as its attribute `rounded`.
 """
 
 from typing import NamedTuple
@@ -25,8 +25,11 @@ class Rounded(NamedTuple):
     scales: Tensor  # float32 [rows], or [rows, groups, 2] with each group's scale and sum of codes
 
 
-def room_for_groups(y: Tensor, card: Card, pass_rows: int) -> Rounded | None:
-    """If this pass rounds in groups, attach room for that to `y`, which a kernel is to fill."""
+def allocate_rounded(y: Tensor, card: Card, pass_rows: int) -> Rounded | None:
+    """Attach buffers for a group-quantized copy of `y`, which the caller's kernel must fill.
+
+    Return None if this pass does not quantize activations, or the width is not whole groups.
+    """
     rows, width = y.shape
     if not card.rounds(pass_rows) or width % GROUP_SIZE:
         return None
@@ -42,7 +45,7 @@ def _nearest(levels: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sizes(values: tl.tensor) -> tl.tensor:
-    """A NaN counts as infinite, since a maximum would hide it."""
+    """Return absolute values, with NaN mapped to infinity so that a maximum cannot hide it."""
     return tl.where(values == values, tl.abs(values), float("inf"))
 
 
@@ -50,10 +53,10 @@ def _sizes(values: tl.tensor) -> tl.tensor:
 def store_groups(
     rounded: tl.tuple, values: tl.tensor, at: tl.tensor, is_row: tl.tensor, width: tl.tensor
 ) -> None:
-    """Round float32 [rows, columns], of which `width` columns exist, and store them.
+    """Quantize float32 [rows, columns] in groups of 32, and store the first `width` columns.
 
-    `at` [rows] is where each row's first value belongs. Within a group the codes are stored in the
-    order (octet, thread, odd, half), in which `packing.py` has put the weights' bytes.
+    `at` [rows] is the offset of each row's first value. Within a group, the codes are stored in the
+    order (octet, thread, odd, half), to match the byte order of the weights in `packing.py`.
     """
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
@@ -74,7 +77,7 @@ def store_groups(
 
 @triton.jit(do_not_specialize=["count"])
 def _round_groups(x: tl.tensor, rounded: tl.tuple, count: tl.tensor) -> None:
-    """Groups never straddle rows, so x is read as `count` rows of one group."""
+    """Quantize x as `count` rows of one group each, since groups never cross rows."""
     wait_for_inputs()
     group = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     values = tl.load(x + 32 * group[:, None] + tl.arange(0, 32), (group < count)[:, None], 0.0)
@@ -82,10 +85,10 @@ def _round_groups(x: tl.tensor, rounded: tl.tuple, count: tl.tensor) -> None:
 
 
 def round_groups(x: Tensor, card: Card, pass_rows: int) -> Rounded:
-    """Return x rounded in groups, which the kernel that made it may have done already."""
+    """Quantize x in groups, or reuse the result if the kernel that produced x already did."""
     if (rounded := getattr(x, "rounded", None)) and rounded.scales.ndim == 3:
         return rounded
-    rounded = room_for_groups(x.detach(), card, pass_rows)
+    rounded = allocate_rounded(x.detach(), card, pass_rows)
     assert rounded
     count = x.numel() // GROUP_SIZE
     card.launch(_round_groups, [triton.cdiv(count, 128)], x, rounded, count)
@@ -94,7 +97,7 @@ def round_groups(x: Tensor, card: Card, pass_rows: int) -> Rounded:
 
 @triton.jit
 def _signs(SIZE: tl.constexpr, block: tl.tensor) -> tl.tensor:
-    """Give [SIZE, SIZE] with Hadamard matrices of size `block`, at most 32, down its diagonal."""
+    """Return a block-diagonal [SIZE, SIZE] of Hadamard matrices of size `block`, at most 32."""
     i = tl.arange(0, SIZE)[:, None]
     j = tl.arange(0, SIZE)[None, :]
     bits = i & j & (block - 1)
@@ -104,7 +107,10 @@ def _signs(SIZE: tl.constexpr, block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rotated(values: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Rotate [64, 32] consecutive values in blocks of `size`: along the rows, then across them."""
+    """Apply a Hadamard transform of block `size` to 2,048 consecutive values, as [64, 32].
+
+    It factors into a transform within each row and a transform across rows.
+    """
     along = tl.dot(values.to(tl.float32), _signs(32, 32))
     return tl.dot(_signs(64, size // 32), along)
 
@@ -114,7 +120,7 @@ def _round_row(
     x: tl.tensor, weight: tl.tensor, y: tl.tensor, rounded: tl.tuple, width: tl.tensor,
     size: tl.tensor, eps: tl.tensor,
 ) -> None:  # fmt: skip
-    """With a `weight`, x goes through the RMS norm first, and `y` gets that."""
+    """Rotate and quantize one row. With a `weight`, RMS-normalize it first and store that in y."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64) * width
     tile = tl.arange(0, 64)[:, None] * 32 + tl.arange(0, 32)[None, :]
@@ -147,7 +153,7 @@ def _round_row(
 
 
 def round_rows(x: Tensor, card: Card) -> Rounded:
-    """Return x rotated and rounded by rows, which its norm may have done already."""
+    """Rotate x and quantize it per row, or reuse the result if the norm kernel already did."""
     if (rounded := getattr(x, "rounded", None)) and rounded.scales.ndim == 1:
         return rounded
     return _round(x, None, None, 0.0, card)

@@ -1,8 +1,8 @@
-"""Flash attention over the page tables, read in place, for any mix of spans in one launch.
+"""Paged flash attention for any mix of spans in one launch. It reads the KV cache in place.
 
-The heads that share K/V are folded into the rows, so each key is read once for all of them. The
-programs divide the work among themselves from the batch's extents, so one graph serves any spans.
-If there are too few tiles of queries to fill the card, they split the keys too.
+Query heads that share K/V are folded into the rows, so each key is read once for all of them. The
+programs work out their assignments on the device from the batch's extents, so one CUDA graph serves
+any spans. If there are too few query tiles to fill the GPU, the keys are split too (split-KV).
 """
 
 import math
@@ -11,16 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.backends.triton.activations import room_for_groups, store_groups
+from model.backends.triton.activations import allocate_rounded, store_groups
 from model.backends.triton.card import Card, arrives_last, offsets_of, tuned_rows, wait_for_inputs
 from model.backends.triton.tiles import AttentionTile, attention_tiles
-from model.batch import MOST_GRAPH_SPANS, Batch, Extent
+from model.batch import MAX_GRAPH_SPANS, Batch, Extent
 
-_LEAST_KEYS = tl.constexpr(128)  # for each program that shares a tile
-_MOST_SPLITS = tl.constexpr(16)
-_SPANS = tl.constexpr(MOST_GRAPH_SPANS)  # in one launch
+_MIN_KEYS = tl.constexpr(128)  # per program, when the keys are split
+_MAX_SPLITS = tl.constexpr(16)
+_SPANS = tl.constexpr(MAX_GRAPH_SPANS)  # the maximum per launch
 _FIELDS = tl.constexpr(len(Extent._fields))
-_NO_SCORE = tl.constexpr(-1e30)  # with which arithmetic stays finite
+_NO_SCORE = tl.constexpr(-1e30)  # stands in for -inf, so that arithmetic stays finite
 _EXTENT = offsets_of(Extent._fields)
 
 
@@ -28,7 +28,7 @@ _EXTENT = offsets_of(Extent._fields)
 def _queries_of(
     extent: tl.tensor, exists: tl.tensor, only_wanted: tl.tensor, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the first query of a span that is needed, and the end of them."""
+    """Return the start and end of the range of a span's queries that must be computed."""
     first = tl.load(extent + _EXTENT.first_wanted, exists, 0) * only_wanted
     last_field = tl.where(only_wanted != 0, _EXTENT.end_wanted, _EXTENT.rows)
     end = tl.load(extent + last_field, exists, 0)
@@ -39,7 +39,7 @@ def _queries_of(
 def _scores(
     queries: tl.tensor, keys: tl.tensor, SIZE: tl.constexpr, CHANNELS: tl.constexpr
 ) -> tl.tensor:
-    """A large head's queries do not fit the registers, and are read again for each block."""
+    """Return QKᵀ for a large head, whose queries do not fit in registers and must be reloaded."""
     scores = tl.zeros([queries.shape[0], keys.shape[0]], tl.float32)
     for first in range(0, SIZE, CHANNELS):
         channel = first + tl.arange(0, CHANNELS)
@@ -63,12 +63,15 @@ def _combine(
     out: tl.tensor, rounded: tl.tuple, parts: tl.tensor, count: tl.tensor, at: tl.tensor,
     is_query: tl.tensor, width: tl.tensor, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add up the parts of a tile, and store it. Each has its tops, its totals, then its sums."""
+    """Merge the split-KV partial results of a tile, and store the output.
+
+    Each partial result holds the row maxima, the softmax denominators, then the weighted values.
+    """
     BM: tl.constexpr = at.shape[0]
     PART: tl.constexpr = BM * (VALUES + 2)
     AT_ONCE: tl.constexpr = min(VALUES, 128)
     lane = tl.arange(0, BM)
-    number = tl.arange(0, _MOST_SPLITS)[None, :]
+    number = tl.arange(0, _MAX_SPLITS)[None, :]
     tops_at = parts + number * PART + lane[:, None]
     tops = tl.load(tops_at, number < count, _NO_SCORE, cache_modifier=".cg")
     top = tl.max(tops, 1)
@@ -96,7 +99,7 @@ def _attention(
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
     CHANNELS: tl.constexpr, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A unit of work is a tile of queries, for one K/V head and VALUES channels of its output."""
+    """One unit of work is a tile of queries, for one K/V head and VALUES output channels."""
     wait_for_inputs()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     ROW: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
@@ -107,16 +110,16 @@ def _attention(
     tile_ends = tl.cumsum(tile_counts)
     tiles = tl.sum(tile_counts)
     units = tiles * (KV_HEADS * PIECES)
-    splits = tl.minimum(tl.maximum(programs // tl.maximum(units, 1), 1), _MOST_SPLITS)
+    splits = tl.minimum(tl.maximum(programs // tl.maximum(units, 1), 1), _MAX_SPLITS)
 
-    # Addresses that were hoisted out of this loop would take registers from the inner one.
+    # LICM is off, since addresses hoisted out of this loop would take the inner loop's registers.
     for item in tl.range(tl.program_id(0), units * splits, tl.num_programs(0), disable_licm=True):
         unit = item % units
         split = item // units
         tile = unit % tiles
         kv_head = unit // tiles // PIECES
         first_value = unit // tiles % PIECES * VALUES
-        # One sum finds both the spans before this tile's, and the tiles that they have.
+        # One reduction counts both the earlier spans (`% _SPANS`) and their tiles (`// _SPANS`).
         before = tl.sum(tl.where(tile_ends <= tile, tile_counts * _SPANS + 1, 0))
         extent = extents + before % _SPANS * _FIELDS
         first, end = _queries_of(extent, item >= 0, only_wanted, GROUP)
@@ -126,20 +129,20 @@ def _attention(
         stop = tl.load(extent + _EXTENT.stop).to(tl.int32)
         table = tables + tl.load(extent + _EXTENT.table)
 
-        query = tl.minimum(first + tl.arange(0, BM), end - 1)  # spare lanes repeat the last
+        query = tl.minimum(first + tl.arange(0, BM), end - 1)  # padding repeats the last query
         row = first_row + query // GROUP
-        # A query sees the keys from `lowest` to below `limit`. Neither falls from row to row.
+        # A query sees the keys in [lowest, limit). Neither bound decreases from row to row.
         lowest = _lowest(block_start + row, window)
         limit = tl.load(kv_end + row).to(tl.int32)
         low = _lowest(block_start + first_row + first // GROUP, window)
         high = tl.load(kv_end + first_row + (tl.minimum(first + BM, end) - 1) // GROUP).to(tl.int32)
-        each = tl.maximum(tl.cdiv(high - low, splits * BN) * BN, _LEAST_KEYS)
+        each = tl.maximum(tl.cdiv(high - low, splits * BN) * BN, _MIN_KEYS)
         used = tl.cdiv(high - low, each)
         if split < used:
             queries = qkv + row.to(tl.int64) * ROW + (kv_head * GROUP + query % GROUP) * SIZE
             if CHANNELS >= SIZE:
                 q = _load_heads(queries, tl.arange(0, CHANNELS), SIZE)
-            # A key is in the cache, unless it is one of the span's own, which are by position.
+            # The span's own keys are read from `qkv`, by position. All others come from the cache.
             fresh = qkv + (first_row - start).to(tl.int64) * ROW + (HEADS + kv_head) * SIZE
             cached = cache + kv_head * pages.to(tl.int64) * SIZE
             to_values = KV_HEADS * pages.to(tl.int64) * SIZE
@@ -154,7 +157,7 @@ def _attention(
                 paged = cached + tl.load(table + read) * SIZE
                 keys = tl.where(is_own, own, paged)
                 values = tl.where(is_own, own + KV_HEADS * SIZE, paged + to_values)
-                if SIZE % 8 == 0:  # the compiler cannot see this through `where`
+                if SIZE % 8 == 0:  # the compiler loses the alignment in `where`
                     keys = tl.multiple_of(keys, 16)
                     values = tl.multiple_of(values, 16)
                 if CHANNELS >= SIZE:
@@ -207,7 +210,7 @@ def _store(
 
 
 def attention_choice(qkv: Tensor, cache: Tensor, card: Card) -> tuple[str, list[AttentionTile]]:
-    """Return the key under which these shapes are tuned, and the tiles to choose from."""
+    """Return the tuning key for these shapes, and the candidate tiles."""
     rows, all_heads, size = qkv.shape
     heads = all_heads - len(cache)
     kv_heads = len(cache) // 2
@@ -226,21 +229,22 @@ def attention(
     card: Card,
 ) -> Tensor:
     rows, all_heads, size = qkv.shape
-    both_heads, pages, _ = cache.shape
-    heads = all_heads - both_heads
-    kv_heads = both_heads // 2
+    cache_heads, pages, _ = cache.shape
+    heads = all_heads - cache_heads
+    kv_heads = cache_heads // 2
     tile = card.tile(*attention_choice(qkv, cache, card))
     programs = tile.programs * card.processors
     units = triton.cdiv(rows * heads, tile.queries) * triton.cdiv(size, tile.values)
     partial_sums = card.partial_sums(programs * tile.queries * (tile.values + 2))
     out = qkv.new_empty(rows, heads * size)
-    rounded = room_for_groups(out, card, rows) if size % 32 == 0 else None
+    rounded = allocate_rounded(out, card, rows) if size % 32 == 0 else None
+    log2_scale = math.log2(math.e) * (scale or size**-0.5)  # the kernel uses exp2
     for extents in batch.extent_table.split(_SPANS.value * _FIELDS.value):
+        span_count = len(extents) // _FIELDS.value
         card.launch(
             _attention, [max(programs, units)], qkv, cache, out, rounded, batch.block_start,
-            batch.kv_end, extents, batch.tables, partial_sums, card.arrivals,
-            len(extents) // _FIELDS.value, pages, window, int(only_wanted), programs,
-            math.log2(math.e) * (scale or size**-0.5), heads, kv_heads, size, tile.queries,
+            batch.kv_end, extents, batch.tables, partial_sums, card.arrivals, span_count, pages,
+            window, int(only_wanted), programs, log2_scale, heads, kv_heads, size, tile.queries,
             tile.keys, tile.channels, tile.values,
             **card.options(tile.warps, tile.stages),
         )  # fmt: skip

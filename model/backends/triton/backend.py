@@ -6,7 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from model.backends.base import Choices, ExpertOutputs, Linear, Matmul, Routing, Sampler, Table
+from model.backends.base import (
+    Choices,
+    EmbeddingTable,
+    ExpertOutputs,
+    Linear,
+    Matmul,
+    Routing,
+    Sampler,
+)
 from model.backends.torch.backend import TorchBackend
 from model.backends.triton import matmuls, norms
 from model.backends.triton.activations import norm_and_round_rows, round_groups
@@ -30,7 +38,7 @@ class TritonBackend(TorchBackend):
     is_capturable = True
 
     def __init__(self, card: Card, quantize: str = "none", allows_ptx: bool = True) -> None:
-        """`quantize` is the layers' format. Without PTX, weights are widened by plain Triton."""
+        """`quantize` is the layers' weight format. `allows_ptx` allows inline PTX to dequantize."""
         super().__init__(card.arrivals.device, card.dtype)
         self.card = card
         self.uses_ptx = allows_ptx and card.dtype.itemsize == 2 and not INTERPRETED
@@ -53,7 +61,7 @@ class TritonBackend(TorchBackend):
             return linear.into(x, out)
         return super().matmul_into(linear, x, out)
 
-    def table(self, weight: Weight) -> Table:
+    def table(self, weight: Weight) -> EmbeddingTable:
         return self._linear(weight)
 
     def stack(self, weight: Weight, count: int) -> TritonStack:
@@ -95,8 +103,9 @@ class TritonBackend(TorchBackend):
     def swiglu(self, x: Tensor, gate_up: Linear, gelu: bool = False) -> Tensor:
         if isinstance(gate_up, TritonLinear):
             return gate_up.swiglu(x, gelu)
-        both = gate_up(x)
-        return matmuls.swiglu(both, both.new_empty(len(x), both.shape[1] // 2), gelu, self.card)
+        projected = gate_up(x)
+        y = projected.new_empty(len(x), projected.shape[1] // 2)
+        return matmuls.swiglu(projected, y, gelu, self.card)
 
     def rope(
         self,
@@ -129,10 +138,10 @@ class TritonBackend(TorchBackend):
         residual: Tensor,
         routed: Tensor | None = None,
         live: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        outputs = self.expert_outputs(
-            x, routing, gate_up, down, x if routed is None else routed, live
-        )
+        router_input = x if routed is None else routed
+        outputs = self.expert_outputs(x, routing, gate_up, down, router_input, live, positions)
         return add_weighted(outputs, residual, self.card)
 
     def expert_outputs(
@@ -143,11 +152,12 @@ class TritonBackend(TorchBackend):
         down: Any,
         routed: Tensor,
         live: Tensor | None,
+        positions: Tensor | None = None,
     ) -> ExpertOutputs:
-        routes = route(routed, routing, live, self.card)
+        routes = route(routed, routing, live, positions, self.card)
         gated = gate_up(x, routes, GELU_GATE if routing.gelu else SILU_GATE)
         outputs = down(gated, routes, STORE).view(*routes.weights.shape, -1)
         return ExpertOutputs(outputs, routes.weights)
 
-    def sampler(self, head: Head, most_rows: int) -> Sampler:
-        return TritonSampler(head, most_rows, self.card)
+    def sampler(self, head: Head, max_rows: int) -> Sampler:
+        return TritonSampler(head, max_rows, self.card)

@@ -1,4 +1,4 @@
-"""The card that kernels run on: its properties, the tiles tuned for it, and its launches."""
+"""The GPU that kernels run on: its properties, its autotuned tiles, and kernel launches."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from model.backends.triton.compiler import Launch
 from model.batch import STEP_ROWS
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Kernels are tuned at these numbers of rows. A pass takes the tiles of the next one up.
+# Kernels are tuned at these row counts. A pass rounds its row count up to the next of them.
 TUNED_ROWS = (16, 32, 64, 128, 256, 512, 1024)
-# These cards multiply int8 at least twice as fast as 16-bit floats, and a GeForce four times.
+# Compute capabilities whose int8 is at least 2x as fast as 16-bit floats (4x on a GeForce).
 _FAST_INT8 = {(8, 6), (8, 9), (12, 0)}
 _COUNTERS = 2**15  # enough for the router of a pass of half a million rows
 
@@ -27,22 +27,23 @@ Tile = TypeVar("Tile")
 
 
 def tuned_rows(rows: int) -> int:
-    return next((each for each in TUNED_ROWS if each >= rows), TUNED_ROWS[-1])
+    return next((tuned for tuned in TUNED_ROWS if tuned >= rows), TUNED_ROWS[-1])
 
 
 def offsets_of(fields: Sequence[str]) -> Any:
-    """Return the place of each field by its name, as constants that a kernel can use."""
-    places = {name: place for place, name in enumerate(fields)}
-    offsets = tl.constexpr(SimpleNamespace(**places))
-    vars(offsets).update(places)  # where Triton 3.6 looks for them when it hashes a kernel
+    """Return each field's index as an attribute of a constexpr, for use inside kernels."""
+    indices = {name: index for index, name in enumerate(fields)}
+    offsets = tl.constexpr(SimpleNamespace(**indices))
+    vars(offsets).update(indices)  # where Triton 3.6 looks for them when it hashes a kernel
     return offsets
 
 
 class Card:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        """`dtype` is that of the activations."""
+        """`dtype` is the activation dtype."""
         self.dtype = dtype
-        self.processors = 1  # these three are for the interpreter
+        # These three defaults are for Triton's interpreter.
+        self.processors = 1  # streaming multiprocessors (SMs)
         self.capability = (8, 0)
         self.shared_memory = 99 * 1024
         if device.type == "cuda":
@@ -50,16 +51,17 @@ class Card:
             self.processors = properties.multi_processor_count
             self.capability = (properties.major, properties.minor)
             self.shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
-        self.tiles: dict[str, Any] = {}  # the winners of the races at start-up
+        self.tiles: dict[str, Any] = {}  # the autotuned tile for each tuning key
         self.rounds_activations = False  # to int8 in groups, in passes larger than a step
-        self.recorded: list[Launch] | None = None  # with a list, launches are noted and not run
-        # Kernels count in these, and leave them at zero: programs by tile, and rows by expert.
+        self.recorded: list[Launch] | None = None  # if set, launches are recorded here, not run
+        # Atomic counters, which kernels reset to zero after use. `arrivals` counts the finished
+        # programs of each tile, and `tallies` the rows routed to each expert.
         self.arrivals = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self.tallies = torch.zeros_like(self.arrivals)
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Triton does not use those of Turing."""
+        """Whether Triton can use tensor cores here. It does not use Turing's."""
         return self.capability >= (8, 0)
 
     @property
@@ -68,10 +70,11 @@ class Card:
 
     @property
     def has_warpgroups(self) -> bool:
-        """Hopper multiplies larger tiles at once, and has the shared memory for them."""
+        """Whether this is Hopper, which multiplies larger tiles and has more shared memory."""
         return self.capability[0] == 9
 
     def rounds(self, rows: int) -> bool:
+        """Whether a pass with this many rows may quantize its activations in groups."""
         return self.rounds_activations and rows > STEP_ROWS
 
     def tile(self, key: str, candidates: Sequence[Tile]) -> Tile:
@@ -80,7 +83,8 @@ class Card:
     def options(self, warps: int, stages: int) -> dict[str, int]:
         """Return the compiler's options for a kernel with a main loop."""
         options = {"num_warps": warps, "num_stages": stages}
-        if not self.has_warpgroups:  # or ptxas may spill to fit programs that shared memory cannot
+        if not self.has_warpgroups:
+            # Otherwise ptxas may spill registers for an occupancy that shared memory rules out.
             options["maxnreg"] = 255
         return options
 
@@ -93,16 +97,16 @@ class Card:
             self.recorded.append(Launch.of(kernel, arguments, options))
 
     def partial_sums(self, words: int) -> torch.Tensor:
-        """Return room for the programs that share a tile to leave their results in."""
+        """Return a workspace for the partial results of programs that split a tile."""
         return self.arrivals.new_empty(words) if words else self.arrivals
 
 
 @triton.jit
 def wait_for_inputs() -> None:
-    """Every kernel calls this before it touches memory.
+    """Wait for the previous kernel. Every kernel must call this before it touches memory.
 
-    From Hopper on, a kernel starts while the one before it is still running (programmatic
-    dependent launch), which hides the latency of its launch. It must then wait here.
+    From Hopper on, a kernel starts while the previous one is still running (programmatic dependent
+    launch), which hides the launch latency.
     """
     if not INTERPRETED:
         if cuda_capability_geq(9, 0):
@@ -112,11 +116,13 @@ def wait_for_inputs() -> None:
 
 @triton.jit
 def arrives_last(arrivals: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Count this program in. The last of `programs` sees the others' stores, and clears the count.
+    """Count this program as finished, and return whether it is the last of `programs`.
 
-    A step has too few tiles to fill a card, so several programs may share one. Each stores its
-    part, and the last adds them up in a fixed order. That needs no second launch, and unlike
-    atomic additions it gives the same bits every time.
+    The last program sees the others' stores, and resets the counter.
+
+    A step has too few tiles to fill a GPU, so several programs may split one (split-K). Each stores
+    its partial result, and the last sums them in a fixed order. That needs no second launch, and
+    unlike atomic adds it is deterministic.
     """
     tl.debug_barrier()  # so that every thread's stores precede the one thread's atomic
     is_last = tl.atomic_add(arrivals, 1) == programs - 1

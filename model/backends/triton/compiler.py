@@ -1,7 +1,7 @@
-"""Compile many kernels at once, in other processes, into Triton's cache on disk.
+"""Compile many kernels in parallel, in subprocesses, into Triton's on-disk cache.
 
-A launch that finds its kernel there only loads it. The compiler holds Python's lock for much of
-its time, so threads would gain little. Compiling needs no GPU.
+A later launch then only has to load its kernel. The compiler holds the GIL for much of its time, so
+threads would gain little. Compiling needs no GPU.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ from triton.backends.compiler import GPUTarget
 
 
 class Pointer(NamedTuple):
-    """All that the compiler needs to know of a tensor."""
+    """The properties of a tensor argument that the compiler specializes on."""
 
     dtype: torch.dtype
     is_aligned: bool
 
 
 class Launch(NamedTuple):
-    """A launch, reduced to what decides its compiled code. Equal ones share a kernel."""
+    """The parts of a kernel launch that determine its compiled code. Equal ones share a kernel."""
 
     module: str
     name: str
@@ -41,40 +41,45 @@ class Launch(NamedTuple):
     @classmethod
     def of(cls, kernel: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Launch:
         pairs = zip(kernel.params, arguments, strict=True)
-        reduced = tuple(_reduced(parameter, value) for parameter, value in pairs)
-        return cls(kernel.fn.__module__, kernel.fn.__name__, reduced, tuple(options.items()))
+        placeholders = tuple(_to_placeholder(parameter, value) for parameter, value in pairs)
+        return cls(kernel.fn.__module__, kernel.fn.__name__, placeholders, tuple(options.items()))
 
     def compile(self) -> Any:
         kernel = getattr(importlib.import_module(self.module), self.name)
-        return kernel.warmup(*map(_restored, self.arguments), grid=(1,), **dict(self.options))
+        return kernel.warmup(
+            *map(_from_placeholder, self.arguments), grid=(1,), **dict(self.options)
+        )
 
 
-def _reduced(parameter: Any, value: Any) -> Any:
+def _to_placeholder(parameter: Any, value: Any) -> Any:
+    """Replace an argument with a placeholder that Triton specializes in the same way."""
     if parameter.is_constexpr or value is None:
         return value
     if isinstance(value, tuple):
-        return type(value)(*(_reduced(parameter, each) for each in value))
+        return type(value)(*(_to_placeholder(parameter, item) for item in value))
     if isinstance(value, torch.Tensor):
         is_aligned = value.storage_offset() * value.element_size() % 16 == 0
         return Pointer(value.dtype, is_aligned or parameter.do_not_specialize_on_alignment)
     if isinstance(value, float):
         return 0.5
-    # Triton tells 1 and the multiples of 16 from other integers.
+    # Triton specializes integers into three classes: 1, multiples of 16, and the rest.
     if parameter.do_not_specialize or (value != 1 and value % 16):
         return 2
     return 1 if value == 1 else 16
 
 
-def _restored(value: Any) -> Any:
+def _from_placeholder(value: Any) -> Any:
+    """Turn a placeholder into an argument that `warmup` accepts."""
     if isinstance(value, Pointer):
-        return torch.empty(64, dtype=value.dtype)[0 if value.is_aligned else 1 :]
+        offset = 0 if value.is_aligned else 1
+        return torch.empty(64, dtype=value.dtype)[offset:]
     if isinstance(value, tuple):
-        return type(value)(*map(_restored, value))
+        return type(value)(*map(_from_placeholder, value))
     return value
 
 
-class AbsentCard:
-    """This stands in for Triton's driver, where there is only a compute capability."""
+class StubDriver:
+    """A stub for Triton's driver, to compile for a compute capability without a GPU."""
 
     def __init__(self, capability: int) -> None:
         self.capability = capability
@@ -83,7 +88,7 @@ class AbsentCard:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self) -> int:
-        return self.capability  # Triton keeps its kernels by device
+        return self.capability  # Triton caches compiled kernels per device
 
     def get_current_stream(self, device: int) -> int:
         return 0
@@ -95,9 +100,10 @@ def compile_all(
     processes: int,
     on_progress: Callable[[int, int], None],
 ) -> None:
-    """A kernel that does not compile is passed over here, and raises when it is launched."""
+    """Compile the distinct launches. A kernel that fails is skipped, and raises when launched."""
     distinct = list(dict.fromkeys(launches))
-    task = distinct, 10 * capability[0] + capability[1], processes
+    major, minor = capability
+    task = distinct, 10 * major + minor, processes
     path = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
     with subprocess.Popen(
         [sys.executable, "-P", "-c", f"import {__name__} as compiler; compiler.main()"],
@@ -105,11 +111,11 @@ def compile_all(
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-    ) as helper:
-        assert helper.stdin and helper.stdout
-        with suppress(BrokenPipeError), helper.stdin:
-            pickle.dump(task, helper.stdin)
-        for done, _ in enumerate(helper.stdout, 1):
+    ) as child:
+        assert child.stdin and child.stdout
+        with suppress(BrokenPipeError), child.stdin:
+            pickle.dump(task, child.stdin)
+        for done, _ in enumerate(child.stdout, 1):
             on_progress(min(done, len(distinct)), len(distinct))
 
 
@@ -119,12 +125,16 @@ def _compile_quietly(launch: Launch) -> None:
 
 
 def main() -> None:
-    """Print a line for each kernel that is done. With no reader left, that ends this process."""
+    """Compile the launches from stdin, and print a line as each finishes.
+
+    If the parent has gone, the broken pipe ends this process.
+    """
     launches, capability, processes = pickle.load(sys.stdin.buffer)
-    triton.runtime.driver.set_active(AbsentCard(capability))
+    triton.runtime.driver.set_active(StubDriver(capability))
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"))
     try:
-        for _ in as_completed([pool.submit(_compile_quietly, each) for each in launches]):
+        futures = [pool.submit(_compile_quietly, launch) for launch in launches]
+        for _ in as_completed(futures):
             print(flush=True)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,11 +1,12 @@
-"""Turn packed weights into the operand of a tensor core, in registers. See `packing.py` first.
+"""Dequantize packed weights into tensor core operands, in registers. Read `packing.py` first.
 
-A 32-bit word holds two 16-bit floats, so each instruction here widens two weights. An integer code
-needs no conversion: written into the low bits of 128.0 (or of 1024.0 in float16), it makes the
-float 128 + code. Tensors of words are [outputs, groups, half, octet, thread].
+A 32-bit word holds two 16-bit floats, so each instruction here dequantizes two weights. An integer
+code needs no int-to-float conversion: writing it into the low bits of 128.0 in bfloat16 gives the
+float 128 + code, and likewise with 1024.0 in float16. Tensors of words are [outputs, groups, half,
+octet, thread].
 
-The functions with PTX each have a plain twin, for float32, for the interpreter, and for a card
-on which the PTX fails its trial.
+Each function with inline PTX has a fallback in plain Triton. That is used for float32, in the
+interpreter, and on a GPU where the PTX fails its start-up check.
 """
 
 import triton
@@ -15,16 +16,16 @@ from triton.language.target_info import cuda_capability_geq
 from model.backends.layouts import BLOCK_OUTPUTS
 
 _BLOCK = tl.constexpr(BLOCK_OUTPUTS)
-_BOTH = tl.constexpr(0x00010001)  # times a 16-bit value, gives it in both halves of a word
+_BOTH = tl.constexpr(0x00010001)  # multiply by this to copy a 16-bit value into both halves
 _EVERY_BYTE = tl.constexpr(0x01010101)
 
 
 @triton.jit
 def _arange(anywhere: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """This is `tl.arange`, as a load that reads nothing.
+    """Return `tl.arange(0, COUNT)`, disguised as a fully masked load.
 
-    Triton widens in the tensor core's own registers only if all that goes into the operand is
-    loaded or constant. After a plain `arange` it would send the operand through shared memory.
+    Triton dequantizes in the tensor core's register layout only if every input of the operand is a
+    load or a constant. With a plain `arange`, it would send the operand through shared memory.
     """
     values = tl.arange(0, COUNT)
     return tl.load(anywhere + values, values < 0, values).to(tl.uint32)
@@ -44,7 +45,7 @@ def _load(
     plane: tl.tensor, block: tl.tensor, inputs: tl.tensor, first: tl.tensor, SPAN: tl.constexpr,
     COUNT: tl.constexpr, VALUES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Load [outputs, COUNT * VALUES] from input `first` on. A plane has VALUES for each SPAN."""
+    """Load [outputs, COUNT * VALUES] from input `first` on. A plane has VALUES per SPAN inputs."""
     output = tl.arange(0, block.shape[0]) % _BLOCK
     column = tl.arange(0, COUNT * VALUES)[None, :]
     own = plane + block.to(tl.int64) * (tl.cdiv(inputs, SPAN) * _BLOCK * VALUES) + output * VALUES
@@ -85,7 +86,7 @@ def _spread(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _by_input(words: tl.tensor) -> tl.tensor:
-    """Return [outputs, inputs], in which both inputs of a pair have the pair's word."""
+    """Broadcast words to [outputs, inputs]. Both inputs of a pair get that pair's word."""
     ROWS: tl.constexpr = words.shape[0]
     GROUPS: tl.constexpr = words.shape[1]
     every = tl.broadcast_to(words, ROWS, GROUPS, 2, 2, 4)
@@ -122,7 +123,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, PTX: tl.constexpr) -> tl.tens
 def _mask_into(
     words: tl.tensor, MASK: tl.constexpr, into: tl.tensor, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Return `words & MASK ^ into`. By itself the compiler takes two instructions for that."""
+    """Return `words & MASK ^ into` in one lop3 instruction, where the compiler would use two."""
     if PTX:
         CODE: tl.constexpr = f"lop3.b32 $0, $1, {MASK}, $2, 0x6A;"
         result = tl.inline_asm_elementwise(CODE, "=r,r,r", [words, into], tl.uint32, True, 1)
@@ -159,7 +160,7 @@ def _constant(VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
 def _float_levels(
     words: tl.tensor, shift: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Widen the e4m3 or e2m1 codes that begin at bit `shift` of each half of `words`."""
+    """Convert the e4m3 or e2m1 codes at bit `shift` of each half of `words` to DTYPE."""
     MANTISSA: tl.constexpr = 3 if BITS == 8 else 1
     BIAS: tl.constexpr = 7 if BITS == 8 else 1
     IS_FLOAT16: tl.constexpr = tl.float16 == DTYPE
@@ -169,7 +170,8 @@ def _float_levels(
         pairs = _by_input(words >> shift)
         levels = tl.inline_asm_elementwise(CONVERT, "=r,r,r", [pairs], DTYPE.value, True, 2)
     else:
-        # The fields move to their places in the wider type, and a multiply corrects the bias.
+        # Move the bit fields to their positions in the wider type, then multiply to correct the
+        # exponent bias.
         LOWEST: tl.constexpr = (10 if IS_FLOAT16 else 7) - MANTISSA
         signs = words << (16 - BITS - shift) & 0x80008000
         SIZE_MASK: tl.constexpr = (2 ** (BITS - 1) - 1 << LOWEST) * _BOTH
@@ -186,7 +188,7 @@ def group_scales(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Return the scales and offsets of WIDTH inputs from `base + offset` on, as [outputs, spans].
 
-    `base` is a multiple of 64, and calls with the same one share the loads that they can.
+    `base` is a multiple of 64. Calls with the same `base` share loads where possible.
     """
     ROWS: tl.constexpr = block.shape[0]
     SPAN: tl.constexpr = LAYOUT.span
@@ -197,7 +199,7 @@ def group_scales(
     elif LAYOUT.scaling == "affine":
         pairs = _load(weight.scales, block, inputs, base + offset, SPAN, COUNT, 2)
         scales, offsets = tl.split(tl.reshape(pairs, ROWS, COUNT, 2))
-    else:  # a word has the four bytes of 64 inputs
+    else:  # two-level: one word holds the four scale bytes for 64 inputs
         first = base + offset // 64 * 64
         words = _load(weight.scales, block, inputs, first, 64, max(WIDTH // 64, 1), 1)
         within = _arange(weight.codes, min(WIDTH, 64) // SPAN)[None, None, :] * SPAN + offset % 64
@@ -212,7 +214,7 @@ def group_scales(
         else:
             factor = _load(weight.factors, block, inputs, base, 256, 1, 1).to(tl.float32)
             signed = small.to(tl.int8)
-            if LAYOUT.is_float:  # in these places, e4m3's bits make a float32 of another bias
+            if LAYOUT.is_float:  # move e4m3's bits into a float32, then fix the exponent bias
                 bits = (signed.to(tl.int32) << 20) & ~0x78000000
                 scales = bits.to(tl.float32, bitcast=True) * 2.0**120 * factor
             else:
@@ -221,11 +223,11 @@ def group_scales(
 
 
 @triton.jit
-def widen(
+def dequantize_tile(
     weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, base: tl.tensor, offset: tl.tensor,
     WIDTH: tl.constexpr, LAYOUT: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Return the weights [outputs, WIDTH] from input `base + offset` on, but for a row's scale."""
+    """Dequantize [outputs, WIDTH] from input `base + offset` on, without any per-row scale."""
     half, octet, thread = _places(weight.codes)
     BITS: tl.constexpr = LAYOUT.bits
     GROUPS: tl.constexpr = WIDTH // 32
@@ -247,7 +249,7 @@ def widen(
             high = _words(weight.high_bits, block, inputs, base + offset, GROUPS, BITS - 4)
             high = _moved(high, 8 * half + _shift(octet, thread, BITS - 4), 4, PTX)
             raised = _mask_into(high, (2**BITS - 16) * _BOTH, raised, PTX)
-        if BITS == 8:  # bfloat16 has room for seven bits, so the eighth chooses what is taken off
+        if BITS == 8:  # bfloat16 has 7 mantissa bits, so the 8th bit selects what to subtract
             lowered = _mask_into(codes, 128 * _BOTH, _word((0x8080 | BASE_BITS) * _BOTH), PTX)
             minus_base = _as_floats(lowered, DTYPE, PTX)
         elif LAYOUT.counts_from_zero:
@@ -265,7 +267,7 @@ def widen(
 
 @triton.jit
 def _twice_e2m1(codes: tl.tensor) -> tl.tensor:
-    """Each byte has an e2m1 code in its low half. Return twice its value, as signed bytes."""
+    """Return twice the value of the e2m1 code in each byte's low nibble, as signed bytes."""
     sizes = codes & 7 * _EVERY_BYTE
     # 0 to 4 stay as they are, and 5, 6 and 7 become 6, 8 and 12.
     large = (sizes >> 2 & _EVERY_BYTE) * 3
@@ -280,7 +282,7 @@ def signed_bytes(
     weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, first: tl.tensor,
     LAYOUT: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Return a group's levels as four signed bytes to a word, times `byte_gain`."""
+    """Return a group's quantized values times `byte_gain`, as four signed bytes per word."""
     _, octet, thread = _places(weight.codes)
     BITS: tl.constexpr = LAYOUT.bits
     codes = _words(weight.codes, block, inputs, first, 1, 8 if BITS == 8 else 4)
@@ -294,7 +296,7 @@ def signed_bytes(
     if LAYOUT.is_float:
         codes = _twice_e2m1(codes)
     elif not LAYOUT.counts_from_zero:
-        codes = codes << (8 - BITS) ^ 128 * _EVERY_BYTE  # which takes the middle code off
+        codes = codes << (8 - BITS) ^ 128 * _EVERY_BYTE  # this subtracts the middle code
     return tl.reshape(tl.broadcast_to(codes, codes.shape[0], 1, 1, 2, 4), codes.shape[0], 8)
 
 

@@ -1,11 +1,11 @@
-"""Experts run as two grouped matmuls, over the lists of pairs that routing has made."""
+"""Run MoE experts as two grouped matmuls, over the (row, expert) pairs from `routing.py`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from model.backends.base import Choices, ExpertOutputs
-from model.backends.triton.activations import room_for_groups
+from model.backends.triton.activations import allocate_rounded
 from model.backends.triton.card import Card, tuned_rows, wait_for_inputs
 from model.backends.triton.matmuls import constants, operand, tuning_key
 from model.backends.triton.packing import Packed
@@ -14,17 +14,17 @@ from model.backends.triton.tile import STORE, accumulate, store
 from model.backends.triton.tiles import expert_tiles
 
 
-@triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "ending"])
+@triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "epilogue"])
 def _grouped_matmul(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tuple, y: tl.tensor, rounded: tl.tuple,
     lists: tl.tensor, counts: tl.tensor, rows: tl.tensor, pairs_in_a_row: tl.tensor,
-    inputs: tl.tensor, half: tl.tensor, rest: tl.tensor, stride: tl.tensor, ending: tl.tensor,
+    inputs: tl.tensor, half: tl.tensor, rest: tl.tensor, stride: tl.tensor, epilogue: tl.tensor,
     LAYOUT: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
     RAGGED: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is [tiles of outputs, experts]. A program goes through all its expert's pairs.
+    """The grid is [output tiles, experts]. Each program loops over all of its expert's pairs.
 
-    It takes them BM at a time, and the last few in the smallest tile that holds them.
+    It takes BM pairs at a time, and uses the smallest tile that fits for the remainder.
     """
     wait_for_inputs()
     tile = tl.program_id(0)
@@ -41,38 +41,42 @@ def _grouped_matmul(
                     x, x_scales, pair // pairs_in_a_row, weight, expert, tile, half + rest, inputs,
                     0, inputs, LAYOUT, BN, BK, RAGGED, STAGES, PTX,
                 )  # fmt: skip
-                store(sums, y, rounded, pair, place < count, stride, tile, half, rest, ending)
+                store(sums, y, rounded, pair, place < count, stride, tile, half, rest, epilogue)
                 done += BM >> halvings
 
 
 class TritonStack:
-    """One matrix of each of a layer's experts."""
+    """The same projection of all of a layer's experts, stacked for a grouped matmul."""
 
     def __init__(self, weight: Packed, card: Card, uses_ptx: bool) -> None:
         self.weight = weight
         self.card = card
         self.uses_ptx = uses_ptx
 
-    def __call__(self, x: Tensor, routes: Routes, ending: int) -> Tensor:
-        """x has a row for each of the pass's rows, or for each pair. The result has the latter."""
+    def __call__(self, x: Tensor, routes: Routes, epilogue: int) -> Tensor:
+        """Return one output row per (row, expert) pair. x has one row per token or per pair."""
         weight = self.weight
         card = self.card
         rows, active = routes.weights.shape
-        tile = card.tile(*self.choices(rows, active / len(routes.counts))[0])
+        expert_count = len(routes.counts)
+        key, candidates = self.choices(rows, active / expert_count)[0]
+        tile = card.tile(key, candidates)
         half = triton.cdiv(weight.outputs, 2)
-        y = x.new_empty(rows * active, weight.outputs if ending == STORE else half)
+        y = x.new_empty(rows * active, weight.outputs if epilogue == STORE else half)
+        grid = [triton.cdiv(weight.outputs, tile.outputs), expert_count]
+        x_values, x_scales = operand(x, weight, tile, card, rows)
+        rounded = None if epilogue == STORE else allocate_rounded(y, card, rows)
+        pairs_in_a_row = len(y) // len(x)
         card.launch(
-            _grouped_matmul, [triton.cdiv(weight.outputs, tile.outputs), len(routes.counts)],
-            *operand(x, weight, tile, card, rows), weight.planes, y,
-            None if ending == STORE else room_for_groups(y, card, rows), routes.lists,
-            routes.counts, rows, len(y) // len(x), weight.inputs, half, weight.outputs - half,
-            y.stride(0), ending, *constants(weight, tile, self.uses_ptx),
+            _grouped_matmul, grid, x_values, x_scales, weight.planes, y, rounded, routes.lists,
+            routes.counts, rows, pairs_in_a_row, weight.inputs, half, weight.outputs - half,
+            y.stride(0), epilogue, *constants(weight, tile, self.uses_ptx),
             **card.options(tile.warps, tile.stages),
         )  # fmt: skip
         return y
 
     def choices(self, rows: int, share: float) -> Choices:
-        """`share` is the part of a pass's rows that an expert gets on average."""
+        """`share` is the fraction of a pass's rows that an expert gets on average."""
         rows = tuned_rows(rows)
         key = tuning_key(self.weight, f"experts at {share:.3f}", rows, self.uses_ptx)
         return [(key, expert_tiles(self.weight, rows, share, self.card))]

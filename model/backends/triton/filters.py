@@ -1,7 +1,8 @@
-"""Find the least logit that passes `top_k`, `top_p` and `min_p`, by search and without a sort.
+"""Find the smallest logit that passes `top_k`, `top_p` and `min_p`, without sorting.
 
-Each pass of a search weighs the row at several marks. It reads only the blocks whose best logit
-reaches the lowest mark, and a real model's likely tokens lie in few of them.
+That threshold is called the floor, and is found by search. Each round sums the probability mass
+above several candidate thresholds (marks). It reads only the blocks whose largest logit reaches the
+lowest mark. With a real model, few blocks do.
 """
 
 import triton
@@ -22,7 +23,7 @@ _MARKS = tl.constexpr(16)
 
 @triton.jit
 def _order(logits: tl.tensor) -> tl.tensor:
-    """Return integers in the logits' order, which are consecutive for neighbouring floats."""
+    """Map floats to integers in the same order. Adjacent floats get consecutive integers."""
     bits = logits.to(tl.int32, bitcast=True)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
@@ -34,7 +35,7 @@ def _logit(order: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def next_block(tops: tl.tensor, floor: tl.tensor, after: tl.tensor) -> tl.tensor:
-    """Return the next block whose top reaches `floor`, or else the length of `tops`."""
+    """Return the next block whose maximum is at least `floor`, or `len(tops)` if none is."""
     block = tl.arange(0, tops.shape[0])
     is_next = (tops >= floor) & (tops > NOTHING) & (block > after)
     return tl.min(tl.where(is_next, block, tops.shape[0]))
@@ -45,7 +46,7 @@ def _search(
     row: tl.tuple, bests: tl.tensor, floor: tl.tensor, sharpness: tl.tensor, goal: tl.tensor,
     unused_bits: tl.tensor, SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Raise `floor` as far as the candidates from it on still weigh `goal`."""
+    """Return the highest floor at which the remaining tokens' weights sum to at least `goal`."""
     peak = tl.max(bests)
     low = (_order(floor) >> unused_bits).to(tl.int64)
     high = (_order(peak) >> unused_bits).to(tl.int64)
@@ -72,7 +73,7 @@ def _mass_of_top_k(
     row: tl.tuple, bests: tl.tensor, floor: tl.tensor, sharpness: tl.tensor, top_k: tl.tensor,
     SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of the logits that tie for the last of `top_k` places, only those that have a place count."""
+    """Return the total weight of the `top_k` best tokens. Ties do not count beyond `top_k`."""
     peak = tl.max(bests)
     mass = tl.zeros([BLOCK], tl.float32)
     count = tl.zeros([BLOCK], tl.float32)
@@ -94,7 +95,10 @@ def filter_floor(
     row: tl.tuple, bests: tl.tensor, draw_masses: tl.tensor, SIZE: tl.constexpr, CAP: tl.constexpr,
     BLOCK: tl.constexpr, UNUSED_BITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The head's logits are floats whose UNUSED_BITS lowest bits are zero, so a search is short."""
+    """Return the smallest logit that passes the row's filters.
+
+    As float32, raw logits have UNUSED_BITS low bits of zero, which shortens the search.
+    """
     own = row[0]
     is_changed = is_adjusted(own) | (setting(own, SETTING.cfg_scale) != 0)
     is_changed |= setting(own, SETTING.schedule_temperature) != 1
@@ -107,17 +111,17 @@ def filter_floor(
     floor = tl.full([], NOTHING, tl.float32)
     total = tl.sum(draw_masses * weights_of(bests, peak, sharpness, floor))
     if top_k > 0:
-        # If that many blocks reach a logit, so do that many tokens.
+        # A lower bound: if `top_k` blocks reach a logit, then at least `top_k` tokens do.
         reaching = tl.sum(tl.where(bests[None, :] >= bests[:, None], 1.0, 0.0), 1)
         floor = tl.max(tl.where(reaching >= top_k, bests, NOTHING))
-        # With no sharpness, each candidate weighs one.
+        # With a sharpness of 0, every weight is 1, so the search counts tokens.
         floor = _search(row, bests, floor, 0.0, top_k, unused_bits, SIZE, CAP, BLOCK)
         if top_p < 1:
             total = _mass_of_top_k(row, bests, floor, sharpness, top_k, SIZE, CAP, BLOCK)
     if top_p < 1:
-        # All the tokens below this together weigh less than what `top_p` leaves out.
+        # A lower bound: the tokens below this have a total probability under 1 - top_p.
         floor = tl.maximum(floor, peak + tl.log((1 - top_p) / SIZE) / sharpness)
-        goal = tl.maximum(top_p * total, 0.5)  # the peak alone weighs one
+        goal = tl.maximum(top_p * total, 0.5)  # the best token has weight 1, so it always stays
         floor = _search(row, bests, floor, sharpness, goal, unused_bits, SIZE, CAP, BLOCK)
     if min_p > 0:
         floor = tl.maximum(floor, peak + tl.log(min_p) / sharpness)

@@ -1,7 +1,10 @@
-"""Read one block of a row's logits as the sampler sees them, and summarize it.
+"""Read one block of a row's logits with all adjustments applied, and summarize it.
 
-The head's logits are never changed in memory. Guidance, the cap, penalties and biases are applied
-in float32 whenever a block is read, so the model's own stay at hand for logprobs and constraints.
+The raw logits are never modified in memory. Guidance, the soft cap, penalties and biases are
+applied in float32 on every read, so the raw logits stay available for logprobs and constraints.
+
+In these kernels, `own` points to the `Settings` of the row's span, and sharpness is the inverse of
+a temperature.
 """
 
 import triton
@@ -9,28 +12,29 @@ import triton.language as tl
 
 from model import settings
 from model.backends.triton.card import offsets_of
-from model.sampling import BARRED_LOGIT
-from model.spans import COLDEST
+from model.sampling import SUPPRESSED_LOGIT
+from model.spans import MIN_TEMPERATURE
 
-NOTHING = tl.constexpr(-1e30)  # a logit with no weight, with which arithmetic stays finite
-_COLDEST = tl.constexpr(COLDEST)
-_BARRED_LOGIT = tl.constexpr(BARRED_LOGIT)
+NOTHING = tl.constexpr(-1e30)  # stands in for a logit of -inf, so that arithmetic stays finite
+_MIN_TEMPERATURE = tl.constexpr(MIN_TEMPERATURE)
+_BARRED_LOGIT = tl.constexpr(SUPPRESSED_LOGIT)
 SETTING = offsets_of(settings.Settings._fields)
 _WORDS = tl.constexpr(len(settings.Settings._fields))
 _FLOATS = tl.constexpr(settings.FLOAT_SETTINGS)
-_IS_BARRED = tl.constexpr(settings.IS_BARRED)
+_IS_BARRED = tl.constexpr(settings.IS_SUPPRESSED)
 _IS_IN_PROMPT = tl.constexpr(settings.IS_IN_PROMPT)
-_ONE_COUNT = tl.constexpr(settings.ONE_COUNT)
+_ONE_COUNT = tl.constexpr(settings.COUNT_UNIT)
 
 # The summary of a block has these fields. A weight is e ** ((logit - top) * sharpness).
 TOP = tl.constexpr(0)  # the largest logit
-MASS = tl.constexpr(1)  # the sum of the weights by which confidence is measured
+MASS = tl.constexpr(1)  # the sum of the weights that confidence is computed from
 MOMENT = tl.constexpr(2)  # the sum of each of those weights times its logarithm
 BEST = tl.constexpr(3)  # the largest logit of a token that is not banned
-DRAW_MASS = tl.constexpr(4)  # the sum of the weights by which a token is drawn, relative to BEST
-OWN_TOP = tl.constexpr(5)  # these three are of the model's own logits, for logprobs
-OWN_MASS = tl.constexpr(6)
-OWN_BEST = tl.constexpr(7)
+DRAW_MASS = tl.constexpr(4)  # the sum of the sampling weights, relative to BEST
+# TOP, MASS and BEST again, before biases, penalties and temperature. Logprobs use these.
+RAW_TOP = tl.constexpr(5)
+RAW_MASS = tl.constexpr(6)
+RAW_BEST = tl.constexpr(7)
 SUMMARY_FIELDS = tl.constexpr(8)
 
 
@@ -42,14 +46,14 @@ def setting(own: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def is_sampled(own: tl.tensor) -> tl.tensor:
-    """This holds even at a temperature that float32 cannot tell from zero."""
+    """Whether the temperature is nonzero. This tests in float64, as float32 could underflow."""
     return tl.load(own + SETTING.temperature).to(tl.float64, bitcast=True) != 0
 
 
 @triton.jit
 def draw_sharpness(own: tl.tensor) -> tl.tensor:
     return 1 / tl.where(
-        is_sampled(own), tl.maximum(setting(own, SETTING.temperature), _COLDEST), 1.0
+        is_sampled(own), tl.maximum(setting(own, SETTING.temperature), _MIN_TEMPERATURE), 1.0
     )
 
 
@@ -63,17 +67,19 @@ def open_row(
     logits: tl.tensor, banned: tl.tensor, all_settings: tl.tensor, tables: tl.tensor,
     span: tl.tensor, first: tl.tensor, logit_rows: tl.tensor, SIZE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Return what the other functions need to read this program's row, which is of that `span`."""
+    """Return the tuple through which other functions read this program's row of `span`."""
     own = all_settings + span * _WORDS
-    own_logits = logits + tl.program_id(0).to(tl.int64) * SIZE
-    # A chunk holds both spans whole, or else the same part of each and nothing more.
-    unconditional = own_logits + tl.minimum(setting(own, SETTING.wanted), logit_rows // 2) * SIZE
+    row_logits = logits + tl.program_id(0).to(tl.int64) * SIZE
+    # Under guidance, a chunk has either the whole conditional and unconditional spans, or the same
+    # part of each and nothing else.
+    unconditional = row_logits + tl.minimum(setting(own, SETTING.wanted), logit_rows // 2) * SIZE
     place = first + tl.program_id(0) - setting(own, SETTING.first_wanted)
-    return own, own_logits, unconditional, banned, tables + setting(own, SETTING.adjustments), place
+    return own, row_logits, unconditional, banned, tables + setting(own, SETTING.adjustments), place
 
 
 @triton.jit
-def own_logits(row: tl.tuple, ids: tl.tensor, SIZE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
+def raw_logits(row: tl.tuple, ids: tl.tensor, SIZE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
+    """Return the raw logits: after guidance and the soft cap, but before `adjust`."""
     own, logits, unconditional, _, _, _ = row
     z = tl.load(logits + ids, ids < SIZE, 0.0).to(tl.float32)
     cfg_scale = setting(own, SETTING.cfg_scale)
@@ -93,7 +99,7 @@ def is_adjusted(own: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def adjust(row: tl.tuple, z: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """Apply the biases and penalties, as `torch/adjustments.py` does, and the schedule."""
+    """Apply biases and penalties like `torch/adjustments.py`, then `schedule_temperature`."""
     own, _, _, _, tokens, place = row
     if is_adjusted(own):
         count = setting(own, SETTING.adjusted_tokens).to(tl.int32)
@@ -116,7 +122,7 @@ def adjust(row: tl.tuple, z: tl.tensor, ids: tl.tensor) -> tl.tensor:
         z -= setting(own, SETTING.frequency) * uses + tl.where(
             uses > 0, setting(own, SETTING.presence), 0.0
         )
-        if place < setting(own, SETTING.barred_rows):
+        if place < setting(own, SETTING.suppressed_rows):
             z = tl.where(facts & _IS_BARRED != 0, _BARRED_LOGIT, z)
     z *= 1 / setting(own, SETTING.schedule_temperature)
     return tl.where(z < NOTHING, NOTHING, z)
@@ -134,13 +140,13 @@ def read_block(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return a block's adjusted logits, and the same with NOTHING for the banned tokens."""
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    z = adjust(row, own_logits(row, ids, SIZE, CAP), ids)
+    z = adjust(row, raw_logits(row, ids, SIZE, CAP), ids)
     return z, tl.where(is_candidate(row, ids, SIZE), z, NOTHING)
 
 
 @triton.jit
 def weights_of(z: tl.tensor, top: tl.tensor, sharpness: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    """A logit below `floor` has no weight. A NaN gives a NaN."""
+    """Return unnormalized probabilities, which are 0 below `floor`. NaN propagates."""
     return tl.where((z < floor) | (z <= NOTHING), 0.0, tl.exp((z - top) * sharpness))
 
 
@@ -149,7 +155,7 @@ def summarize(
     summary: tl.tensor, own: tl.tensor, z: tl.tensor, candidates: tl.tensor, floor: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the first five fields. `floor` is the least logit that passes the filters."""
+    """Store the first five fields. `floor` is the smallest logit that passes the filters."""
     is_tempered = setting(own, SETTING.tempered) != 0
     sharpness = measure_sharpness(own)
     top = tl.max(z)

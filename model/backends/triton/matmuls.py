@@ -1,4 +1,4 @@
-"""The dense matmul, in every format, with the gate or the residual fused into it."""
+"""The dense matmul for every weight format, with a fused gated activation or residual add."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model.backends.base import Choices
-from model.backends.triton.activations import room_for_groups, round_groups, round_rows
+from model.backends.triton.activations import allocate_rounded, round_groups, round_rows
 from model.backends.triton.card import (
     TUNED_ROWS,
     Card,
@@ -21,15 +21,15 @@ from model.backends.triton.tile import ADD, GELU_GATE, SILU_GATE, STORE, accumul
 from model.backends.triton.tiles import CUBLAS, MatmulTile, dense_tiles
 
 
-@triton.jit(do_not_specialize=["rows", "ending"])
+@triton.jit(do_not_specialize=["rows", "epilogue"])
 def _matmul(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tuple, y: tl.tensor, rounded: tl.tuple,
     partial_sums: tl.tensor, arrivals: tl.tensor, rows: tl.tensor, inputs: tl.tensor,
-    half: tl.tensor, rest: tl.tensor, stride: tl.tensor, ending: tl.tensor, LAYOUT: tl.constexpr,
+    half: tl.tensor, rest: tl.tensor, stride: tl.tensor, epilogue: tl.tensor, LAYOUT: tl.constexpr,
     BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, RAGGED: tl.constexpr,
     STAGES: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is [tiles of rows, tiles of outputs, splits of the inputs]."""
+    """The grid is [row tiles, output tiles, split-K slices]."""
     wait_for_inputs()
     row = tl.program_id(0) * BM + tl.arange(0, BM)
     tile = tl.program_id(1)
@@ -54,7 +54,7 @@ def _matmul(
             for other in range(splits):
                 sums += tl.load(parts + other * BN * BM, cache_modifier=".cg")
     if is_whole:
-        store(sums, y, rounded, row, row < rows, stride, tile, half, rest, ending)
+        store(sums, y, rounded, row, row < rows, stride, tile, half, rest, epilogue)
 
 
 @triton.jit(do_not_specialize=["rows", "is_gelu"])
@@ -73,7 +73,7 @@ def _swiglu(
 
 
 def swiglu(gate_up: Tensor, y: Tensor, gelu: bool, card: Card) -> Tensor:
-    """This is the gate alone, for a matmul that cannot fuse it."""
+    """Apply the gated activation in a separate kernel, for a matmul that cannot fuse it."""
     rows, width = y.shape
     grid = triton.cdiv(rows, 8), triton.cdiv(width, 256)
     card.launch(_swiglu, grid, gate_up, y, rows, width, int(gelu))
@@ -86,7 +86,7 @@ class Operand(NamedTuple):
 
 
 def operand(x: Tensor, weight: Packed, tile: MatmulTile, card: Card, pass_rows: int) -> Operand:
-    """Return the activations in the type that this tile multiplies."""
+    """Return the activations for this tile, quantized to int8 if it needs that."""
     if weight.format == "int8":
         return Operand(*round_rows(x, card))
     if tile.rounds:
@@ -95,7 +95,7 @@ def operand(x: Tensor, weight: Packed, tile: MatmulTile, card: Card, pass_rows: 
 
 
 def constants(weight: Packed, tile: MatmulTile, uses_ptx: bool) -> tuple[object, ...]:
-    """Return the last arguments of the dense and the grouped kernel."""
+    """Return the constexpr arguments that end both `_matmul` and `_grouped_matmul`."""
     is_ragged = weight.inputs % tile.inputs > 0
     return weight.layout, tile.outputs, tile.rows, tile.inputs, is_ragged, tile.stages, uses_ptx
 
@@ -118,7 +118,7 @@ class TritonLinear:
         return self._run(x, x.new_empty(len(x), self.weight.outputs), STORE)
 
     def into(self, x: Tensor, out: Tensor) -> Tensor:
-        """`out` may be some columns of a wider tensor."""
+        """Store the result in `out`, which may be a column slice of a wider tensor."""
         return self._run(x, out, STORE)
 
     def swiglu(self, x: Tensor, gelu: bool) -> Tensor:
@@ -126,7 +126,7 @@ class TritonLinear:
         return self._run(x, y, GELU_GATE if gelu else SILU_GATE)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Only unquantized weights can be read back."""
+        """Look up embedding rows. This works only for unquantized weights."""
         return self.weight.planes.codes.index_select(0, ids)
 
     def choices(self, rows: int) -> Choices:
@@ -136,33 +136,34 @@ class TritonLinear:
             self._choices[rows] = [(key, dense_tiles(self.weight, rows, self.card))]
         return self._choices[rows]
 
-    def _run(self, x: Tensor, y: Tensor, ending: int) -> Tensor:
+    def _run(self, x: Tensor, y: Tensor, epilogue: int) -> Tensor:
         weight = self.weight
         card = self.card
         rows = len(x)
-        tile = card.tile(*self.choices(rows)[0])
+        key, candidates = self.choices(rows)[0]
+        tile = card.tile(key, candidates)
         if tile == CUBLAS:
-            return self._in_cublas(x, y, ending)
+            return self._in_cublas(x, y, epilogue)
         row_tiles = triton.cdiv(rows, tile.rows)
         output_tiles = triton.cdiv(weight.outputs, tile.outputs)
         tiles = row_tiles * output_tiles
-        splits = tile.splits if rows <= TUNED_ROWS[-1] else 1  # more rows fill the card anyway
+        splits = tile.splits if rows <= TUNED_ROWS[-1] else 1  # more rows fill the GPU anyway
         words = tiles * splits * tile.outputs * tile.rows if splits > 1 else 0
         half = triton.cdiv(weight.outputs, 2)
+        x_values, x_scales = operand(x, weight, tile, card, rows)
+        rounded = allocate_rounded(y, card, rows) if epilogue >= SILU_GATE else None
         card.launch(
-            _matmul, [row_tiles, output_tiles, splits],
-            *operand(x, weight, tile, card, rows), weight.planes, y,
-            room_for_groups(y, card, rows) if ending >= SILU_GATE else None,
-            card.partial_sums(words), card.arrivals, rows, weight.inputs, half,
-            weight.outputs - half, y.stride(0), ending, *constants(weight, tile, self.uses_ptx),
+            _matmul, [row_tiles, output_tiles, splits], x_values, x_scales, weight.planes, y,
+            rounded, card.partial_sums(words), card.arrivals, rows, weight.inputs, half,
+            weight.outputs - half, y.stride(0), epilogue, *constants(weight, tile, self.uses_ptx),
             **card.options(tile.warps, tile.stages),
         )  # fmt: skip
         return y
 
-    def _in_cublas(self, x: Tensor, y: Tensor, ending: int) -> Tensor:
+    def _in_cublas(self, x: Tensor, y: Tensor, epilogue: int) -> Tensor:
         transposed = self.weight.planes.codes.T
-        if ending == ADD:
+        if epilogue == ADD:
             return y.addmm_(x, transposed)
-        if ending == STORE:
+        if epilogue == STORE:
             return torch.mm(x, transposed, out=y)
-        return swiglu(x @ transposed, y, ending == GELU_GATE, self.card)
+        return swiglu(x @ transposed, y, epilogue == GELU_GATE, self.card)

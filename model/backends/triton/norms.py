@@ -1,4 +1,4 @@
-"""The RMS norm, alone and fused with the additions around it. A program takes whole rows."""
+"""RMS norm, alone and fused with the residual adds around it. A program handles whole rows."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from model.backends.base import ExpertOutputs
-from model.backends.triton.activations import Rounded, room_for_groups, store_groups
+from model.backends.triton.activations import Rounded, allocate_rounded, store_groups
 from model.backends.triton.card import Card, wait_for_inputs
 from model.backends.triton.experts import weighted_sum
 
-_VALUES = 4096  # for one program, unless a row has more
+_VALUES_PER_PROGRAM = 4096  # unless a single row has more
 
 
 @triton.jit
@@ -108,17 +108,17 @@ def _merge_branches(
 
 
 def _launch(kernel: Any, x: Tensor, card: Card, *arguments: Any) -> None:
-    """Launch a kernel whose last arguments are the sizes of x and of its tile."""
+    """Launch a norm kernel, with x as its first argument and the shape and tile size last."""
     rows, width = x.shape
     block = max(32, triton.next_power_of_2(width))
-    each = max(1, _VALUES // block)
-    grid = [triton.cdiv(rows, each)]
-    card.launch(kernel, grid, x, *arguments, rows, width, block, each, num_warps=8)
+    rows_per_program = max(1, _VALUES_PER_PROGRAM // block)
+    grid = [triton.cdiv(rows, rows_per_program)]
+    card.launch(kernel, grid, x, *arguments, rows, width, block, rows_per_program, num_warps=8)
 
 
 def norm(x: Tensor, weight: Tensor, eps: float, card: Card) -> Tensor:
     y = torch.empty_like(x)
-    _launch(_norm, x, card, weight, y, room_for_groups(y, card, len(x)), eps)
+    _launch(_norm, x, card, weight, y, allocate_rounded(y, card, len(x)), eps)
     return y
 
 
@@ -128,12 +128,13 @@ def add_and_norm(
     rows, width = residual.shape
     count = len(weights) - 1
     y = residual.new_empty(count * rows, width)
-    rounded = room_for_groups(y, card, rows)
+    rounded = allocate_rounded(y, card, rows)
     _launch(_add_and_norm, residual, card, branch, weights, y, rounded, eps, count)
     results = list(y.split(rows))
     if rounded:
-        for result, *own in zip(results, *(each.split(rows) for each in rounded), strict=True):
-            result.rounded = Rounded(*own)
+        pieces = zip(results, rounded.codes.split(rows), rounded.scales.split(rows), strict=True)
+        for result, codes, scales in pieces:
+            result.rounded = Rounded(codes, scales)
     return results
 
 
@@ -149,8 +150,10 @@ def merge_branches(
     card: Card,
 ) -> Tensor:
     y = torch.empty_like(residual)
+    rounded = allocate_rounded(y, card, len(y))
+    active = routed.outputs.shape[1]
     _launch(
         _merge_branches, residual, card, dense, routed.outputs, routed.weights, weights, scalars,
-        kinds, next_weight, y, room_for_groups(y, card, len(y)), eps, routed.outputs.shape[1],
+        kinds, next_weight, y, rounded, eps, active,
     )  # fmt: skip
     return y

@@ -1,16 +1,16 @@
 """Pack quantized weights in the order that the tensor cores read them.
 
-Every tensor of a packed matrix is [blocks, stretches of inputs, 64 outputs, values], so a program
-streams each from start to end. The outputs of a block alternate, eight at a time, between the two
-halves of the matrix. That puts a gate and its up in the registers of one thread.
+Every tensor (plane) of a packed matrix is [blocks, ranges of inputs, 64 outputs, values], so a
+program reads it sequentially. The outputs of a block alternate, eight at a time, between the two
+halves of the matrix. That puts matching gate and up outputs in the registers of one thread.
 
-The codes of a group of 32 inputs are held in 32-bit words. Write an input's place in its group as
+The codes of a group of 32 inputs are stored in 32-bit words. Write an input's index in its group as
 
     16 * half + 8 * octet + 2 * thread + odd
 
-A tensor core's 16-bit operand gives each of four threads the inputs with its number, in pairs
-that differ in `odd`. So an input goes into byte `2 * odd + half` of a word, where one shift and one
-mask extract a pair. `octet` and `thread` choose the word, and the field within that byte:
+In a tensor core's 16-bit operand, each of four threads holds the inputs with its `thread` index, in
+pairs that differ in `odd`. So an input goes into byte `2 * odd + half` of a word, where one shift
+and one mask extract a pair. `octet` and `thread` choose the word, and the field within that byte:
 
     bits    word                    field
     8       4 * octet + thread
@@ -29,9 +29,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.backends.layouts import BLOCK_OUTPUTS, Layout, layout_of
+from model.backends.layouts import BLOCK_OUTPUTS, WeightLayout, layout_of
 from model.quant.groups import GROUP_SIZE, scaled_pairs, unpack_codes
-from model.quant.quantizer import rows_at_once
+from model.quant.quantizer import rows_per_chunk
 from model.quant.weights import QuantizedWeight, Weight, format_of, unpack_int4
 
 
@@ -40,20 +40,20 @@ class Planes(NamedTuple):
 
     codes: Tensor
     high_bits: Tensor | None = None
-    scales: Tensor | None = None  # by group, or float32 by output
-    factors: Tensor | None = None  # of two-level scales, for each 256 inputs
+    scales: Tensor | None = None  # per group, or float32 per output
+    factors: Tensor | None = None  # the second level of two-level scales, per 256 inputs
 
 
 class Packed(NamedTuple):
     format: str
-    layout: Layout
+    layout: WeightLayout
     outputs: int  # of each matrix, in a stack of experts
     inputs: int
     planes: Planes
 
 
 def pack(weight: Weight, dtype: torch.dtype, count: int = 1) -> Packed:
-    """Pack a matrix, or a stack of `count`. Unquantized and int8 weights keep their rows."""
+    """Pack a matrix, or a stack of `count`. Unquantized and int8 weights stay row-major."""
     format_ = format_of(weight)
     layout = layout_of(format_)
     outputs = weight.shape[0] // count
@@ -66,33 +66,36 @@ def pack(weight: Weight, dtype: torch.dtype, count: int = 1) -> Packed:
     return Packed(format_, layout, outputs, weight.shape[1], planes)
 
 
-def _pack_blocks(weight: QuantizedWeight, layout: Layout, dtype: torch.dtype, count: int) -> Planes:
-    """Work a few blocks at a time, so that the unpacked codes take little memory."""
+def _pack_blocks(
+    weight: QuantizedWeight, layout: WeightLayout, dtype: torch.dtype, count: int
+) -> Planes:
+    """Pack a few blocks at a time, so that the unpacked codes take little memory."""
     device = weight.codes.device
     blocks = _block_rows(len(weight) // count, count, device)
-    at_once = max(1, rows_at_once(weight.shape[1], device) // BLOCK_OUTPUTS)
+    blocks_at_once = max(1, rows_per_chunk(weight.shape[1], device) // BLOCK_OUTPUTS)
     planes: dict[str, Tensor] = {}
-    for first in range(0, len(blocks), at_once):
-        rows = weight[blocks[first : first + at_once].flatten()]
+    for first in range(0, len(blocks), blocks_at_once):
+        rows = weight[blocks[first : first + blocks_at_once].flatten()]
         by_row = _code_planes(rows, layout) | _scale_planes(rows, layout, dtype)
         for name, values in by_row.items():
             by_block = values.unflatten(0, (-1, BLOCK_OUTPUTS)).transpose(1, 2)
             if name not in planes:
                 planes[name] = by_block.new_empty(len(blocks), *by_block.shape[1:])
-            planes[name][first : first + at_once] = by_block
+            planes[name][first : first + blocks_at_once] = by_block
     return Planes(**planes)
 
 
 def _block_rows(outputs: int, count: int, device: torch.device) -> Tensor:
-    """Return the matrix's row for each place in each block. A spare place repeats the last row."""
+    """Return the source row for each slot of each block. Padding slots repeat the last row."""
     half = -(-outputs // 2)
-    place = torch.arange(-(-outputs // BLOCK_OUTPUTS) * BLOCK_OUTPUTS, device=device)
-    rows = place // 16 * 8 + place % 8 + place // 8 % 2 * half
+    blocks = -(-outputs // BLOCK_OUTPUTS)
+    slot = torch.arange(blocks * BLOCK_OUTPUTS, device=device)
+    rows = slot // 16 * 8 + slot % 8 + slot // 8 % 2 * half
     first_rows = torch.arange(count, device=device)[:, None] * outputs
     return (first_rows + rows.clamp_(max=outputs - 1)).view(-1, BLOCK_OUTPUTS)
 
 
-def _code_planes(rows: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
+def _code_planes(rows: QuantizedWeight, layout: WeightLayout) -> dict[str, Tensor]:
     if rows.format == "int4":
         codes = unpack_int4(rows.codes)
     else:
@@ -104,8 +107,8 @@ def _code_planes(rows: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
 
 def _words(codes: Tensor, bits: int) -> Tensor:
     """Turn uint8 [outputs, inputs] into int32 [outputs, groups, words], as in the table above."""
-    by_place = codes.reshape(len(codes), -1, 2, 2, 4, 2)  # half, octet, thread, odd
-    by_byte = by_place.permute(0, 1, 3, 4, 5, 2).contiguous().flatten(4)
+    by_index = codes.reshape(len(codes), -1, 2, 2, 4, 2)  # half, octet, thread, odd
+    by_byte = by_index.permute(0, 1, 3, 4, 5, 2).contiguous().flatten(4)
     fields = by_byte.view(torch.int32)[..., 0]  # [outputs, groups, octet, thread]
     if bits == 4:
         fields = fields.transpose(2, 3)
@@ -114,8 +117,10 @@ def _words(codes: Tensor, bits: int) -> Tensor:
     return (fields << shifts).sum(3, dtype=torch.int32)
 
 
-def _scale_planes(rows: QuantizedWeight, layout: Layout, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return tensors [outputs, stretches of inputs, values]."""
+def _scale_planes(
+    rows: QuantizedWeight, layout: WeightLayout, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Return the planes of scales and factors, each [outputs, ranges of inputs, values]."""
     if layout.scaling == "row":
         return {"scales": rows.scales[:, None, None]}
     if rows.offsets is not None:
@@ -123,17 +128,19 @@ def _scale_planes(rows: QuantizedWeight, layout: Layout, dtype: torch.dtype) -> 
     assert rows.factors is not None
     if layout.scaling == "two-level":
         if layout.is_float:
-            small, factors = rows.scales.to(torch.float8_e4m3fn), rows.factors
+            byte_scales = rows.scales.to(torch.float8_e4m3fn)
+            factors = rows.factors
         else:
-            small, factors = rows.scales.to(torch.int8), rows.factors.half()
+            byte_scales = rows.scales.to(torch.int8)
+            factors = rows.factors.half()
         if layout.span < GROUP_SIZE:  # both halves of a group have the same factor
             factors = factors[..., :1]
-        bytes_ = small.view(torch.uint8).flatten(1)
+        bytes_ = byte_scales.view(torch.uint8).flatten(1)
         words = F.pad(bytes_, (0, -bytes_.shape[1] % 4)).view(torch.int32)
         return {"scales": words[..., None], "factors": factors}
     pairs = scaled_pairs(rows.scales, rows.factors)[:, :: layout.span // GROUP_SIZE]
     scales, offsets = pairs.unbind(2)
     if layout.scaling == "symmetric":
         return {"scales": scales[..., None].to(dtype)}
-    # The offset of the middle code is the smallest, and so loses the least to rounding.
+    # Store the offset relative to the middle code, where it is smallest and rounds best.
     return {"scales": torch.stack([scales, offsets + layout.middle * scales], 2).to(dtype)}

@@ -1,4 +1,4 @@
-"""RoPE, fused with the norms of the heads and with the store into the K/V cache."""
+"""RoPE, fused with the per-head norms and the write to the KV cache."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from model.backends.triton.card import Card, wait_for_inputs
 from model.batch import Batch
 from model.spans import SINK_PAGE
 
-_VALUES = 2048  # for one program
+_VALUES_PER_PROGRAM = 2048
 _SINK = tl.constexpr(SINK_PAGE)
 
 
@@ -23,7 +23,7 @@ def _rope(
     SIZE: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, EACH: tl.constexpr,
     NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes EACH of the `count` heads of all rows."""
+    """Each program handles EACH heads. `count` is the number of heads over all rows."""
     wait_for_inputs()
     index = (tl.program_id(0) * EACH + tl.arange(0, EACH))[:, None]
     row = index // (HEADS + 2 * KV_HEADS)
@@ -49,7 +49,7 @@ def _rope(
         x = tl.where(part < NORMED, x * factor * gain, x)
         other *= factor * tl.load(gains + partner, rotates, 0.0).to(tl.float32)
     result = (x * cos + tl.where(channel < HALF, -other, other) * sin).to(qkv.dtype.element_ty)
-    tl.debug_barrier()  # another thread may still be reading this one's partner
+    tl.debug_barrier()  # another thread may still need this channel's old value
     tl.store(own + channel, result, inside if NORMED > 2 else inside & ~is_value)
     is_kept = inside & (head >= HEADS) & (page != _SINK)
     tl.store(cache + ((head - HEADS).to(tl.int64) * pages + page) * SIZE + channel, result, is_kept)
@@ -65,14 +65,16 @@ def rope(
     card: Card,
 ) -> None:
     rows, all_heads, size = qkv.shape
-    both_heads, pages, _ = cache.shape
+    cache_heads, pages, _ = cache.shape
     context, _, half = cos_sin.shape
     block = triton.next_power_of_2(size)
     count = rows * all_heads
-    each = max(1, _VALUES // block)
+    heads_per_program = max(1, _VALUES_PER_PROGRAM // block)
+    heads = all_heads - cache_heads
+    kv_heads = cache_heads // 2
+    norm_count = 0 if norms is None else len(norms) // size
     card.launch(
-        _rope, [triton.cdiv(count, each)], qkv, cos_sin, norms, batch.positions,
-        batch.slot_mapping, cache, count, pages, context, eps, all_heads - both_heads,
-        both_heads // 2, size, half, block, each, 0 if norms is None else len(norms) // size,
-        num_warps=4,
+        _rope, [triton.cdiv(count, heads_per_program)], qkv, cos_sin, norms, batch.positions,
+        batch.slot_mapping, cache, count, pages, context, eps, heads, kv_heads, size, half, block,
+        heads_per_program, norm_count, num_warps=4,
     )  # fmt: skip

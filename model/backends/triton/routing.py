@@ -1,7 +1,8 @@
-"""Route rows to experts on the device, in one launch, so that a graph can hold it.
+"""MoE routing on the device, so that it can be captured in a CUDA graph.
 
-A pair is one row's choice of one expert, numbered row * active + rank. Routing appends each pair
-to its expert's list in any order, which changes no result, since a matmul treats rows apart.
+A pair is one row's choice of one expert, numbered row * active + rank. Routing appends each pair to
+its expert's list in arbitrary order. That changes no result, since the rows of a matmul are
+independent. Routing takes one launch, or two for a router that selects experts per block.
 """
 
 from typing import NamedTuple
@@ -14,11 +15,11 @@ from torch import Tensor
 from model.backends.base import Routing
 from model.backends.triton.card import Card, arrives_last, wait_for_inputs
 
-# Scores are kept finite, so that even a row of NaN chooses experts that exist, and none twice.
+# Scores are kept finite, so that even a row of NaN selects valid and distinct experts.
 _INVALID = tl.constexpr(-1e30)
 _BARRED = tl.constexpr(-1e35)
-_ROWS = tl.constexpr(16)  # for one program
-_INPUTS = tl.constexpr(256)  # of the router, for one program
+_ROWS = tl.constexpr(16)  # per program
+_INPUTS = tl.constexpr(256)  # router input channels per program
 
 
 class Routes(NamedTuple):
@@ -38,7 +39,7 @@ def _in_best_groups(
     ranks: tl.tensor, expert: tl.tensor, COUNT: tl.constexpr, GROUPS: tl.constexpr,
     ACTIVE_GROUPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Bar the experts outside the best groups. A group's score is that of its best two experts."""
+    """Mask the experts outside the best groups. A group's score is the sum of its top two."""
     group = expert // (COUNT // GROUPS)
     group_scores = tl.full(ranks.shape, _BARRED, tl.float32)
     for number in tl.static_range(GROUPS):
@@ -55,10 +56,24 @@ def _in_best_groups(
 
 
 @triton.jit
+def _within_capacity(
+    ranks: tl.tensor, expert: tl.tensor, is_live: tl.tensor, CAPACITY: tl.constexpr
+) -> tl.tensor:
+    """Mask all but the top CAPACITY experts, ranked by their best score in this block of rows."""
+    best = tl.max(tl.where(is_live, ranks, float("-inf")), 0)[None, :]
+    is_admitted = expert < 0
+    for _ in range(CAPACITY):
+        is_next = expert == _first_best(best, expert)[1]
+        is_admitted |= is_next
+        best = tl.where(is_next, float("-inf"), best)
+    return tl.where(is_admitted, ranks, float("-inf"))
+
+
+@triton.jit
 def _choose(
-    logits: tl.tensor, expert: tl.tensor, bias: tl.tensor, SHAPE: tl.constexpr
+    logits: tl.tensor, expert: tl.tensor, is_live: tl.tensor, bias: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return each expert's weight, and its rank among the chosen or else -1."""
+    """Return each expert's routing weight, and its rank among the chosen (-1 if not chosen)."""
     exists = expert < SHAPE.count
     if bias is None:
         peak = tl.max(tl.where(exists, logits, _INVALID), 1)[:, None]
@@ -69,6 +84,8 @@ def _choose(
         scores = tl.sigmoid(tl.maximum(logits, -80.0, propagate_nan=tl.PropagateNan.ALL))
         ranks = scores + tl.load(bias + expert, exists, 0.0)
     ranks = tl.where(exists, tl.where(ranks == ranks, ranks, _INVALID), float("-inf"))
+    if SHAPE.capacity > 0:
+        ranks = _within_capacity(ranks, expert, is_live, SHAPE.capacity)
     if SHAPE.active_groups < SHAPE.groups:
         ranks = _in_best_groups(ranks, expert, SHAPE.count, SHAPE.groups, SHAPE.active_groups)
     rank = tl.full(ranks.shape, -1, tl.int32)
@@ -81,20 +98,53 @@ def _choose(
     return scores * SHAPE.scale, rank
 
 
+@triton.jit
+def _assign(
+    parts: tl.tensor, row: tl.tensor, is_live: tl.tensor, bias: tl.tensor, gains: tl.tensor,
+    routes: tl.tuple, tallies: tl.tensor, rows: tl.tensor, SPLITS: tl.constexpr,
+    SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sum the rows' partial router logits, choose experts, and append to the experts' lists."""
+    expert = tl.arange(0, BLOCK)[None, :]
+    logits = tl.zeros([row.shape[0], BLOCK], tl.float32)
+    for split in tl.static_range(SPLITS):
+        own = parts + (row * SPLITS + split) * BLOCK + expert
+        logits += tl.load(own, is_live, 0.0, cache_modifier=".cg")
+    scores, rank = _choose(logits, expert, is_live, bias, SHAPE)
+    if gains is not None:
+        scores *= tl.load(gains + expert, expert < SHAPE.count, 0.0)
+    is_chosen = (rank >= 0) & is_live
+    pair = row * SHAPE.active + rank
+    tl.store(routes.weights + pair, scores, is_chosen)
+    place = tl.atomic_add(tallies + expert + 0 * row, 1, is_chosen, sem="relaxed")
+    tl.store(routes.lists + expert * rows + place, pair, is_chosen)
+
+
+@triton.jit
+def _publish_counts(
+    routes: tl.tuple, arrivals: tl.tensor, tallies: tl.tensor, COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Have the last program to finish copy `tallies` to `routes.counts` and reset them."""
+    if arrives_last(arrivals, tl.num_programs(0)):
+        experts = tl.arange(0, BLOCK)
+        exists = experts < COUNT
+        tl.store(routes.counts + experts, tl.atomic_xchg(tallies + experts, 0, exists), exists)
+
+
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["live"])
 def _route(
     x: tl.tensor, router: tl.tensor, bias: tl.tensor, gains: tl.tensor, live: tl.tensor,
     routes: tl.tuple, partial_sums: tl.tensor, arrivals: tl.tensor, tallies: tl.tensor,
     rows: tl.tensor, WIDTH: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is [tiles of rows, splits of the inputs]. A tile's last program chooses for it."""
+    """The grid is [row tiles, split-K slices]. A tile's last program chooses its experts."""
     wait_for_inputs()
     SPLITS: tl.constexpr = (WIDTH + _INPUTS - 1) // _INPUTS
     BK: tl.constexpr = min(64, max(16, 4096 // BLOCK))
     tile = tl.program_id(0)
     row = (tile * _ROWS + tl.arange(0, _ROWS))[:, None]
-    experts = tl.arange(0, BLOCK)
-    expert = experts[None, :]
+    expert = tl.arange(0, BLOCK)[None, :]
     logits = tl.zeros([_ROWS, BLOCK], tl.float32)
     for step in range(_INPUTS // BK):
         k = tl.program_id(1) * _INPUTS + step * BK + tl.arange(0, BK)
@@ -102,28 +152,39 @@ def _route(
         inside = (expert < SHAPE.count) & (k < WIDTH)[:, None]
         weights = tl.load(router + expert * WIDTH + k[:, None], inside, 0.0)
         logits = tl.dot(xs.to(tl.float32), weights, logits, input_precision="tf32x3")
-    parts = partial_sums.to(tl.pointer_type(tl.float32)) + row * SPLITS * BLOCK + expert
-    tl.store(parts + tl.program_id(1) * BLOCK, logits)
-    if not arrives_last(arrivals + 1 + tile, SPLITS):
-        return
-
-    logits = tl.zeros([_ROWS, BLOCK], tl.float32)
-    for split in tl.static_range(SPLITS):
-        logits += tl.load(parts + split * BLOCK, cache_modifier=".cg")
-    scores, rank = _choose(logits, expert, bias, SHAPE)
-    if gains is not None:
-        scores *= tl.load(gains + expert, expert < SHAPE.count, 0.0)
-    is_chosen = (rank >= 0) & (row < (rows if live is None else tl.load(live)))
-    pair = row * SHAPE.active + rank
-    tl.store(routes.weights + pair, scores, is_chosen)
-    place = tl.atomic_add(tallies + expert + 0 * row, 1, is_chosen, sem="relaxed")
-    tl.store(routes.lists + expert * rows + place, pair, is_chosen)
-    if arrives_last(arrivals, tl.num_programs(0)):  # which leaves the tallies at zero again
-        exists = experts < SHAPE.count
-        tl.store(routes.counts + experts, tl.atomic_xchg(tallies + experts, 0, exists), exists)
+    parts = partial_sums.to(tl.pointer_type(tl.float32))
+    tl.store(parts + (row * SPLITS + tl.program_id(1)) * BLOCK + expert, logits)
+    if SHAPE.capacity == 0:
+        if arrives_last(arrivals + 1 + tile, SPLITS):
+            is_live = row < (rows if live is None else tl.load(live))
+            _assign(parts, row, is_live, bias, gains, routes, tallies, rows, SPLITS, SHAPE, BLOCK)
+            _publish_counts(routes, arrivals, tallies, SHAPE.count, BLOCK)
 
 
-def route(x: Tensor, routing: Routing, live: Tensor | None, card: Card) -> Routes:
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["live", "positions"])
+def _route_blocks(
+    positions: tl.tensor, bias: tl.tensor, gains: tl.tensor, live: tl.tensor, routes: tl.tuple,
+    partial_sums: tl.tensor, arrivals: tl.tensor, tallies: tl.tensor, rows: tl.tensor,
+    SPLITS: tl.constexpr, SHAPE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is [rows]. The program of a block's first row routes the whole block."""
+    wait_for_inputs()
+    first = tl.program_id(0)
+    live_rows = rows if live is None else tl.load(live)
+    if (first < live_rows) & (tl.load(positions + first) % SHAPE.block_size == 0):
+        offset = tl.arange(0, BLOCK_ROWS)[:, None]
+        row = first + offset
+        # A short block is followed by the start of another, whose rows fail this offset check.
+        position = tl.load(positions + row, row < live_rows, 0)
+        is_live = (row < live_rows) & (position % SHAPE.block_size == offset)
+        parts = partial_sums.to(tl.pointer_type(tl.float32))
+        _assign(parts, row, is_live, bias, gains, routes, tallies, rows, SPLITS, SHAPE, BLOCK)
+    _publish_counts(routes, arrivals, tallies, SHAPE.count, BLOCK)
+
+
+def route(
+    x: Tensor, routing: Routing, live: Tensor | None, positions: Tensor | None, card: Card
+) -> Routes:
     rows, width = x.shape
     shape = routing.shape
     routes = Routes(
@@ -134,9 +195,15 @@ def route(x: Tensor, routing: Routing, live: Tensor | None, card: Card) -> Route
     block = max(16, triton.next_power_of_2(shape.count))
     tiles = triton.cdiv(rows, _ROWS.value)
     splits = triton.cdiv(width, _INPUTS.value)
+    partial_sums = card.partial_sums(tiles * _ROWS.value * splits * block)
     card.launch(
         _route, [tiles, splits], x, routing.router, routing.bias, routing.gains, live, routes,
-        card.partial_sums(tiles * _ROWS.value * splits * block), card.arrivals, card.tallies, rows,
-        width, shape, block, num_warps=8,
+        partial_sums, card.arrivals, card.tallies, rows, width, shape, block, num_warps=8,
     )  # fmt: skip
+    if shape.capacity:
+        card.launch(
+            _route_blocks, [rows], positions, routing.bias, routing.gains, live, routes,
+            partial_sums, card.arrivals, card.tallies, rows, splits, shape,
+            triton.next_power_of_2(shape.block_size), block, num_warps=8,
+        )  # fmt: skip
     return routes

@@ -1,9 +1,10 @@
-"""The sampler for a GPU. It reads its settings from the batch, so a graph can hold it.
+"""The GPU sampler. It reads its settings from the batch, so it can be captured in a CUDA graph.
 
-`_scan` spreads over the whole card, and summarizes each block of each row. `_choose` then has one
-program for a row, which works from the summaries and reads only the few blocks that matter. It
-makes one Philox draw, keyed by the seed, the position and the step, which picks a block by its mass
-and a token within it. For a model that conditions itself, `_probabilities` follows.
+`_scan` runs across the whole GPU, and summarizes each block of each row's logits. `_choose` then
+runs one program per row, which works from the summaries and rereads only the few blocks that
+matter. It makes one Philox draw, keyed by the seed, the position and the step. The draw picks a
+block by its probability mass, and then a token within it. For a self-conditioning model,
+`_probabilities` runs last.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.backends.triton.activations import room_for_groups, store_groups
+from model.backends.triton.activations import allocate_rounded, store_groups
 from model.backends.triton.card import Card, offsets_of, wait_for_inputs
 from model.backends.triton.filters import filter_floor, next_block
 from model.backends.triton.logits import (
@@ -22,9 +23,9 @@ from model.backends.triton.logits import (
     MASS,
     MOMENT,
     NOTHING,
-    OWN_BEST,
-    OWN_MASS,
-    OWN_TOP,
+    RAW_BEST,
+    RAW_MASS,
+    RAW_TOP,
     SETTING,
     SUMMARY_FIELDS,
     TOP,
@@ -34,31 +35,32 @@ from model.backends.triton.logits import (
     is_sampled,
     measure_sharpness,
     open_row,
-    own_logits,
+    raw_logits,
     read_block,
     setting,
     summarize,
     weights_of,
 )
 from model.batch import Batch
-from model.sampling import LEAST_LOGPROB, MOST_TOP_LOGPROBS, SAMPLED_FIELDS, Chunk, Head, Samples
+from model.sampling import MAX_TOP_LOGPROBS, SAMPLED_FIELDS, Chunk, Head, Samples
 from model.settings import UNCERTAINTIES
-from model.spans import Prediction
+from model.spans import MIN_LOGPROB, Prediction
 
-_BLOCK = 2048  # logits
+_BLOCK = 2048  # logits per block
 _ENTROPY = tl.constexpr(UNCERTAINTIES.index("entropy"))
 _MARGIN = tl.constexpr(UNCERTAINTIES.index("margin"))
 _PREDICTION = offsets_of(Prediction._fields)
 _FIELDS = tl.constexpr(SAMPLED_FIELDS)
-_LEAST_LOGPROB = tl.constexpr(LEAST_LOGPROB)
-_UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}  # of its float32
+_MIN_LOGPROB = tl.constexpr(MIN_LOGPROB)
+# How many low bits are always zero once a value of each dtype is converted to float32.
+_UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 
 sampler_kernel = triton.jit(
     do_not_specialize=["first", "logit_rows"],
     do_not_specialize_on_alignment=[
-        *["settings", "tables", "sampled_spans", "targets", "wanted", "positions"]
+        "settings", "tables", "sampled_spans", "targets", "wanted", "positions",
     ],
-)
+)  # fmt: skip
 
 
 @sampler_kernel
@@ -68,7 +70,7 @@ def _scan(
     SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
     targets: tl.tensor,
 ) -> None:  # fmt: skip
-    """The grid is [rows, blocks]."""
+    """Summarize one block of one row's logits. The grid is [rows, blocks]."""
     wait_for_inputs()
     span = tl.load(sampled_spans + first + tl.program_id(0))
     if span < 0:
@@ -78,14 +80,14 @@ def _scan(
     summary = summaries + tl.program_id(0) * SUMMARY_FIELDS * BLOCKS + tl.program_id(1)
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     may_be_drawn = is_candidate(row, ids, SIZE)
-    z = own_logits(row, ids, SIZE, CAP)
+    z = raw_logits(row, ids, SIZE, CAP)
     if (setting(own, SETTING.top_logprobs) >= 0) | (
         tl.load(targets + first + tl.program_id(0)) >= 0
     ):
         top = tl.max(z)
-        tl.store(summary + OWN_TOP * BLOCKS, top)
-        tl.store(summary + OWN_MASS * BLOCKS, tl.sum(weights_of(z, top, 1.0, NOTHING)))
-        tl.store(summary + OWN_BEST * BLOCKS, tl.max(tl.where(may_be_drawn, z, NOTHING)))
+        tl.store(summary + RAW_TOP * BLOCKS, top)
+        tl.store(summary + RAW_MASS * BLOCKS, tl.sum(weights_of(z, top, 1.0, NOTHING)))
+        tl.store(summary + RAW_BEST * BLOCKS, tl.max(tl.where(may_be_drawn, z, NOTHING)))
     z = adjust(row, z, ids)
     summarize(summary, own, z, tl.where(may_be_drawn, z, NOTHING), NOTHING, BLOCKS)
 
@@ -101,14 +103,14 @@ def _summaries(
 
 @triton.jit
 def _first_largest(values: tl.tensor) -> tl.tensor:
-    """Among NaNs this still gives a place that exists."""
+    """Return the first argmax. The index is in range even if there are NaNs."""
     place = tl.arange(0, values.shape[0])
     return tl.min(tl.where(values == tl.max(values), place, values.shape[0])) % values.shape[0]
 
 
 @triton.jit
 def _pick(weights: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """Return a place, with a probability in proportion to its weight, for 32 random bits."""
+    """Sample an index in proportion to `weights`, using 32 random bits."""
     place = tl.arange(0, weights.shape[0])
     mark = (bits >> 8).to(tl.float32) / 16777216.0 * tl.sum(weights)
     is_past = (tl.cumsum(weights) > mark) & (weights > 0)
@@ -121,14 +123,17 @@ def _store_top_logprobs(
     out: tl.tensor, row: tl.tuple, bests: tl.tensor, count: tl.tensor, log_total: tl.tensor,
     SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Go down the model's own logits. `bests` has each block's largest that is not yet taken."""
+    """Store the `count` top logprobs of the raw logits, in descending order.
+
+    `bests` holds each block's largest logit that has not been stored yet.
+    """
     rows = tl.num_programs(0)
     last_id = -1
     last_logit = float("inf")
     for rank in range(count):
         block = _first_largest(bests)
         ids = block * BLOCK + tl.arange(0, BLOCK)
-        z = own_logits(row, ids, SIZE, CAP)
+        z = raw_logits(row, ids, SIZE, CAP)
         is_left = (z < last_logit) | ((z == last_logit) & (ids > last_id))
         z = tl.where(is_left & is_candidate(row, ids, SIZE), z, NOTHING)
         last_id = block * BLOCK + _first_largest(z)
@@ -137,7 +142,7 @@ def _store_top_logprobs(
         bests = tl.where(tl.arange(0, bests.shape[0]) == block, following, bests)
         at = out + (_FIELDS + 2 * rank) * rows
         tl.store(at, tl.where(last_logit > NOTHING, last_id, -1).to(tl.float32))
-        tl.store(at + rows, tl.maximum(last_logit - log_total, _LEAST_LOGPROB))
+        tl.store(at + rows, tl.maximum(last_logit - log_total, _MIN_LOGPROB))
 
 
 @sampler_kernel
@@ -148,7 +153,7 @@ def _choose(
     targets: tl.tensor, wanted: tl.tensor, positions: tl.tensor, table: tl.tensor,
     log_totals: tl.tensor, UNUSED_BITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`log_totals` is None unless the model conditions itself."""
+    """Sample one row and store its prediction. `log_totals` is only for self-conditioning."""
     wait_for_inputs()
     COUNT: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     number = first + tl.program_id(0)
@@ -197,10 +202,12 @@ def _choose(
         drawn_place = _pick(weights_of(drawn, tl.max(drawn), sharpness, floor), for_place)
         draw = drawn_block * BLOCK + drawn_place
         if log_totals is None:
-            block, place, z = drawn_block, drawn_place, drawn_z
+            block = drawn_block
+            place = drawn_place
+            z = drawn_z
     token = block * BLOCK + place
 
-    # The others' weight is summed by itself, since 1 - p would lose its precision.
+    # Sum the other tokens' weights directly, since 1 - p would lose precision.
     sharpness = measure_sharpness(own)
     least = tl.where(is_tempered, floor, NOTHING)
     top = tl.max(tops)
@@ -231,14 +238,14 @@ def _choose(
     target = tl.load(targets + number).to(tl.int32)
     top_logprobs = setting(own, SETTING.top_logprobs).to(tl.int32)
     if (target >= 0) | (top_logprobs >= 0):
-        own_tops = _summaries(summary, OWN_TOP, NOTHING, COUNT, BLOCKS)
-        own_masses = _summaries(summary, OWN_MASS, 0.0, COUNT, BLOCKS)
+        own_tops = _summaries(summary, RAW_TOP, NOTHING, COUNT, BLOCKS)
+        own_masses = _summaries(summary, RAW_MASS, 0.0, COUNT, BLOCKS)
         own_top = tl.max(own_tops)
         log_total = own_top + tl.log(tl.sum(own_masses * tl.exp(own_tops - own_top)))
         scored = tl.where(target >= 0, target, token) + tl.arange(0, 1)
-        logprob = tl.sum(own_logits(row, scored, SIZE, CAP)) - log_total
-        logprob = tl.where(target >= 0, logprob, tl.maximum(logprob, _LEAST_LOGPROB))
-        own_bests = _summaries(summary, OWN_BEST, NOTHING, COUNT, BLOCKS)
+        logprob = tl.sum(raw_logits(row, scored, SIZE, CAP)) - log_total
+        logprob = tl.where(target >= 0, logprob, tl.maximum(logprob, _MIN_LOGPROB))
+        own_bests = _summaries(summary, RAW_BEST, NOTHING, COUNT, BLOCKS)
         _store_top_logprobs(out, row, own_bests, top_logprobs, log_total, SIZE, CAP, BLOCK)
     tl.store(out + _PREDICTION.token * rows, token.to(tl.float32))
     tl.store(out + _PREDICTION.odds_against * rows, odds_against)
@@ -254,7 +261,7 @@ def _probabilities(
     SIZE: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
     out: tl.tensor, rounded: tl.tuple,
 ) -> None:  # fmt: skip
-    """The grid is [rows, blocks]."""
+    """Store the softmax that self-conditioning reads. The grid is [rows, blocks]."""
     wait_for_inputs()
     span = tl.load(sampled_spans + first + tl.program_id(0))
     if span < 0:
@@ -264,7 +271,7 @@ def _probabilities(
     ids = start + tl.arange(0, BLOCK)
     top = tl.load(log_totals + 2 * tl.program_id(0))
     log_total = tl.load(log_totals + 2 * tl.program_id(0) + 1)
-    shares = tl.exp(adjust(row, own_logits(row, ids, SIZE, CAP), ids) - top - log_total)
+    shares = tl.exp(adjust(row, raw_logits(row, ids, SIZE, CAP), ids) - top - log_total)
     at = tl.program_id(0).to(tl.int64) * SIZE
     tl.store(out + at + ids, shares.to(out.dtype.element_ty), ids < SIZE)
     if rounded is not None:
@@ -275,15 +282,15 @@ def _probabilities(
 class TritonSampler:
     is_on_device = True
 
-    def __init__(self, head: Head, most_rows: int, card: Card) -> None:
+    def __init__(self, head: Head, max_rows: int, card: Card) -> None:
         self.head = head
         self.card = card
         device = card.arrivals.device
         banned = torch.tensor(head.banned, dtype=torch.long)
-        flags = torch.zeros(head.vocab_size, dtype=torch.int8).index_fill_(0, banned, 1)
-        self._banned = flags.to(device)
-        # All graphs share this, since each would keep an output of its own.
-        self._table = torch.empty(SAMPLED_FIELDS + 2 * MOST_TOP_LOGPROBS, most_rows, device=device)
+        is_banned = torch.zeros(head.vocab_size, dtype=torch.int8).index_fill_(0, banned, 1)
+        self._banned = is_banned.to(device)
+        # All CUDA graphs share this output buffer. Otherwise each would hold its own.
+        self._table = torch.empty(SAMPLED_FIELDS + 2 * MAX_TOP_LOGPROBS, max_rows, device=device)
 
     def __call__(self, logits: Tensor, batch: Batch | None, chunk: Chunk) -> Samples:
         assert batch
@@ -295,14 +302,14 @@ class TritonSampler:
         fields = len(self._table)
         table = self._table.view(-1)[: fields * rows].view(fields, rows)
         summaries = table.new_empty(rows, SUMMARY_FIELDS.value, padded_blocks)
-        log_totals = table.new_empty(rows, 2) if self.head.conditions_itself else None
+        log_totals = table.new_empty(rows, 2) if self.head.is_self_conditioning else None
 
-        def launch(kernel: Any, grid: list[int], scratch: Tensor, *more: Any, warps: int) -> None:
+        def launch(kernel: Any, grid: list[int], scratch: Tensor, *extra: Any, warps: int) -> None:
             self.card.launch(
                 kernel, grid, logits, self._banned, batch.settings, batch.tables,
                 batch.sampled_spans, scratch, chunk.first, len(logits), size, self.head.softcap,
-                block, padded_blocks, *more, num_warps=warps,
-                enable_fp_fusion=False,  # so that each kernel reads a logit as the very same float
+                block, padded_blocks, *extra, num_warps=warps,
+                enable_fp_fusion=False,  # so that all kernels compute bit-identical logits
             )  # fmt: skip
 
         launch(_scan, [rows, blocks], summaries, batch.targets, warps=4)
@@ -313,6 +320,6 @@ class TritonSampler:
         if log_totals is None:
             return Samples(table)
         probabilities = logits.new_empty(rows, size)
-        rounded = room_for_groups(probabilities, self.card, rows)
+        rounded = allocate_rounded(probabilities, self.card, rows)
         launch(_probabilities, [rows, blocks], log_totals, probabilities, rounded, warps=4)
         return Samples(table, probabilities)

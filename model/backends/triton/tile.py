@@ -1,8 +1,8 @@
-"""One tile of a matmul: its main loop in each kind of arithmetic, and the store of its result.
+"""One tile of a matmul: the main loop for each kind of arithmetic, and the epilogue.
 
-The dense and the grouped kernel are both made of these. A tile is [outputs, rows], so that the
-weights, which are widened in registers, are the tensor core's left operand. No loop has a mask:
-spare rows and outputs repeat the last, and are not stored.
+The dense and the grouped kernel are both built from these functions. A tile is [outputs, rows], so
+that the weights, which are dequantized in registers, are the tensor core's left operand. The loops
+need no mask for rows or outputs: padding repeats the last one, and is not stored.
 """
 
 import triton
@@ -13,18 +13,19 @@ from model.backends.triton.activations import store_groups
 from model.backends.triton.dequant import (
     as_int8,
     byte_gain,
+    dequantize_tile,
     group_scales,
     signed_bytes,
-    widen,
 )
 
-# What becomes of a tile's sums.
+# The epilogues, which the `epilogue` argument selects.
 STORE, ADD, SILU_GATE, GELU_GATE = range(4)
 _ADD = tl.constexpr(ADD)
 _SILU_GATE = tl.constexpr(SILU_GATE)
 _GELU_GATE = tl.constexpr(GELU_GATE)
 _BLOCK = tl.constexpr(BLOCK_OUTPUTS)
-# An integer that is added to these bits is added to this float, so a sum needs no conversion.
+# _FLOAT_BITS is the bit pattern of _FLOAT. Adding an integer n to it gives the bits of _FLOAT + n,
+# so an int32 accumulator that starts there needs only a bitcast to become a float.
 _FLOAT_BITS = tl.constexpr(0x4B400000)
 _FLOAT = tl.constexpr(12582912.0)
 
@@ -56,8 +57,8 @@ def accumulate(
 ) -> tl.tensor:  # fmt: skip
     """Return float32 [BN, rows]: the sums over the inputs from `first` to `stop`.
 
-    `x_scales` is None unless x is int8. Only weights that are not packed can be RAGGED, which is
-    to say that BK does not divide their inputs.
+    `x_scales` is None unless x is int8. RAGGED means that BK does not divide `inputs`, which
+    is allowed only for weights that are not packed.
     """
     starts = x_rows.to(tl.int64) * inputs
     if not LAYOUT.is_packed:
@@ -100,7 +101,7 @@ def _plain_sums(
 
 @triton.jit
 def _start(step: tl.tensor, WITHIN: tl.constexpr, BK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return an input of that step of a loop, as a multiple of 64 and the rest."""
+    """Return the input index WITHIN a loop step, split into a multiple of 64 and an offset."""
     if BK >= 64:
         return step * BK, WITHIN
     else:
@@ -112,15 +113,15 @@ def _widened_sums(
     x: tl.tensor, weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, first: tl.tensor,
     stop: tl.tensor, LAYOUT: tl.constexpr, BK: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    # With two dots in a loop, Triton gives each warp outputs of its own. With one, several warps
-    # would widen the same weights.
+    # With two dots per iteration, Triton gives each warp separate outputs. With one, several warps
+    # would dequantize the same weights.
     WIDTH: tl.constexpr = max(BK // 2, 32)
     xs = x[None, :] + tl.arange(0, WIDTH)[:, None]
     sums = tl.zeros([block.shape[0], x.shape[0]], tl.float32)
     for step in range(first // BK, stop // BK):
         for part in tl.static_range(BK // WIDTH):
             base, offset = _start(step, part * WIDTH, BK)
-            weights = widen(
+            weights = dequantize_tile(
                 weight, block, inputs, base, offset, WIDTH, LAYOUT, x.dtype.element_ty, PTX
             )
             sums = tl.dot(weights, tl.load(xs + (base + offset)), sums, input_precision="ieee")
@@ -133,7 +134,7 @@ def _integer_sums(
     first: tl.tensor, stop: tl.tensor, LAYOUT: tl.constexpr, BK: tl.constexpr,
     STAGES: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Multiply the weights' own codes by int8 activations, and scale the sum of each group."""
+    """Multiply the weights' integer codes by int8 activations, and scale each group's sum."""
     HALVES: tl.constexpr = 2 if LAYOUT.span == 16 else 1
     HAS_OFFSETS: tl.constexpr = LAYOUT.scaling != "symmetric" and HALVES == 1
     BN: tl.constexpr = block.shape[0]
@@ -148,7 +149,7 @@ def _integer_sums(
             x_codes = tl.load(xs + (base + offset))
             x_scale, x_sum = tl.split(tl.load(x_pairs + (step * (BK // 16) + 2 * group)))
             for half in tl.static_range(HALVES):
-                # A tensor core takes 32 inputs, so a half goes with zeros in place of the other.
+                # A tensor core takes 32 inputs, so to multiply one half, zero out the other.
                 own = words if HALVES == 1 else words & 0x00FF00FF << 8 * half
                 raised = tl.full([BN, BM], _FLOAT_BITS, tl.int32)
                 raised = tl.dot(as_int8(own, PTX), x_codes, raised, out_dtype=tl.int32)
@@ -165,18 +166,24 @@ def _integer_sums(
 
 @triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, is_gelu: tl.tensor) -> tl.tensor:
-    """Both gates are x * sigmoid(y). SiLU's y is x, and that of GELU's tanh form is a cubic."""
+    """Return act(gate) * up, with act(x) = x * sigmoid(y).
+
+    For SiLU, y is x. For tanh GELU, y is a cubic in x.
+    """
     y = tl.where(is_gelu, gate * (1.5957691216 + 0.0713548163 * gate * gate), gate)
-    fade = tl.exp(-tl.abs(y))  # which cannot overflow
+    fade = tl.exp(-tl.abs(y))  # this cannot overflow
     return gate * tl.where(gate < 0, fade, 1.0) / (1.0 + fade) * up
 
 
 @triton.jit
 def store(
     sums: tl.tensor, y: tl.tensor, rounded: tl.tuple, y_rows: tl.tensor, is_row: tl.tensor,
-    stride: tl.tensor, tile: tl.tensor, half: tl.tensor, rest: tl.tensor, ending: tl.tensor,
+    stride: tl.tensor, tile: tl.tensor, half: tl.tensor, rest: tl.tensor, epilogue: tl.tensor,
 ) -> None:  # fmt: skip
-    """Store a tile of a matrix with `half + rest` outputs. A gate's result may be `rounded` too."""
+    """Apply the epilogue and store a tile of a matrix with `half + rest` outputs.
+
+    A gated result is also quantized into `rounded`, if that is given.
+    """
     BN: tl.constexpr = sums.shape[0]
     BM: tl.constexpr = sums.shape[1]
     by_half = tl.permute(tl.reshape(sums, BN // 16, 2, 8, BM), 3, 0, 2, 1)
@@ -186,14 +193,14 @@ def store(
     starts = y_rows.to(tl.int64) * stride
     at = y + starts[:, None] + column
     in_lower = is_row[:, None] & (column < half)
-    if ending >= _SILU_GATE:
-        values = gated(lower, upper, ending == _GELU_GATE)
+    if epilogue >= _SILU_GATE:
+        values = gated(lower, upper, epilogue == _GELU_GATE)
         tl.store(at, values.to(y.dtype.element_ty), in_lower)
         if rounded is not None:
             store_groups(rounded, values, starts + first, is_row, half - first)
     else:
         in_upper = is_row[:, None] & (column < rest)
-        if ending == _ADD:
+        if epilogue == _ADD:
             lower += tl.load(at, in_lower, 0.0).to(tl.float32)
             upper += tl.load(at + half, in_upper, 0.0).to(tl.float32)
         tl.store(at, lower.to(y.dtype.element_ty), in_lower)

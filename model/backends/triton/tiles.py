@@ -1,4 +1,4 @@
-"""The tiles that each kernel may take. Start-up races them; with no race, the first is used."""
+"""Candidate tile sizes for each kernel. Start-up autotunes them; the first is the default."""
 
 from __future__ import annotations
 
@@ -13,31 +13,31 @@ from model.backends.triton.packing import Packed
 
 class MatmulTile(NamedTuple):
     outputs: int
-    rows: int  # for experts, the most: one with few rows takes a half or a quarter of this
+    rows: int  # for experts, a maximum: an expert with few rows uses a half or a quarter
     inputs: int
     warps: int
-    stages: int  # of the pipeline that loads ahead
-    splits: int = 1  # programs that share the tile's inputs
+    stages: int  # of software pipelining
+    splits: int = 1  # split-K: the programs that divide the tile's inputs
     rounds: bool = False  # whether the activations are int8, in groups
 
 
 class AttentionTile(NamedTuple):
     queries: int
     keys: int
-    channels: int  # of queries and keys in one dot; with fewer than a head has, there is a loop
-    values: int  # channels of the output that one program makes
+    channels: int  # Q and K channels per dot; the kernel loops if the head is larger
+    values: int  # output channels per program
     warps: int
     stages: int
-    programs: int  # for each processor, which the keys are split to reach
+    programs: int  # the target per SM, which is reached by splitting the keys
 
 
 CUBLAS = MatmulTile(0, 0, 0, 0, 0)
 
-# The first five fields of each tile.
+# Maps a maximum row count to candidates, each given as the first five fields of `MatmulTile`.
 Table = dict[float, list[tuple[int, int, int, int, int]]]
 
-# By the most rows of the passes that they suit. These fit the 99 KiB of a GeForce card. None has
-# more rows than outputs, for then each warp would widen all of the tile's weights.
+# Keyed by the rows of the pass. These fit in a GeForce's 99 KiB of shared memory. None has more
+# rows than outputs, since each warp would then dequantize all of the tile's weights.
 _DENSE: Table = {
     16: [(128, 16, 128, 4, 3), (64, 16, 128, 4, 4)],
     32: [(128, 32, 128, 4, 3), (256, 32, 128, 8, 3)],
@@ -60,7 +60,7 @@ _DENSE_ON_HOPPER: Table = {
         (128, 128, 64, 4, 4),
     ],
 }
-# By the rows that an expert would get if all were used alike.
+# Keyed by the rows per expert, assuming uniform routing.
 _EXPERTS: Table = {
     4: [(128, 16, 128, 4, 3), (64, 16, 128, 4, 4)],
     math.inf: [(128, 64, 64, 4, 3), (64, 64, 64, 4, 4), (128, 32, 128, 4, 3)],
@@ -72,16 +72,20 @@ _EXPERTS_ON_HOPPER: Table = {
 }
 # Without tensor cores, or in float32, larger tiles spill registers or overflow the shared memory.
 _SMALL: Table = {math.inf: [(64, 32, 64, 4, 2)]}
-_LEAST_STEPS = 4  # of the main loop, for each program that shares a tile
-_MOST_SPLITS = 16
+_MIN_STEPS = 4  # main loop iterations per split-K program
+_MAX_SPLITS = 16
 
 
-def _for(table: Table, rows: float) -> list[MatmulTile]:
-    tiles = next(tiles for most, tiles in table.items() if rows <= most)
-    return [MatmulTile(*each) for each in tiles]
+def _lookup(table: Table, rows: float) -> list[MatmulTile]:
+    shapes = next(shapes for max_rows, shapes in table.items() if rows <= max_rows)
+    return [MatmulTile(*shape) for shape in shapes]
 
 
-def _fitted(tile: MatmulTile, weight: Packed, card: Card) -> MatmulTile:
+def _int8_tiles(rows: int) -> list[MatmulTile]:
+    return [tile._replace(rounds=True) for tile in _lookup(_DENSE_IN_INT8, rows)]
+
+
+def _fit(tile: MatmulTile, weight: Packed, card: Card) -> MatmulTile:
     """Adapt a tile to the weight's format and inputs."""
     inputs = tile.inputs
     if weight.layout.is_packed:
@@ -94,9 +98,9 @@ def _fitted(tile: MatmulTile, weight: Packed, card: Card) -> MatmulTile:
         tile = tile._replace(outputs=64, rows=64, warps=4)
     bits = weight.layout.bits or 16
     activation_bits = 8 if tile.rounds or weight.format == "int8" else 16
-    stage = inputs * (tile.outputs * (bits + 1) + tile.rows * activation_bits) // 8
-    buffers = card.shared_memory // stage
-    # Before Hopper, the stage that is being multiplied is in registers.
+    stage_bytes = inputs * (tile.outputs * (bits + 1) + tile.rows * activation_bits) // 8
+    buffers = card.shared_memory // stage_bytes
+    # Before Hopper, the stage being multiplied is in registers and needs no buffer.
     stages = min(tile.stages, buffers if card.has_warpgroups else buffers + 1)
     return tile._replace(inputs=inputs, stages=stages)
 
@@ -105,8 +109,8 @@ def _needs_small_tiles(card: Card) -> bool:
     return not card.has_tensor_cores or card.dtype.itemsize > 2
 
 
-def _interpreted(weight: Packed, rows: int, card: Card) -> list[MatmulTile]:
-    """The interpreter pays for each operation and not for each value, so its tiles are huge."""
+def _interpreter_tiles(weight: Packed, rows: int, card: Card) -> list[MatmulTile]:
+    """Use huge tiles, since the interpreter's cost is per operation and not per value."""
     outputs = min(2048, max(64, triton.next_power_of_2(weight.outputs)))
     inputs = math.gcd(256, weight.inputs) if weight.layout.is_packed else 256
     rounds = card.rounds(rows) and weight.layout.has_groups
@@ -115,37 +119,37 @@ def _interpreted(weight: Packed, rows: int, card: Card) -> list[MatmulTile]:
 
 def dense_tiles(weight: Packed, rows: int, card: Card) -> list[MatmulTile]:
     if INTERPRETED:
-        return [CUBLAS] if weight.format == "none" else _interpreted(weight, rows, card)
+        return [CUBLAS] if weight.format == "none" else _interpreter_tiles(weight, rows, card)
     if _needs_small_tiles(card):
-        shapes = _for(_SMALL, rows)
+        shapes = _lookup(_SMALL, rows)
     else:
-        shapes = _for(_DENSE_ON_HOPPER if card.has_warpgroups else _DENSE, rows)
+        shapes = _lookup(_DENSE_ON_HOPPER if card.has_warpgroups else _DENSE, rows)
     if card.rounds(rows) and weight.layout.has_groups:
-        shapes = [*(each._replace(rounds=True) for each in _for(_DENSE_IN_INT8, rows)), *shapes]
+        shapes = _int8_tiles(rows) + shapes
     tiles = []
     for shape in shapes:
-        tile = _fitted(shape, weight, card)
+        tile = _fit(shape, weight, card)
         count = triton.cdiv(rows, tile.rows) * triton.cdiv(weight.outputs, tile.outputs)
-        most = min(_MOST_SPLITS, weight.inputs // (_LEAST_STEPS * tile.inputs))
-        for waves in (2, 1, 4, 0):  # of programs over the card
-            splits = max(1, min(most, waves * card.processors // count))
+        max_splits = min(_MAX_SPLITS, weight.inputs // (_MIN_STEPS * tile.inputs))
+        for waves in (2, 1, 4, 0):  # the target of programs per SM; 0 means no split-K
+            splits = max(1, min(max_splits, waves * card.processors // count))
             tiles.append(tile._replace(splits=splits))
-    if weight.format == "none":  # cuBLAS is hard to beat once a pass is bound by multiplies
+    if weight.format == "none":  # cuBLAS is hard to beat once a pass is compute-bound
         tiles = [CUBLAS, *tiles] if rows <= 256 and card.has_tensor_cores else [CUBLAS]
     return list(dict.fromkeys(tiles))
 
 
 def expert_tiles(weight: Packed, rows: int, share: float, card: Card) -> list[MatmulTile]:
-    """`share` is the part of a pass's rows that an expert gets on average."""
+    """`share` is the fraction of a pass's rows that an expert gets on average."""
     if INTERPRETED:
-        return _interpreted(weight, rows, card)
+        return _interpreter_tiles(weight, rows, card)
     if _needs_small_tiles(card):
-        shapes = _for(_SMALL, rows)
+        shapes = _lookup(_SMALL, rows)
     else:
-        shapes = _for(_EXPERTS_ON_HOPPER if card.has_warpgroups else _EXPERTS, rows * share)
+        shapes = _lookup(_EXPERTS_ON_HOPPER if card.has_warpgroups else _EXPERTS, rows * share)
     if card.rounds(rows) and weight.layout.has_groups and rows * share > 4:
-        shapes = [*(each._replace(rounds=True) for each in _for(_DENSE_IN_INT8, 64)), *shapes]
-    return list(dict.fromkeys(_fitted(shape, weight, card) for shape in shapes))
+        shapes = _int8_tiles(64) + shapes
+    return list(dict.fromkeys(_fit(shape, weight, card) for shape in shapes))
 
 
 def attention_tiles(head_size: int, queries: int, card: Card) -> list[AttentionTile]:
@@ -162,7 +166,7 @@ def attention_tiles(head_size: int, queries: int, card: Card) -> list[AttentionT
             shapes = [(128, 32, size, size, 8, 3), *shapes]
     elif size == 256:
         shapes = [(64, 32, 256, 256, 4, 3), (64, 64, 64, 256, 8, 3)]
-        if card.capability >= (10, 0):  # where the first of those spills
+        if card.capability >= (10, 0):  # the first shape spills registers on these GPUs
             shapes[0] = (32, 64, 256, 256, 8, 3)
         if card.has_warpgroups:
             shapes = [(64, 64, 256, 256, 4, 3), (128, 64, 256, 256, 8, 3), (64, 32, 256, 256, 4, 3)]

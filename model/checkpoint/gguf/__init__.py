@@ -1,4 +1,4 @@
-"""A GGUF file brings its own config and tokenizer, which are put in the terms of a folder's."""
+"""Read a GGUF file, and present its config, tokenizer and tensors as a model folder would."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from model.families.architecture import Architecture
 
 
 class GgufFile:
-    """It has the interface of `Folder`. `path` is the file, or any one of its parts."""
+    """A GGUF model with the interface of `Folder`. `path` is the file, or any one of its parts."""
 
-    saved_format, scheme, notice = "", None, ""
+    saved_format = ""
+    scheme = None
+    notice = ""
 
     def __init__(self, path: Path) -> None:
-        self.path, (keys, self._tensors) = path, read_parts(path)
+        self.path = path
+        keys, self._tensors = read_parts(path)
         self.absent: list[str] = []
         self._kind = keys.get("general.architecture", "")
         self.config, self.generation = config.describe(keys, self._tensors)
@@ -31,11 +34,11 @@ class GgufFile:
         return [self.path.with_name(name) for name in choice.parts_of(self.path.name)]
 
     def download(self, report: Callable[[str], None]) -> None:
-        """It had to be here to be described."""
+        """Do nothing: the file was already downloaded so that its header could be read."""
 
     def tensors(self, architecture: Architecture | None) -> dict[str, Stored]:
         assert architecture
         return names.rename(self._tensors, self._kind, architecture)
 
     def close(self) -> None:
-        """Nothing stays mapped."""
+        """Do nothing: the file is mapped only during each read."""

@@ -1,11 +1,11 @@
-"""This module writes a GGUF file's keys as the config.json of the model that it was made from."""
+"""Convert a GGUF file's metadata to the config.json of the original model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from model.checkpoint.gguf.blocks import Blocks
+from model.checkpoint.gguf.blocks import GgufTensor
 from model.checkpoint.gguf.header import Keys
 from model.checkpoint.gguf.tokenizer import stop_ids
 
@@ -67,25 +67,23 @@ _RENOISING = {name: name for name in ("t_min", "t_max", "stability_threshold")}
 _RENOISING |= {"max_denoising_steps": "max_steps", "confidence_threshold": "confidence_threshold"}
 
 
-def describe(keys: Keys, tensors: Mapping[str, Blocks]) -> tuple[Json, Json]:
-    """Give the config and the generation config."""
+def describe(keys: Keys, tensors: Mapping[str, GgufTensor]) -> tuple[Json, Json]:
+    """Return the config and the generation config."""
     kind = keys.get("general.architecture")
     if keys.get("general.type") == "adapter":
         keys.refuse("is an adapter", "Give --lora the PEFT folder that it was made from")
     if not isinstance(kind, str) or kind not in _ARCHITECTURES:
         keys.refuse(f"has the architecture {kind!r}", f"Choose one of {', '.join(_ARCHITECTURES)}")
     name, is_causal, is_shifted = _ARCHITECTURES[kind]
-    for key, usual in {
-        f"{kind}.attention.causal": is_causal,
-        "diffusion.shift_logits": is_shifted,
-    }.items():
-        if keys.get(key, usual) != usual:
+    required = {f"{kind}.attention.causal": is_causal, "diffusion.shift_logits": is_shifted}
+    for key, expected in required.items():
+        if keys.get(key, expected) != expected:
             keys.refuse(f"sets {key} to {keys.get(key)}, which is not implemented for {kind}")
     if "token_embd.weight" not in tensors:
         keys.refuse(
             "has no tensor token_embd.weight", "Use a file that llama.cpp's converter wrote"
         )
-    config = {"rope_theta": 1e4} | _picked(keys, f"{kind}.", _SIZES)
+    config = {"rope_theta": 1e4} | _read_keys(keys, f"{kind}.", _SIZES)
     config |= {
         "architectures": [name],
         "_name_or_path": keys.get("general.name"),
@@ -95,25 +93,26 @@ def describe(keys: Keys, tensors: Mapping[str, Blocks]) -> tuple[Json, Json]:
         "mask_token_id": keys.get("tokenizer.ggml.mask_token_id"),
         "qk_layernorm": "blk.0.attn_q_norm.weight" in tensors,
     }
-    divisors = (
-        tensors["rope_freqs.weight"].stored().floats().tolist()
-        if "rope_freqs.weight" in tensors
-        else []
-    )
+    divisors: list[float] = []
+    if "rope_freqs.weight" in tensors:
+        divisors = tensors["rope_freqs.weight"].stored().floats().tolist()
     if kind == "diffusion-gemma":
-        advice = _picked(keys, "diffusion.eb_", _RENOISING)
-        bound = _picked(keys, "diffusion.eb_", {"entropy_bound": "entropy_bound"})
-        return _gemma(keys, config, divisors), advice | {"sampler_config": bound}
+        generation = _read_keys(keys, "diffusion.eb_", _RENOISING)
+        bound = _read_keys(keys, "diffusion.eb_", {"entropy_bound": "entropy_bound"})
+        return _gemma(keys, config, divisors), generation | {"sampler_config": bound}
     config |= _rope(keys, kind, config, divisors)
     if kind == "llada":
-        config |= {ours: config.get(theirs) for ours, theirs in _LLADA.items()}
-    advice = _picked(keys, "general.sampling.", _SAMPLING)
-    return config, advice | {"do_sample": bool(advice.keys() - {"repetition_penalty"})}
+        config |= {llada_key: config.get(llama_key) for llada_key, llama_key in _LLADA.items()}
+    generation = _read_keys(keys, "general.sampling.", _SAMPLING)
+    return config, generation | {"do_sample": bool(generation.keys() - {"repetition_penalty"})}
 
 
-def _picked(keys: Keys, prefix: str, names: Mapping[str, str]) -> Json:
-    """A list that has one value for each layer stands for that value, if they are all the same."""
-    found = {ours: keys.get(prefix + theirs) for ours, theirs in names.items()}
+def _read_keys(keys: Keys, prefix: str, names: Mapping[str, str]) -> Json:
+    """Read the keys in `names`, which maps config names to GGUF names. Skip missing ones.
+
+    A per-layer list whose values are all equal collapses to that value.
+    """
+    found = {hf_name: keys.get(prefix + gguf_name) for hf_name, gguf_name in names.items()}
     return {
         name: value[0] if isinstance(value, list) and len(set(value)) == 1 else value
         for name, value in found.items()
@@ -122,7 +121,7 @@ def _picked(keys: Keys, prefix: str, names: Mapping[str, str]) -> Json:
 
 
 def _rope(keys: Keys, kind: str, config: Json, divisors: list[float]) -> Json:
-    scaling = _picked(keys, f"{kind}.rope.scaling.", _SCALING)
+    scaling = _read_keys(keys, f"{kind}.rope.scaling.", _SCALING)
     known = {f"{kind}.rope.scaling.{name}" for name in (*_SCALING.values(), "finetuned")}
     for key in keys.values.keys() - known:
         if key.startswith(f"{kind}.rope.scal"):
@@ -131,9 +130,10 @@ def _rope(keys: Keys, kind: str, config: Json, divisors: list[float]) -> Json:
         scaling = {}
     if scaling:
         scaling.setdefault("rope_type", "linear")
-    if divisors:  # which is how Llama 3's scaling is stored
+    if divisors:  # GGUF stores Llama 3's RoPE scaling as per-frequency divisors
         scaling["divisors"] = divisors
-    width, heads = config.get("hidden_size"), config.get("num_attention_heads")
+    width = config.get("hidden_size")
+    heads = config.get("num_attention_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads:
         size = config.get("head_dim", width // heads)
         if keys.get(f"{kind}.rope.dimension_count", size) != size:
@@ -143,29 +143,33 @@ def _rope(keys: Keys, kind: str, config: Json, divisors: list[float]) -> Json:
 
 def _gemma(keys: Keys, config: Json, divisors: list[float]) -> Json:
     prefix = "diffusion-gemma."
-    slides = keys.get(prefix + "attention.sliding_window_pattern")
+    sliding_pattern = keys.get(prefix + "attention.sliding_window_pattern")
     kv_heads = keys.get(prefix + "attention.head_count_kv")
-    if not isinstance(slides, list) or not slides:
+    if not isinstance(sliding_pattern, list) or not sliding_pattern:
         keys.refuse("has no sliding_window_pattern for its layers")
-    kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * len(slides)
-    by_kind = dict(zip(map(bool, slides), kv_heads, strict=False))
-    turning = divisors.count(1)  # the other frequencies are divided by so much that they stand
-    if any(divisor < 1e20 for divisor in divisors[turning:]):
+    kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * len(sliding_pattern)
+    kv_heads_by_sliding = dict(zip(map(bool, sliding_pattern), kv_heads, strict=False))
+    # Any divisor other than 1 must be so large that its channels do not rotate.
+    rotated_count = divisors.count(1)
+    if any(divisor < 1e20 for divisor in divisors[rotated_count:]):
         keys.refuse("scales RoPE's frequencies, which is not implemented for DiffusionGemma")
     full = {
         "rope_type": "proportional",
         "rope_theta": keys.get(prefix + "rope.freq_base", 1e6),
-        "partial_rotary_factor": turning / len(divisors) if divisors else 0.25,
+        "partial_rotary_factor": rotated_count / len(divisors) if divisors else 0.25,
     }
     sliding = {"rope_theta": keys.get(prefix + "rope.freq_base_swa", 1e4)}
     return (
         config
-        | _picked(keys, prefix, _GEMMA)
+        | _read_keys(keys, prefix, _GEMMA)
         | {
             "canvas_length": keys.get("diffusion.canvas_length"),
-            "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
-            "num_key_value_heads": by_kind.get(True, by_kind.get(False)),
-            "num_global_key_value_heads": by_kind.get(False),
+            "layer_types": [
+                "sliding_attention" if is_sliding else "full_attention"
+                for is_sliding in sliding_pattern
+            ],
+            "num_key_value_heads": kv_heads_by_sliding.get(True, kv_heads_by_sliding.get(False)),
+            "num_global_key_value_heads": kv_heads_by_sliding.get(False),
             "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
         }
     )

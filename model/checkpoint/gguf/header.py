@@ -1,4 +1,4 @@
-"""This module reads the keys and the table of tensors, from a file or from all its parts."""
+"""Read the metadata and the tensor table of a GGUF file, which may be split into parts."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ import gguf
 import numpy as np
 
 from model.checkpoint.choice import parts_of
-from model.checkpoint.gguf.blocks import Blocks
+from model.checkpoint.gguf.blocks import GgufTensor
 from model.checkpoint.shards import FETCH_AGAIN
 from model.errors import LoadError
 
-_ARRAY, _STRING = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING
-_MOST_ENTRIES, _MOST_ITEMS, _MOST_HEADER = 2**16, 2**22, 2**28  # keys or tensors; in a list; bytes
+_ARRAY = gguf.GGUFValueType.ARRAY
+_STRING = gguf.GGUFValueType.STRING
+_MAX_ENTRIES = 2**16  # metadata keys, or tensors
+_MAX_ARRAY_ITEMS = 2**22
+_MAX_HEADER_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,10 @@ class Keys:
 
 
 class _Reader(gguf.GGUFReader):
-    """The package believes any size that a header claims, and is slow over a vocabulary."""
+    """A GGUFReader with bounds checks and faster array parsing.
+
+    The base class trusts every size in the header, and is slow to read a vocabulary.
+    """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         self._require(int(offset) + int(count) * np.dtype(dtype).itemsize <= len(self.data))
@@ -40,55 +46,58 @@ class _Reader(gguf.GGUFReader):
 
     def _get_str(self, offset: int) -> Any:
         size, text = super()._get_str(offset)
-        self._require(offset + len(text) <= _MOST_HEADER)
+        self._require(offset + len(text) <= _MAX_HEADER_BYTES)
         return size, text
 
     def _build_fields(self, offs: int, count: int) -> int:
         tensors = self.fields["GGUF.tensor_count"].contents()
-        self._require(max(count, tensors) <= _MOST_ENTRIES)
+        self._require(max(count, tensors) <= _MAX_ENTRIES)
         if self.byte_order != "I":
             raise ValueError("it is for machines of the other byte order")
         return super()._build_fields(offs, count)
 
     def _get_tensor_info_field(self, orig_offs: int) -> Any:
         field = super()._get_tensor_info_field(orig_offs)
-        self._require(
-            1 <= len(sizes := field.parts[3]) <= 4 and 0 < min(sizes) <= max(sizes) < 2**31
-        )
+        sizes = field.parts[3]
+        self._require(1 <= len(sizes) <= 4 and 0 < min(sizes) <= max(sizes) < 2**31)
         return field
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != _ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        memory, at = self.data.data, orig_offs + 12
+        memory = self.data.data
+        offset = orig_offs + 12
         kind, count = struct.unpack_from("<IQ", memory, orig_offs)
-        self._require(count <= _MOST_ITEMS)
+        self._require(count <= _MAX_ARRAY_ITEMS)
         if kind != _STRING:
-            items = self._get(at, self.gguf_scalar_to_np[kind], count)
+            items = self._get(offset, self.gguf_scalar_to_np[kind], count)
             return 12 + items.nbytes, [items], [0], [_ARRAY, gguf.GGUFValueType(kind)]
         texts = []
         for _ in range(count):
-            (size,) = struct.unpack_from("<Q", memory, at)
-            texts.append(memory[at + 8 : (at := at + 8 + size)])
-            self._require(at <= min(len(memory), _MOST_HEADER))
-        return at - orig_offs, texts, range(count), [_ARRAY, _STRING]
+            (size,) = struct.unpack_from("<Q", memory, offset)
+            start = offset + 8
+            offset = start + size
+            texts.append(memory[start:offset])
+            self._require(offset <= min(len(memory), _MAX_HEADER_BYTES))
+        return offset - orig_offs, texts, range(count), [_ARRAY, _STRING]
 
     @staticmethod
-    def _require(is_sound: bool) -> None:
-        if not is_sound:
+    def _require(is_valid: bool) -> None:
+        if not is_valid:
             raise ValueError("its header claims more than it can hold")
 
 
-def read_parts(file: Path) -> tuple[Keys, dict[str, Blocks]]:
-    """Only the first part has the model's keys."""
+def read_parts(file: Path) -> tuple[Keys, dict[str, GgufTensor]]:
+    """Return the metadata, which only the first part holds, and the tensors of all parts."""
     parts = [_read(file.with_name(name)) for name in parts_of(file.name)]
-    keys, tensors = parts[0][0], {name: each for _, own in parts for name, each in own.items()}
+    keys = parts[0][0]
+    tensors = {name: tensor for _, part_tensors in parts for name, tensor in part_tensors.items()}
     if (count := keys.get("split.count") or 1) != len(parts):
         keys.refuse(f"is one of {count} parts", "Keep their names, like m-00001-of-00002.gguf")
     return keys, tensors
 
 
-def _read(file: Path) -> tuple[Keys, dict[str, Blocks]]:
+def _read(file: Path) -> tuple[Keys, dict[str, GgufTensor]]:
     try:
         reader = _Reader(file)
         values = {name: field.contents() for name, field in reader.fields.items()}
@@ -101,12 +110,12 @@ def _read(file: Path) -> tuple[Keys, dict[str, Blocks]]:
                 "or upgrade the gguf package"
             ) from error
         raise LoadError(f"{file} is truncated or damaged ({error}). {FETCH_AGAIN}") from error
-    # A float32 stands for the shortest decimal that gives it, which is what the config had.
+    # Convert each float32 to its shortest decimal form, which recovers the original config's value.
     floats = {n: float(str(np.float32(v))) for n, v in values.items() if isinstance(v, float)}
     tensors = {
-        each.name: Blocks(
-            file, tuple(each.shape[::-1].tolist()), each.tensor_type, each.data_offset
+        tensor.name: GgufTensor(
+            file, tuple(tensor.shape[::-1].tolist()), tensor.tensor_type, tensor.data_offset
         )
-        for each in reader.tensors
+        for tensor in reader.tensors
     }
     return Keys(file, values | floats), tensors

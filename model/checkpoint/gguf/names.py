@@ -1,4 +1,4 @@
-"""This module gives a GGUF file's tensors the names and the layout of the original checkpoint."""
+"""Map a GGUF file's tensors to the names and the layout of the original checkpoint."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from model.checkpoint.gguf.blocks import Blocks
+from model.checkpoint.gguf.blocks import GgufTensor
 from model.checkpoint.stored import Stored
 from model.families.architecture import Architecture
 
@@ -40,47 +40,67 @@ _GEMMA_LAYER = {
 }
 
 
-def original_names(shape: Architecture) -> dict[str, str]:
-    """Map GGUF's names to the checkpoint's. A stack of experts has {} for an expert's number."""
-    modules = {theirs: shape.names[role] for theirs, role in _ROLES.items()}
-    if shape.network == "gemma":
-        return {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in modules.items()} | _gemma(
-            shape
-        )
-    for n in range(shape.layers):
-        own = {role: name.format(n) for role, name in shape.names.items()}
-        layer = {theirs: own[role] for theirs, role in _LAYER_ROLES.items() if role in own}
-        layer |= {f"ffn_{role}": f"{own['mlp']}.{own[role]}" for role in _MLP}
-        if shape.experts:
-            layer |= {f"ffn_{role}_exps": f"{own['experts']}.{{}}.{own[role]}" for role in _MLP}
-        modules |= {f"blk.{n}.{theirs}": ours for theirs, ours in layer.items()}
-    return {a + end: b + end for a, b in modules.items() for end in (".weight", ".bias")}
+def original_names(arch: Architecture) -> dict[str, str]:
+    """Map GGUF names to checkpoint names. For stacked experts, `{}` stands for the index."""
+    modules = {gguf_name: arch.names[role] for gguf_name, role in _ROLES.items()}
+    if arch.has_sandwich_norms:  # Gemma has its own naming scheme for layers
+        top_level = {
+            f"{gguf_name}.weight": f"{hf_name}.weight" for gguf_name, hf_name in modules.items()
+        }
+        return top_level | _gemma(arch)
+    for n in range(arch.layers):
+        by_role = {role: name.format(n) for role, name in arch.names.items()}
+        layer = {
+            gguf_name: by_role[role] for gguf_name, role in _LAYER_ROLES.items() if role in by_role
+        }
+        layer |= {f"ffn_{role}": f"{by_role['mlp']}.{by_role[role]}" for role in _MLP}
+        if arch.experts:
+            layer |= {
+                f"ffn_{role}_exps": f"{by_role['experts']}.{{}}.{by_role[role]}" for role in _MLP
+            }
+        modules |= {f"blk.{n}.{gguf_name}": hf_name for gguf_name, hf_name in layer.items()}
+    return {
+        gguf_name + suffix: hf_name + suffix
+        for gguf_name, hf_name in modules.items()
+        for suffix in (".weight", ".bias")
+    }
 
 
-def _gemma(shape: Architecture) -> dict[str, str]:
+def _gemma(arch: Architecture) -> dict[str, str]:
     module = "model.decoder.self_conditioning."
     names = {f"self_cond_{n}.weight": f"{module}{n}_proj.weight" for n in _MLP}
     names["self_cond_pre_norm.weight"] = module + "pre_norm.weight"
-    for n in range(shape.layers):
-        names |= {f"blk.{n}.{a}": f"model.decoder.layers.{n}.{b}" for a, b in _GEMMA_LAYER.items()}
+    for n in range(arch.layers):
+        names |= {
+            f"blk.{n}.{gguf_name}": f"model.decoder.layers.{n}.{hf_name}"
+            for gguf_name, hf_name in _GEMMA_LAYER.items()
+        }
         encoder = f"model.encoder.language_model.layers.{n}.layer_scalar"
         names[f"blk.{n}.enc_layer_output_scale.weight"] = encoder
     return names
 
 
-def rename(tensors: Mapping[str, Blocks], kind: str, shape: Architecture) -> dict[str, Stored]:
-    """A tensor that we do not know keeps its name, so that it is refused by it."""
-    names, found, size = original_names(shape), dict[str, Stored](), shape.head_size
-    for theirs, blocks in tensors.items():
-        name, order, rows = names.get(theirs, theirs), None, blocks.shape[0]
-        # For these two, llama.cpp's RoPE pairs neighbouring channels, where ours pairs the halves.
-        is_rotated = theirs.rpartition(".")[0].endswith((".attn_q", ".attn_k"))
-        if is_rotated and kind in ("llama", "llada") and not rows % size and not size % 2:
-            order = torch.arange(rows).view(-1, size // 2, 2).transpose(1, 2).flatten()
-        stored = blocks.stored(order)
-        if shape.experts and "{}" in name and blocks.shape[:-2] == (shape.experts.count,):
-            matrix = blocks.shape[1:]
+def rename(tensors: Mapping[str, GgufTensor], kind: str, arch: Architecture) -> dict[str, Stored]:
+    """Return the tensors under their original names.
+
+    An unknown tensor keeps its GGUF name, so that the error that rejects it can name it.
+    """
+    names = original_names(arch)
+    found = dict[str, Stored]()
+    head_size = arch.head_size
+    for gguf_name, tensor in tensors.items():
+        name = names.get(gguf_name, gguf_name)
+        order = None
+        rows = tensor.shape[0]
+        # For llama and llada, llama.cpp permutes Q and K so that RoPE pairs adjacent channels. Ours
+        # pairs the two halves of a head, so undo the permutation.
+        is_rotated = gguf_name.rpartition(".")[0].endswith((".attn_q", ".attn_k"))
+        if is_rotated and kind in ("llama", "llada") and not rows % head_size and not head_size % 2:
+            order = torch.arange(rows).view(-1, head_size // 2, 2).transpose(1, 2).flatten()
+        stored = tensor.stored(order)
+        if arch.experts and "{}" in name and tensor.shape[:-2] == (arch.experts.count,):
+            matrix = tensor.shape[1:]
             found |= {name.format(n): stored.part(n * matrix[0], matrix) for n in range(rows)}
-        elif theirs != "rope_freqs.weight":  # which is in the config
+        elif gguf_name != "rope_freqs.weight":  # that one is converted to config keys instead
             found[name] = stored
     return found

@@ -1,4 +1,4 @@
-"""This package opens a batch's input, finds its format, and gives its rows."""
+"""Opens a batch's input, detects its format, and yields its rows."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from api.cli.batch.rows import Row, is_undecoded
 from api.cli.options import BatchOptions
 from engine import InvalidRequest
 
-Rows = Callable[[], Iterator[Row]]  # which gives them from the start, each time
+Rows = Callable[[], Iterator[Row]]  # each call iterates from the first row
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_TYPED = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}
-_UNREAD = {
+_TYPED_MAGIC = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}
+_UNSUPPORTED_MAGIC = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted workbook, or a document",
     b"\x1f\x8b": "compressed",
     b"%PDF-": "a PDF",
@@ -34,7 +34,8 @@ _UNREAD = {
 
 @contextmanager
 def open_input(options: BatchOptions) -> Iterator[Rows]:
-    name, columns = options.input, Columns(options)
+    name = options.input
+    columns = Columns(options)
     with ExitStack() as stack:
         try:
             raw = _seekable(name, stack)
@@ -42,30 +43,30 @@ def open_input(options: BatchOptions) -> Iterator[Rows]:
             raw.seek(0)
         except OSError as error:
             raise InvalidRequest(f"cannot read {name}: {error.strerror}") from None
-        for magic, what in _UNREAD.items():
+        for magic, what in _UNSUPPORTED_MAGIC.items():
             if start.startswith(magic):
                 raise InvalidRequest(f"{name} is {what}. Save it as CSV, .xlsx or JSON Lines")
-        format_ = next(
-            (f for magic, f in _TYPED.items() if start.startswith(magic)), options.format
-        )
+        detected = (kind for magic, kind in _TYPED_MAGIC.items() if start.startswith(magic))
+        format_ = next(detected, options.format)
         if options.sheet and format_ != "xlsx":
             raise InvalidRequest(f"--sheet is for a workbook, and {name} is none")
-        if format_ in _TYPED.values():
+        if format_ in _TYPED_MAGIC.values():
             yield typed.read(raw, format_, columns, options)
             return
         encoding = options.encoding or json.detect_encoding(start)
         try:
             text = stack.enter_context(io.TextIOWrapper(raw, encoding, "surrogateescape"))
-            yield partial(_decoded, _text_rows(text, columns, options), text, options)
+            yield partial(_check_decoding, _text_rows(text, columns, options), text, options)
         except UnicodeError as error:
             raise InvalidRequest(f"{name} is not {encoding} ({error}). Check --encoding") from None
 
 
 def _seekable(name: str, stack: ExitStack) -> BinaryIO:
-    """The rows are read more than once, so a pipe's go to a temporary file."""
+    """Open the input. It is read more than once, so a pipe is copied to a temporary file."""
     raw = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))  # noqa: SIM115
     if not raw.seekable():
-        pipe, raw = raw, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        pipe = raw
+        raw = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         try:
             shutil.copyfileobj(pipe, raw)
             raw.flush()
@@ -95,10 +96,11 @@ def _guess_format(head: str, columns: Columns, options: BatchOptions) -> str:
         return "jsonl"
     first = head.partition("\n")[0]
     is_table = not delimited.is_prose(first) and delimited.find_header([first], columns)
-    return "csv" if is_table or (not columns.are_in({"prompt"}) and columns.template) else "text"
+    needs_columns = columns.template and not columns.are_in({"prompt"})
+    return "csv" if is_table or needs_columns else "text"
 
 
-def _decoded(rows: Rows, file: TextIO, options: BatchOptions) -> Iterator[Row]:
+def _check_decoding(rows: Rows, file: TextIO, options: BatchOptions) -> Iterator[Row]:
     encoding = file.encoding.removesuffix("-sig")
     problem = f"this is not {encoding}. Name the file's: --encoding cp1252, for one"
     for row in rows():

@@ -14,8 +14,8 @@ from api.cli.options import BatchOptions
 from engine import InvalidRequest
 from engine.params.fields import FIELDS
 
-_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,\d\d?")  # 1,000 may be a thousand, and is refused
-# Doubled braces are plain ones. So are those of a JSON example, which have quotes in them.
+_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,\d\d?")  # 1,000 is ambiguous, so it is rejected
+# Doubled braces are literal. So are braces that contain quotes, as in a JSON example.
 _PLACEHOLDER = re.compile(r'\{(\{[^{}]*\})\}|\{([^{}"\n]+)\}')
 
 
@@ -24,14 +24,16 @@ def plain_name(heading: str) -> str:
 
 
 class Columns:
-    """All of its columns are named by `plain_name`."""
+    """Maps input columns to request fields. Column names are normalized by `plain_name`."""
 
     def __init__(self, options: BatchOptions) -> None:
-        self.source, self.template = options.input, options.template
+        self.source = options.input
+        self.template = options.template
         self._prompt = plain_name(options.prompt_column)
         self._fields = {name: name for name in (*FIELDS, *LABELS) if name != "prompt"}
         self._fields[self._prompt] = "prompt"
-        self.needed, self._seen_empty = [self._prompt], set[str]()
+        self.needed = [self._prompt]
+        self._seen_empty = set[str]()
         if self.template:
             self.needed = [plain_name(n) for _, n in _PLACEHOLDER.findall(self.template) if n]
             if not self.needed:
@@ -41,7 +43,7 @@ class Columns:
         self.read = {*self.needed, *(LABELS if self.template else self._fields)}
 
     def are_in(self, names: Collection[str]) -> bool:
-        """Say whether a header with those names has all that a prompt needs."""
+        """Return whether a header with these names has all the columns that a prompt needs."""
         is_chat = "messages" in names and self._prompt == "prompt" and not self.template
         return is_chat or all(name in names for name in self.needed)
 
@@ -56,36 +58,36 @@ class Columns:
         return InvalidRequest(f"{self.source} has no column named {lacking}: {found}. {advice}")
 
     def fields(self, cells: Mapping[str, Cell]) -> Json:
-        """Give the request's fields for one row, or raise its fault."""
+        """Return the request fields for one row. Raise `InvalidRequest` if a cell is unusable."""
         for name, cell in cells.items():
             if cell.fault and name in self.read:
                 raise InvalidRequest(f"its {name} {cell.fault}", code="invalid_cell")
-        given = {name: cell.text for name, cell in cells.items() if name in self.read and cell.text}
+        texts = {name: cell.text for name, cell in cells.items() if name in self.read and cell.text}
         if not self.template:
-            return {self._fields[n]: _value(self._fields[n], text) for n, text in given.items()}
-        if given.keys().isdisjoint(self.needed):
+            return {self._fields[n]: _value(self._fields[n], text) for n, text in texts.items()}
+        if texts.keys().isdisjoint(self.needed):
             raise InvalidRequest("all the cells of --template are empty", code="invalid_cell")
-        for name in [name for name in self.needed if name not in {*given, *self._seen_empty}]:
+        for name in [name for name in self.needed if name not in {*texts, *self._seen_empty}]:
             self._seen_empty.add(name)
             note(f"some rows have no {name}, so its place in their prompts is empty")
-        labels = {name: given[name] for name in LABELS if name in given}
-        return {"prompt": self._filled(given)} | labels
+        labels = {name: texts[name] for name in LABELS if name in texts}
+        return {"prompt": self._fill_template(texts)} | labels
 
     def shown_prompt(self, cells: Mapping[str, Cell]) -> str | None:
-        """Return the prompt with its cells as the sheet shows them, if any has a format."""
-        own = {name: cells[name] for name in self.needed if name in cells}
-        if not any(cell.shown for cell in own.values()):
+        """Return the prompt with number formats applied, or None if no cell has one."""
+        used = {name: cells[name] for name in self.needed if name in cells}
+        if not any(cell.shown for cell in used.values()):
             return None
-        texts = {name: cell.shown or cell.text for name, cell in own.items()}
-        return self._filled(texts) if self.template else texts[self._prompt]
+        texts = {name: cell.shown or cell.text for name, cell in used.items()}
+        return self._fill_template(texts) if self.template else texts[self._prompt]
 
-    def _filled(self, texts: Mapping[str, str]) -> str:
+    def _fill_template(self, texts: Mapping[str, str]) -> str:
         assert self.template
         return _PLACEHOLDER.sub(lambda m: m[1] or texts.get(plain_name(m[2]), ""), self.template)
 
 
 def _value(name: str, cell: str) -> Any:
-    """Convert a cell to its field's type, or leave it as text for the field's check to refuse."""
+    """Convert a cell to its field's type. On failure, return the text for validation to reject."""
     if name == "prompt" or name in LABELS:
         return cell
     kind = FIELDS[name]["kind"]

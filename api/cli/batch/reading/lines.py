@@ -1,4 +1,4 @@
-"""This module reads JSON Lines and plain text, in which each line is a row, and JSON arrays."""
+"""Reads JSON Lines and plain text (one row per line), and JSON arrays."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TextIO
 from api.cli.batch.reading.columns import Columns, plain_name
 from api.cli.batch.rows import Cell, Json, Row
 from engine import InvalidRequest
-from engine.params.kinds import show, without_conflicts
+from engine.params.kinds import reject_conflicting_keys, show
 
 _VALUE_START = re.compile(r"[^\s,]")
 
@@ -19,11 +19,11 @@ def read(file: TextIO, columns: Columns, is_json: bool) -> Callable[[], Iterator
     def rows() -> Iterator[Row]:
         file.seek(0)
         for number, line in enumerate(file, 1):
-            # Files that were joined have a byte-order mark at each seam.
+            # Concatenated files have a byte-order mark at the start of each part.
             if line := line.lstrip("\ufeff").strip():
                 yield _row(number, line, columns, is_json)
 
-    return _with_its_columns(rows, columns)
+    return _check_template_columns(rows, columns)
 
 
 def read_document(file: TextIO, columns: Columns) -> Callable[[], Iterator[Row]]:
@@ -46,11 +46,15 @@ def read_document(file: TextIO, columns: Columns) -> Callable[[], Iterator[Row]]
             raise InvalidRequest(f"{columns.source} is not valid JSON: {error}") from None
         line += text.count("\n", last_start, start)
         last_start = start
-        written = text[start:stop]
-        found.append((line, f'{{"prompt": {written}}}' if isinstance(value, str) else written))
+        source = text[start:stop]
+        found.append((line, f'{{"prompt": {source}}}' if isinstance(value, str) else source))
     if is_array:
         raise InvalidRequest(f"{columns.source} is not valid JSON: its array is never closed")
-    return _with_its_columns(lambda: (_row(*each, columns, True) for each in found), columns)
+
+    def rows() -> Iterator[Row]:
+        return (_row(number, source, columns, is_json=True) for number, source in found)
+
+    return _check_template_columns(rows, columns)
 
 
 def _next_value(text: str, start: int) -> int:
@@ -58,7 +62,7 @@ def _next_value(text: str, start: int) -> int:
     return found.start() if found else len(text)
 
 
-def _with_its_columns(
+def _check_template_columns(
     rows: Callable[[], Iterator[Row]], columns: Columns
 ) -> Callable[[], Iterator[Row]]:
     if not columns.template:
@@ -77,15 +81,16 @@ def _row(number: int, line: str, columns: Columns, is_json: bool) -> Row:
         cells = {(name, 0): Cell.of(value) for name, value in values.items()}
         if columns.template:
             absent = dict.fromkeys(columns.needed, Cell("", None, fault="is missing"))
-            values = columns.fields(absent | {plain_name(n): c for (n, _), c in cells.items()})
-        return Row(number, values, None, cells)
+            present = {plain_name(name): cell for (name, _), cell in cells.items()}
+            values = columns.fields(absent | present)
+        return Row(number, values, cells=cells)
     except InvalidRequest as error:
         return Row(number, {"unread": line}, error, cells)
 
 
 def _object(line: str) -> Json:
     try:
-        value = json.loads(line, object_pairs_hook=without_conflicts)
+        value = json.loads(line, object_pairs_hook=reject_conflicting_keys)
     except json.JSONDecodeError as error:
         problem = f"is not valid JSON: {error.msg} (column {error.colno})"
     except InvalidRequest:

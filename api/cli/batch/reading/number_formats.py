@@ -1,4 +1,4 @@
-"""Show a workbook's number or date as its number format does, in English."""
+"""Formats a workbook's number or date with its Excel number format, in English."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ _TOKEN = re.compile(
     r'"[^"]*"|\[[^]]*\]|[\\_*].|general|am/pm|e[+-]|y+|m+|d+|h+|s+|.', re.IGNORECASE | re.DOTALL
 )
 _CONDITION = re.compile(r"\[(<>|[<>]?=?)(-?[\d.]+)\]")
-_PLACES = ("0", "#", "?")  # for a digit
+_DIGIT_PLACEHOLDERS = ("0", "#", "?")
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
-# Each reader's own locale decides how these are shown, so they stay in ISO 8601.
-_LOCAL_DATES = ("mm-dd-yy", "m/d/yy h:mm", "yyyy-mm-dd h:mm:ss")
+# Excel shows these according to the viewer's locale, so they stay in ISO 8601.
+_LOCALE_DATE_FORMATS = ("mm-dd-yy", "m/d/yy h:mm", "yyyy-mm-dd h:mm:ss")
 _DATE_CODES = {"yy": "%y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p"}
 
 Tokens = list[str]
 
 
-def as_shown(value: object, style: str) -> str | None:
-    """Return None where the format adds nothing to the plain value."""
+def format_cell_value(value: object, style: str) -> str | None:
+    """Return `value` as Excel would show it, or None if the format adds nothing."""
     sections: list[Tokens] = [[]]
     for token in _TOKEN.findall(style):
         if token == ";":
@@ -29,30 +29,37 @@ def as_shown(value: object, style: str) -> str | None:
         else:
             sections[-1].append(token)
     if isinstance(value, date | time | timedelta):
-        return None if style in _LOCAL_DATES else _moment(value, sections[0]).strip()
+        return None if style in _LOCALE_DATE_FORMATS else _date_or_time(value, sections[0]).strip()
     if isinstance(value, bool) or not isinstance(value, int | float) or style in ("General", "@"):
         return None
     number = Decimal(f"{value:.15g}" if isinstance(value, float) else value)
-    tokens, needs_a_sign = _section_for(number, sections[:3])
+    tokens, needs_sign = _section_for(number, sections[:3])
     text = _number(abs(number), tokens).strip()
-    return f"-{text}" if needs_a_sign and re.search("[1-9]", text) else text
+    return f"-{text}" if needs_sign and re.search("[1-9]", text) else text
 
 
 def _section_for(number: Decimal, sections: list[Tokens]) -> tuple[Tokens, bool]:
-    """By default the sections are for positive numbers, negative ones and zero."""
+    """Return the format section that applies, and whether a minus sign must be added.
+
+    Without conditions, the sections are for positive numbers, negative numbers and zero.
+    """
     conditions = [_CONDITION.search("".join(tokens)) for tokens in sections]
     if not any(conditions):
         if number < 0 and len(sections) > 1:
             return sections[1], False
-        return sections[2 if number == 0 and len(sections) > 2 else 0], number < 0
+        if number == 0 and len(sections) > 2:
+            return sections[2], False
+        return sections[0], number < 0
     for tokens, condition in zip(sections, conditions, strict=True):
-        if not condition or _compared(number, Decimal(condition[2])) in condition[1]:
+        if not condition or _comparison(number, Decimal(condition[2])) in condition[1]:
             return tokens, number < 0
     return ["General"], number < 0
 
 
-def _compared(number: Decimal, bound: Decimal) -> str:
-    return "=" if number == bound else "<" if number < bound else ">"
+def _comparison(number: Decimal, bound: Decimal) -> str:
+    if number == bound:
+        return "="
+    return "<" if number < bound else ">"
 
 
 def _literal(token: str) -> str:
@@ -66,7 +73,7 @@ def _literal(token: str) -> str:
 def _number(number: Decimal, tokens: Tokens) -> str:
     number *= 100 ** tokens.count("%")
     lowered = [token.lower() for token in tokens]
-    places = [index for index, token in enumerate(tokens) if token in _PLACES]
+    places = [index for index, token in enumerate(tokens) if token in _DIGIT_PLACEHOLDERS]
     if not places:
         plain = f"{number.normalize():f}"
         return "".join(plain if t.lower() in ("general", "@") else _literal(t) for t in tokens)
@@ -99,7 +106,7 @@ def _decimal(number: Decimal, tokens: Tokens, places: list[int]) -> str:
         shown[index] = ""
     for index, digit in zip(after, fraction, strict=False):
         shown[index] = digit
-    for index in reversed(before[1:]):  # from the right, so that the first place takes the rest
+    for index in reversed(before[1:]):  # right to left; the first takes all extra digits
         shown[index] = whole[-1:]
         whole = whole[:-1]
     first = before[0] if before else point
@@ -110,18 +117,19 @@ def _decimal(number: Decimal, tokens: Tokens, places: list[int]) -> str:
 def _fraction(number: Decimal, style: str) -> str:
     top, _, bottom = style.partition("/")
     whole = int(number) if " " in top.strip() else 0
-    rest = Fraction(number) - whole
+    remainder = Fraction(number) - whole
     if fixed := re.match(r"[1-9]\d*", bottom):
-        numerator, denominator = round(rest * int(fixed[0])), int(fixed[0])
+        numerator = round(remainder * int(fixed[0]))
+        denominator = int(fixed[0])
     else:
-        most = 10 ** max(1, bottom.count("?")) - 1
-        numerator, denominator = rest.limit_denominator(most).as_integer_ratio()
+        max_denominator = 10 ** max(1, bottom.count("?")) - 1
+        numerator, denominator = remainder.limit_denominator(max_denominator).as_integer_ratio()
     if numerator in (0, denominator):
         return str(whole + numerator // denominator)
     return f"{whole or ''} {numerator}/{denominator}"
 
 
-def _moment(value: date | time | timedelta, tokens: Tokens) -> str:
+def _date_or_time(value: date | time | timedelta, tokens: Tokens) -> str:
     start = datetime(1899, 12, 30)
     if isinstance(value, timedelta):
         moment = start + value
@@ -140,7 +148,10 @@ def _moment(value: date | time | timedelta, tokens: Tokens) -> str:
     decimals = iter(f"{moment.microsecond:06}")
     shown = []
     for index, (code, letter) in enumerate(zip(codes, letters, strict=True)):
-        is_minutes = "".join(letters[:index]).endswith("h") or "".join(letters[index:])[1:2] == "s"
+        # "m" means minutes after hours or before seconds, and otherwise the month.
+        follows_hours = "".join(letters[:index]).endswith("h")
+        precedes_seconds = "".join(letters[index:])[1:2] == "s"
+        is_minutes = follows_hours or precedes_seconds
         if code in _DATE_CODES:
             shown.append(moment.strftime(_DATE_CODES[code]))
         elif letter and code[0] == "[":

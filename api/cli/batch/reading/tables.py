@@ -1,4 +1,4 @@
-"""A table is a header and the records below it, whichever format they come from."""
+"""Turns a header and the records below it into rows, for any tabular format."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from api.cli.batch.rows import LABELS, Cell, Row, keyed
 from api.cli.console import note
 from engine import InvalidRequest
 
-HEADER_WITHIN = 20  # lines; a title or an export's details may stand above it
+MAX_HEADER_LINE = 20  # a title or other details may come before the header
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 
 
@@ -32,18 +32,24 @@ class Record(NamedTuple):
 
 
 def choose_header(candidates: Iterable[Header], columns: Columns) -> Header | None:
-    """Take the first that has the columns, unless it is one cell and so may be only a title."""
-    fitting = [header for header in candidates if columns.are_in(header.names)]
-    wide = (header for header in fitting if sum(map(bool, header.names)) > 1)
-    return next(wide, fitting[0] if fitting else None)
+    """Return the first candidate with the needed columns.
+
+    Prefer one with several cells, since a single cell may be only a title.
+    """
+    matching = [header for header in candidates if columns.are_in(header.names)]
+    wide = (header for header in matching if sum(map(bool, header.names)) > 1)
+    return next(wide, matching[0] if matching else None)
 
 
 class Table:
     def __init__(self, header: Header, columns: Columns) -> None:
-        self._columns, self._names, self._keys = columns, header.names, keyed(header.headings)
-        self._may_warn, names = True, [name for name in header.names if name]
-        if twice := next((name for name in columns.read if names.count(name) > 1), None):
-            raise InvalidRequest(f"{columns.source} has two columns named {twice}. Remove one")
+        self._columns = columns
+        self._names = header.names
+        self._keys = keyed(header.headings)
+        self._may_warn = True
+        names = [name for name in header.names if name]
+        if duplicate := next((name for name in columns.read if names.count(name) > 1), None):
+            raise InvalidRequest(f"{columns.source} has two columns named {duplicate}. Remove one")
         if header.line > 1:
             note(f"the header is on line {header.line}; what stands above it is not read")
         if columns.template:
@@ -57,20 +63,20 @@ class Table:
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
         for line, cells, fault in records:
             texts = [cell.text for cell in cells]
-            # The second is the fence of a table that was copied from a chat.
+            # Skip blank rows, and the code fence of a table that was pasted from a chat.
             if "".join(texts) in ("", "```") and not any(cell.fault for cell in cells):
                 continue
-            own = dict(zip(self._keys, cells, strict=False))
+            by_key = dict(zip(self._keys, cells, strict=False))
             by_name = dict(zip(self._names, cells, strict=False))
             try:
                 if fault:
                     raise InvalidRequest(fault, code="invalid_csv")
                 fields = self._columns.fields(by_name)
             except InvalidRequest as error:
-                yield Row(line, {"unread": texts}, error, own)
+                yield Row(line, {"unread": texts}, error, by_key)
                 continue
             words = fields.get("prompt", ""), next(filter(None, texts), "")
             if self._may_warn and cells[1:] and any(map(_TOTAL.fullmatch, words)):
                 self._may_warn = False
                 note(f"line {line} looks like a row of totals, but is run as a prompt")
-            yield Row(line, fields, None, own, self._columns.shown_prompt(by_name))
+            yield Row(line, fields, cells=by_key, shown_prompt=self._columns.shown_prompt(by_name))

@@ -1,10 +1,10 @@
-/* Attention reads the pages in place, in blocks of keys that begin at fixed positions. */
+/* Paged attention. It reads the KV cache in place, in key blocks that begin at fixed positions. */
 
-#define PANEL (2 * LANES) /* queries that go through the tiles together */
+#define PANEL (2 * LANES) /* queries per matmul */
 #define KEY_BLOCK 96
 #define TASK_PANELS 4 /* panels of queries that share one copy of a block of keys */
 
-typedef struct { /* as `Extent` in batch.py */
+typedef struct { /* must match `Extent` in batch.py */
     i64 row, rows, start, stop, table, keys, is_masked, first_wanted, end_wanted;
 } Span;
 
@@ -24,28 +24,31 @@ INLINE const char *cached(const Attention *a, const Span *span, i64 key, i64 kv_
     return a->cache + (kv_head * a->pages + a->tables[span->table + key]) * a->page_bytes;
 }
 
-/* This adds x[rows][depth] w[depth][PANEL] to `sums`, and fetches `pace` bytes for each input. */
+/* Add the matmul of x[rows][depth] and w[depth][PANEL] to `sums`. Meanwhile, prefetch `pace` bytes
+ * per input, starting at `ahead`. */
 NOINLINE void matmul(i64 rows, const float *x, i64 x_row, i64 x_step, const void *w, i64 depth,
                       void *sums, const char *ahead, i64 pace) {
     tiles(FLOAT32, rows, (Tile){x, x_row, x_step, w, depth, sums, ahead, pace});
 }
 
-/* This is online softmax attention for up to TASK_PANELS * PANEL queries of one span and K/V head.
- * Queries lie along the vectors, so `matmul` serves scores and values, and no sum crosses lanes. */
+/* Compute online softmax attention for up to TASK_PANELS * PANEL queries of one span and K/V head.
+ * Each SIMD lane holds one query, so `matmul` computes both the scores and the weighted values, and
+ * no reduction crosses lanes. */
 static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 first, i64 count) {
     i64 size = a->size, group = a->heads / a->kv_heads;
     i64 panels = CEIL_DIV(count, PANEL);
     float queries[panels][size][PANEL] ALIGNED, sums[panels][size][PANEL] ALIGNED;
-    float lowest[panels * PANEL], kv_end[panels * PANEL]; /* a query sees the keys between these */
+    float lowest[panels * PANEL], kv_end[panels * PANEL]; /* each query's range of visible keys */
     float kv[2][KEY_BLOCK][size] ALIGNED, scale = a->scale;
     floats scores[KEY_BLOCK][2] ALIGNED, top[panels][2], total[panels][2];
 
     for (i64 q = 0; q < panels * PANEL; q++) {
-        i64 query = first + MIN(q, count - 1); /* spare lanes repeat the last query */
+        i64 query = first + MIN(q, count - 1); /* padding lanes repeat the last query */
         i64 row = span->row + query / group;
         const float *in = fresh(a, row, kv_head * group + query % group);
         for (i64 i = 0; i < size; i++) queries[q / PANEL][i][q % PANEL] = in[i] * scale;
-        lowest[q] = a->window && a->block_start[row] >= a->window ? a->block_start[row] - a->window + 1 : 0;
+        lowest[q] =
+            a->window && a->block_start[row] >= a->window ? a->block_start[row] - a->window + 1 : 0;
         kv_end[q] = a->kv_end[row];
     }
     memset(sums, 0, sizeof sums);
@@ -62,8 +65,8 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
                              kv[side][j], size);
                 else read_row(a->format, cached(a, span, at, head), kv[side][j], size);
             }
-        /* Pages are seldom in the CPU's cache and mostly consecutive, so the matmuls fetch on
-         * from the next block's first. */
+        /* Pages are seldom in the CPU cache but are mostly consecutive, so the matmuls prefetch
+         * sequentially from the next block's first page. */
         i64 next = MIN(key + keys, end - 1);
         const char *next_keys = cached(a, span, next, kv_head);
         const char *next_values = cached(a, span, next, a->kv_heads + kv_head);
@@ -97,7 +100,7 @@ static void attend_task(const Attention *a, const Span *span, i64 kv_head, i64 f
     }
 }
 
-/* This attends for every span of a pass. */
+/* Compute attention for every span of a pass. */
 void attend(const float *qkv, const char *cache, float *out, const i64 *block_start,
             const i64 *kv_end, const Span *spans, const i64 *tables, i64 format, i64 span_count,
             i64 heads, i64 kv_heads, i64 size, i64 pages, i64 window, i64 only_wanted,
@@ -117,7 +120,7 @@ void attend(const float *qkv, const char *cache, float *out, const i64 *block_st
         i64 first = only_wanted ? span->first_wanted * group : 0;
         i64 queries = (only_wanted ? span->end_wanted : span->rows) * group - first;
         i64 tasks = CEIL_DIV(queries, task_panels * PANEL);
-        i64 each = CEIL_DIV(queries, tasks * PANEL) * PANEL; /* so that the tasks are alike */
+        i64 each = CEIL_DIV(queries, tasks * PANEL) * PANEL; /* balances the tasks */
 #pragma omp for schedule(dynamic) nowait
         for (i64 task = 0; task < tasks * kv_heads; task++) {
             i64 done = task / kv_heads * each;

@@ -1,4 +1,4 @@
-/* This file says how each format lies in memory, and how it becomes float32.
+/* The memory layout of each weight format, and its conversion to float32.
  *
  * The weights of one output are a column of 32-bit words:
  *   the floats   the values, as many to a word as fit
@@ -7,15 +7,16 @@
  *   INT4         for each group, its scale and offset in bfloat16, then four words of codes
  *   Q4 to FP4    the factors, then for each group its pair of float16s and its codes
  *
- * A matrix is packed as [panel][word][2][LANES], so a matmul reads it from start to end. The
- * first vector of a pair has columns from the first half of the outputs, and the second has their
- * partners in the second half. So a gate and its up projection meet in one panel. */
+ * A matrix is packed as [panel][word][2][LANES], so a matmul reads it sequentially. The first
+ * vector of a pair has columns from the first half of the outputs, and the second has the matching
+ * columns of the second half. So matching gate and up outputs are in the same panel. */
 
-/* These are as in matmuls.py. BFLOAT16_DOT rounds the activations too, as the CPU needs. */
+/* These must match matmuls.py. BFLOAT16_DOT also rounds the activations to bfloat16, which the
+ * CPU's dot product instruction requires. */
 enum { FLOAT32, BFLOAT16, FLOAT16, FP8, BFLOAT16_DOT, INT8, INT4, Q4, Q5, Q6, Q8, FP4 };
 
 #define GROUP 32    /* inputs that share a scale */
-#define STRETCH 256 /* and those that share two factors */
+#define STRETCH 256 /* inputs that share two factors (second-level scales) */
 
 typedef struct {
     const ints *words;
@@ -26,15 +27,18 @@ INLINE int per_word(int format) {
     return format == FLOAT32 ? 1 : format == FP8 || format == INT8 ? 4 : 2;
 }
 INLINE int has_groups(int format) { return format >= INT4; }
-INLINE int code_bits(int format) { return format == Q8 ? 8 : format == Q6 ? 6 : 4 + (format == Q5); }
-/* A step is a group, or else one word. */
+INLINE int code_bits(int format) {
+    return format == Q8 ? 8 : format == Q6 ? 6 : 4 + (format == Q5);
+}
+/* One step of the inner loop covers a group, or one word if the format has no groups. */
 INLINE int step_words(int format) { return has_groups(format) ? 1 + code_bits(format) : 1; }
 INLINE int step_inputs(int format) { return has_groups(format) ? GROUP : per_word(format); }
 INLINE i64 header_words(int format, i64 inputs) {
     return format > INT4 ? 2 * CEIL_DIV(inputs, STRETCH) : format == INT8 ? 2 : format == FP8;
 }
 INLINE i64 column_words(int format, i64 inputs) {
-    return header_words(format, inputs) + CEIL_DIV(inputs, step_inputs(format)) * step_words(format);
+    return header_words(format, inputs) +
+           CEIL_DIV(inputs, step_inputs(format)) * step_words(format);
 }
 INLINE i64 half_of(i64 outputs) { return CEIL_DIV(outputs, 2); }
 INLINE i64 panels_of(i64 outputs) { return CEIL_DIV(half_of(outputs), LANES); }
@@ -50,7 +54,7 @@ int has_bfloat16_dot(void) {
     return 0;
 }
 
-/* This is where an output's first word lies. Its others follow 2 * LANES apart. */
+/* Return the index of an output's first word. Its other words follow at a stride of 2 * LANES. */
 INLINE i64 column_start(i64 output, i64 outputs, i64 words) {
     i64 side = output >= half_of(outputs), within = output - side * half_of(outputs);
     return (within / LANES * words * 2 + side) * LANES + within % LANES;
@@ -58,8 +62,8 @@ INLINE i64 column_start(i64 output, i64 outputs, i64 words) {
 
 /* ---- Narrow floats ------------------------------------------------------------------------- */
 
-/* This widens the float16 or e4m3 in the high bits of each lane, whose other bits are zero. No
- * step of it makes a subnormal float32, which many CPUs are slow at. */
+/* Convert the float16 or e4m3 in the high bits of each lane to float32. The other bits must be
+ * zero. No intermediate value is a subnormal float32, which is slow on many CPUs. */
 INLINE floats from_small_float(ints bits, const int exponent_bits) {
     const int bias = (1 << (exponent_bits - 1)) - 1;
     ints size = (bits & INT32_MAX) >> (8 - exponent_bits);
@@ -69,7 +73,7 @@ INLINE floats from_small_float(ints bits, const int exponent_bits) {
     return (floats)((ints)smaller(as_normal, as_subnormal) | (bits & INT32_MIN) | is_not_finite);
 }
 
-/* This gives the values at place `part` of each word. */
+/* Return element `part` of each word as float32. */
 INLINE floats widened(const int format, ints words, const int part) {
     if (format == FLOAT32) return (floats)words;
     if (format == FP8) return from_small_float(words << (24 - 8 * part) & ~0xffffff, 4);
@@ -81,7 +85,7 @@ INLINE floats widened(const int format, ints words, const int part) {
     return format == FLOAT16 ? from_small_float(bits, 5) : (floats)bits;
 }
 
-/* This rounds to the nearest bfloat16 or float16, and gives it in the low half of each lane. */
+/* Round to the nearest bfloat16 or float16, and return it in the low half of each lane. */
 INLINE ints narrowed(const int format, floats values) {
     floats size = smaller(splat(format == FLOAT16 ? 65536 : INFINITY), magnitude(values));
     ints bits = (ints)size & (size == size), sign = (ints)values >> 16 & 0x8000;
@@ -118,8 +122,8 @@ INLINE void read_row(const int format, const void *from, float *to, i64 count) {
 
 /* ---- Packing ------------------------------------------------------------------------------- */
 
-/* A word of eight int4 codes gets its first four in the low halves of its bytes, so that a mask
- * or a shift gives four in a row. */
+/* Reorder a word of eight int4 codes so that the first four are in the low nibbles of its bytes. A
+ * mask or a shift then extracts four consecutive codes. */
 INLINE uint32_t interleaved(uint32_t codes) {
     uint32_t swap = (codes ^ codes >> 8) & 0x0000ff00;
     codes ^= swap | swap << 8;
@@ -127,7 +131,7 @@ INLINE uint32_t interleaved(uint32_t codes) {
     return codes ^ (swap | swap << 4);
 }
 
-/* This gives the column of one row, from the two or three fields of `QuantizedWeight`. */
+/* Build the packed column for one weight row, from the two or three fields of `QuantizedWeight`. */
 static void make_column(int format, const char *codes, const void *scales, const void *third,
                         i64 row, i64 inputs, uint32_t *column) {
     i64 header = header_words(format, inputs), bits = code_bits(format);
@@ -146,7 +150,7 @@ static void make_column(int format, const char *codes, const void *scales, const
         return;
     }
     i64 size = inputs * 4 / per_word(format);
-    column[column_words(format, inputs) - 1] = 0; /* which an odd row fills only half of */
+    column[column_words(format, inputs) - 1] = 0; /* an odd row fills only half of this word */
     memcpy(column + header, codes + row * size, size);
     if (header) column[0] = ((const uint32_t *)scales)[row];
     if (format == INT8) {
@@ -156,7 +160,7 @@ static void make_column(int format, const char *codes, const void *scales, const
     }
 }
 
-/* This packs `count` matrices that are stacked by rows. */
+/* Pack `count` matrices that are stacked by rows. */
 void pack(const char *codes, const void *scales, const void *third, uint32_t *packed,
           i64 format, i64 count, i64 inputs, i64 outputs) {
     i64 words = column_words(format, inputs), panels = panels_of(outputs), half = half_of(outputs);

@@ -1,23 +1,25 @@
-/* This file reads a group of 32 weights, in any format that has groups, as model/quant defines it.
+/* Decode a group of 32 weights in any of the grouped formats that model/quant defines.
  *
- * Whatever the format, a tile sees eight words of unsigned codes, and a scale and a lowest level
- * in float32. A format that has a scale for each half of a group has two of each. */
+ * Every format is presented to a tile in the same unpacked form: eight words of unsigned codes,
+ * then a float32 scale and a float32 offset (LOWEST, the value of code 0). A format with a scale
+ * for each half of a group has two of each. */
 
-#define CODE_WORDS (GROUP / 4) /* of a group whose codes have a byte each */
-#define UNPACKED 16            /* is added to a format whose groups have been laid out so */
+#define CODE_WORDS (GROUP / 4) /* words per group, at one byte per code */
+#define UNPACKED 16            /* a flag on a format whose groups are already unpacked */
 enum { SCALE = CODE_WORDS, LOWEST }; /* these words follow the codes, once for each half */
 
 INLINE int parts_of(int format) { return format == Q6 || format == FP4 ? 2 : 1; }
 INLINE int unpacked_words(int format) { return CODE_WORDS + 2 * parts_of(format); }
 
-/* This gives twice the value of each e2m1 code, plus 12. */
+/* Return twice the value of each e2m1 code, plus 12. */
 INLINE ints fp4_levels(ints codes) {
     bytes size = (bytes)codes & 7, is_negative = (bytes)codes > 7;
     size += ((size > 4) & (size - 4)) + ((size == 7) & 2);
     return (ints)((size ^ is_negative) - is_negative + 12);
 }
 
-/* `words` begin after the group's scales, and are two vectors apart. */
+/* Return codes 4k to 4k + 3 of a group, one per byte. `words` points just past the group's scales,
+ * and has a stride of two vectors. */
 INLINE ints four_codes(const int format, const ints *words, const int k) {
     if (format == INT4) return words[k / 2 * 2] >> 4 * (k % 2) & 0x0f0f0f0f;
     if (format == Q8) return words[2 * k] ^ (ZERO_POINT ? 0 : (int32_t)0x80808080);
@@ -27,7 +29,7 @@ INLINE ints four_codes(const int format, const ints *words, const int k) {
     return format == FP4 ? fp4_levels(low) : low;
 }
 
-/* This gives word `index` of a group as it is when unpacked. */
+/* Return word `index` of a group's unpacked form. */
 INLINE ints group_word(const int format, const ints *group, const ints *factors, const int index) {
     if (format & UNPACKED) return group[2 * index];
     if (index < SCALE) return four_codes(format, group + 2, index);
@@ -42,12 +44,12 @@ INLINE ints group_word(const int format, const ints *group, const ints *factors,
     if (is_scale) return (ints)scale;
     if (format == Q6) return (ints)(-32 * scale);
     floats lowest = widened(FLOAT16, *group, 1) * (floats)factors[2];
-    /* Where both sides of a dot are signed, `four_codes` has taken 128 off. */
+    /* If the dot instruction takes two signed operands, `four_codes` has subtracted 128. */
     if (format == Q8 && !ZERO_POINT) lowest += 128 * scale;
     return (ints)lowest;
 }
 
-/* This gives the weights of the column in one lane, whose first word is in `column`. */
+/* Dequantize the column in `lane` into `row`. `column` points to the vector with its first word. */
 static void widen_column(int format, const ints *column, int lane, i64 inputs, float *row) {
     for (i64 k = 0; k < inputs; k += 4) {
         const ints *factors = column + k / STRETCH * 4;
@@ -62,7 +64,8 @@ static void widen_column(int format, const ints *column, int lane, i64 inputs, f
     }
 }
 
-/* This copies rows out in float32, of floats or of groups. It gives 0 if one does not exist. */
+/* Look up embedding rows as float32, from a float or grouped format. Return 0 if an id is out of
+ * range. */
 int read_rows(const uint32_t *packed, const i64 *ids, float *rows, i64 format, i64 count,
               i64 inputs, i64 outputs) {
     i64 words = column_words(format, inputs);

@@ -1,8 +1,8 @@
-/* These are the CPU kernels. They are compiled for the host at load time, as this one file.
+/* The CPU kernels, compiled for the host at load time as a single translation unit.
  *
- * Every output is summed in one fixed order, so a row's result does not depend on the rows beside
- * it or on the number of threads. A function that gives 0 has run out of memory, unless its comment
- * names another cause. */
+ * Every output is summed in a fixed order, so a row's result depends on neither the rest of the
+ * batch nor the number of threads. A function that returns a status of 0 has run out of memory,
+ * unless its comment names another cause. */
 
 #include <float.h>
 #include <math.h>

@@ -1,11 +1,11 @@
-/* A matmul prepares its rows for the format, and then shares the panels among the threads. */
+/* The matmul: convert the activations for the weight format, then split panels among threads. */
 
 #define ROW_BLOCK 128 /* rows that stay in cache while the weights stream past */
-#define STREAMED_LEAD 2048 /* bytes that a streaming tile fetches ahead of itself */
+#define STREAMED_LEAD 2048 /* the prefetch distance of a streaming tile, in bytes */
 
-enum { STORE, ADD, SWIGLU, GEGLU }; /* what becomes of the sums, as in matmuls.py */
+enum { STORE, ADD, SWIGLU, GEGLU }; /* the epilogues, which must match matmuls.py */
 
-/* A block is up to ROW_BLOCK consecutive rows, and the matrix of a stack that they meet. */
+/* Up to ROW_BLOCK consecutive rows, and the index of the stacked matrix to multiply them by. */
 typedef struct {
     i64 first, rows, matrix;
 } Block;
@@ -18,7 +18,8 @@ INLINE i64 stretch_bytes(int format) {
     return has_groups(format) ? sizeof(GroupStretch) : sizeof(Stretch);
 }
 
-/* int4 was calibrated, so one scale serves a stretch. Other weights may meet huge activations. */
+/* Quantize a stretch of activations to int8. int4 is calibrated, so one scale per stretch is
+ * enough. The other formats may see huge outliers, and get one scale per group. */
 static void round_groups(int format, const float *x, i64 count, GroupStretch *to) {
     int8_t *codes = (int8_t *)to->words;
     if (format == INT4) to->scales[0] = round_to_bytes(x, codes, count, 127, 0);
@@ -34,7 +35,8 @@ static void round_groups(int format, const float *x, i64 count, GroupStretch *to
     }
 }
 
-/* This writes one row as the tiles read it, with its stretches `apart` bytes from each other. */
+/* Convert one row of activations to the tiles' layout, with a stride of `apart` bytes between its
+ * stretches. */
 static void prepare_row(int format, const float *x, i64 inputs, char *to, i64 apart) {
     int8_t codes[inputs] ALIGNED;
     float scale = format == INT8 ? rotate_and_round(x, codes, inputs, 127, ZERO_POINT) : 0;
@@ -56,7 +58,7 @@ static void prepare_row(int format, const float *x, i64 inputs, char *to, i64 ap
     }
 }
 
-/* Each format's tiles are a function of their own, so that nothing else takes their registers. */
+/* Each format's tiles get a separate function, so that no other code competes for registers. */
 #define TILES(name, LAYOUT, Row)                                     \
     NOINLINE void name(int rows, const Tile *given) {                \
         Tile t = *given;                                             \
@@ -78,12 +80,12 @@ GROUP_TILES_OF(Q4)
 GROUP_TILES_OF(Q5)
 GROUP_TILES_OF(Q6)
 GROUP_TILES_OF(Q8)
-TILES(tiles_of_FP4, FP4, GroupStretch) /* which is like Q6 once it is unpacked */
+TILES(tiles_of_FP4, FP4, GroupStretch) /* once unpacked, FP4 uses the tiles of Q6 */
 
 typedef void Tiles(int rows, const Tile *t);
 
-/* For a few rows, one tile streams the weights. For more, they are widened once, into L1. The
- * arithmetic is the same either way. */
+/* With a few rows, one tile dequantizes the weights as it streams them. With more rows, the weights
+ * are dequantized once into an L1 buffer. The arithmetic is the same either way. */
 INLINE void widening(const int format, Tiles *stream, Tiles *from_l1, int rows, Tile t) {
     if (rows <= STREAMED_ROWS) return stream(rows, &t);
     ints wide[2 * MAX(DEPTH, STRETCH / GROUP * (CODE_WORDS + 4))] ALIGNED;
@@ -100,7 +102,7 @@ INLINE void widening(const int format, Tiles *stream, Tiles *from_l1, int rows, 
     from_l1(rows, &t);
 }
 
-/* This gives sums [rows][2], for one panel and the prepared rows `x`. */
+/* Multiply the prepared rows `x` by one panel, into sums[rows][2]. */
 static void multiply_panel(int format, const ints *panel, i64 inputs, const char *x, i64 apart,
                            int rows, floats *sums) {
     int pace = 2 * step_words(format) * sizeof *panel, depth = stretch_inputs(format);
@@ -135,13 +137,13 @@ static void multiply_panel(int format, const ints *panel, i64 inputs, const char
             to_floats((ints)sums[i]) * (floats)panel[i % 2] * ((const Stretch *)x)[i / 2].scale;
 }
 
-/* This puts a panel's sums in their places in y, whose rows are half as wide if it is gated. */
-INLINE void write_sums(const floats *sums, i64 rows, i64 panel, i64 outputs, int ending, float *y) {
+/* Apply the epilogue and write a panel's sums to y. With a gated epilogue, y is half as wide. */
+INLINE void write_sums(const floats *sums, i64 rows, i64 panel, i64 outputs, int epilogue, float *y) {
     i64 half = half_of(outputs), column = panel * LANES;
-    if (ending >= SWIGLU) {
+    if (epilogue >= SWIGLU) {
         for (i64 row = 0; row < rows; row++)
             store(y + row * half + column, half - column,
-                  gated(sums[2 * row], sums[2 * row + 1], ending == GEGLU));
+                  gated(sums[2 * row], sums[2 * row + 1], epilogue == GEGLU));
         return;
     }
     for (int side = 0; side < 2; side++) {
@@ -149,18 +151,19 @@ INLINE void write_sums(const floats *sums, i64 rows, i64 panel, i64 outputs, int
         for (i64 row = 0; row < rows; row++) {
             float *out = y + row * outputs + side * half + column;
             floats sum = sums[2 * row + side];
-            if (ending == ADD) sum += load(out, count, 0);
+            if (epilogue == ADD) sum += load(out, count, 0);
             store(out, count, sum);
         }
     }
 }
 
-/* Row n of y comes from row n of x, or from row `sources[n]`. The blocks cover y in order. */
+/* Compute row n of y from row n of x, or from row `sources[n]` if `sources` is not NULL. The blocks
+ * must cover y in order. */
 static int multiply(Matrix m, const float *x, const i64 *sources, const Block *blocks, i64 count,
-                    int ending, float *y) {
+                    int epilogue, float *y) {
     i64 rows = blocks[count - 1].first + blocks[count - 1].rows, bytes = stretch_bytes(m.format);
     i64 panels = panels_of(m.outputs), words = column_words(m.format, m.inputs);
-    i64 width = ending >= SWIGLU ? half_of(m.outputs) : m.outputs, apart = rows * bytes;
+    i64 width = epilogue >= SWIGLU ? half_of(m.outputs) : m.outputs, apart = rows * bytes;
     char *prepared; /* [stretch][row] */
     if (posix_memalign((void **)&prepared, 64,
                        CEIL_DIV(m.inputs, stretch_inputs(m.format)) * apart))
@@ -171,7 +174,8 @@ static int multiply(Matrix m, const float *x, const i64 *sources, const Block *b
         for (i64 row = 0; row < rows; row++)
             prepare_row(m.format, x + (sources ? sources[row] : row) * m.inputs, m.inputs,
                         prepared + row * bytes, apart);
-        /* Runs are long enough to stream, and short enough that a slow core holds up no other. */
+        /* A run of tasks is long enough for sequential reads, and short enough that a slow core
+         * does not delay the others. */
         i64 run = CEIL_DIV(count * panels, 16 * omp_get_num_threads());
 #pragma omp for schedule(dynamic, run) nowait
         for (i64 task = 0; task < count * panels; task++) {
@@ -180,20 +184,20 @@ static int multiply(Matrix m, const float *x, const i64 *sources, const Block *b
             i64 panel = task % panels;
             multiply_panel(m.format, m.words + (block.matrix * panels + panel) * words * 2,
                            m.inputs, prepared + block.first * bytes, apart, block.rows, sums);
-            write_sums(sums, block.rows, panel, m.outputs, ending, y + block.first * width);
+            write_sums(sums, block.rows, panel, m.outputs, epilogue, y + block.first * width);
         }
     }
     free(prepared);
     return 1;
 }
 
-int linear(const float *x, const ints *packed, float *y, i64 format, i64 ending, i64 rows,
+int linear(const float *x, const ints *packed, float *y, i64 format, i64 epilogue, i64 rows,
            i64 inputs, i64 outputs) {
     Matrix matrix = {packed, format, inputs, outputs};
-    i64 width = ending >= SWIGLU ? half_of(outputs) : outputs;
+    i64 width = epilogue >= SWIGLU ? half_of(outputs) : outputs;
     for (i64 row = 0; row < rows; row += ROW_BLOCK) {
         Block block = {0, MIN(ROW_BLOCK, rows - row), 0};
-        if (!multiply(matrix, x + row * inputs, NULL, &block, 1, ending, y + row * width)) return 0;
+        if (!multiply(matrix, x + row * inputs, NULL, &block, 1, epilogue, y + row * width)) return 0;
     }
     return 1;
 }

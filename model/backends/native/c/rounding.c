@@ -1,8 +1,8 @@
-/* This file rounds activations and weights to integers, as model/quant defines it. */
+/* Quantize activations and weights to integers, as model/quant defines it. */
 
-/* This rounds values to codes of at most `levels`, plus `zero`, and gives their scale. */
+/* Quantize to codes in [-levels, levels], add the zero point `zero`, and return the scale. */
 INLINE float round_to_bytes(const float *x, int8_t *codes, i64 count, int levels, int zero) {
-    floats tops = splat(1e-30f), poison = {0}; /* NaN if an input is not finite, which max hides */
+    floats tops = splat(1e-30f), poison = {0}; /* NaN for a non-finite input; max hides that */
     for (const floats *v = (const floats *)x; v < (const floats *)(x + count); v++)
         tops = larger(tops, magnitude(*v)), poison = (floats)((ints)poison | (ints)(*v - *v));
     float scale = largest_lane(tops) / levels, inverse = 1 / scale;
@@ -14,7 +14,8 @@ INLINE float round_to_bytes(const float *x, int8_t *codes, i64 count, int levels
     return scale + sum_of_lanes(poison);
 }
 
-/* These are the stages of a Hadamard transform that pair vectors from `apart` on, in registers. */
+/* Run log2(radix) stages of a Hadamard transform in registers. The first stage pairs vectors at a
+ * distance of `apart`. */
 INLINE void butterflies(floats *v, i64 count, i64 apart, const int radix) {
     for (floats *block = v; block < v + count; block += radix * apart)
         for (floats *first = block; first < block + apart; first++) {
@@ -30,7 +31,7 @@ INLINE void butterflies(floats *v, i64 count, i64 apart, const int radix) {
         }
 }
 
-/* This rotates a row by a block-diagonal Hadamard matrix, and rounds it. It gives the scale. */
+/* Rotate a row by a block-diagonal Hadamard matrix, quantize it, and return the scale. */
 static float rotate_and_round(const float *x, int8_t *codes, i64 inputs, int levels, int zero) {
     i64 size = MIN(inputs & -inputs, 512), count = inputs / LANES, apart = 1; /* `hadamard_size` */
     floats rotated[count] ALIGNED;
@@ -58,7 +59,7 @@ INLINE floats nearest_level(floats w, floats lowest, floats inverse) {
     return smaller(larger((w - lowest) * inverse, splat(0)), splat(15)) + ROUNDER - ROUNDER;
 }
 
-/* This does as `_fit_groups` in quantizer.py, for one group in each lane. */
+/* Fit a scale and an offset like `_fit_groups` in quantizer.py, with one group per lane. */
 INLINE void fit_groups(const floats *w, const float *importance, const float *margins, i64 tries,
                        floats *best_scale, floats *best_lowest) {
     floats low = w[0], high = w[0], mean = {0}, best_gain = {0}, weighted[GROUP];
@@ -70,7 +71,7 @@ INLINE void fit_groups(const floats *w, const float *importance, const float *ma
     mean /= total;
     for (int i = 0; i < GROUP; i++) weighted[i] = importance[i] * (w[i] - mean);
     floats step = larger((high - low) / 15, splat(1e-30f));
-    *best_scale = step, *best_lowest = low + (mean - mean); /* which keeps a NaN */
+    *best_scale = step, *best_lowest = low + (mean - mean); /* propagates a NaN */
     for (const float *margin = margins; margin < margins + 2 * tries; margin += 2) {
         floats lowest = low + margin[0] * step,
                inverse = 15 / ((15 - margin[0] - margin[1]) * step);
@@ -88,7 +89,7 @@ INLINE void fit_groups(const floats *w, const float *importance, const float *ma
     }
 }
 
-/* This makes the fields of an int4 `QuantizedWeight`. `importance` has one value for each input. */
+/* Compute the fields of an int4 `QuantizedWeight`. `importance` has one value per input. */
 void quantize_int4(const float *weights, const float *importance, const float *margins,
                    uint32_t *codes, uint16_t *scales, uint16_t *offsets, i64 tries, i64 rows,
                    i64 inputs) {

@@ -1,4 +1,4 @@
-/* These operations work on each row by itself. */
+/* Row-wise operations: RMS norm, RoPE and SwiGLU. */
 
 INLINE void norm_row(const float *x, const float *weight, float *y, i64 width, float eps) {
     float scale = 1 / sqrtf(inner_product(x, x, width) / width + eps);
@@ -12,12 +12,13 @@ void rms_norm(const float *x, const float *weight, float *y, i64 rows, i64 width
         norm_row(x + row * width, weight, y + row * width, width, eps);
 }
 
-#define SINK_PAGE 1 /* as in spans.py */
+#define SINK_PAGE 1 /* must match spans.py */
 
-/* This norms each query and key head, applies half-split RoPE to it, and stores the K/V that are
- * kept. Fresh K/V are rounded as the cache's are, so it makes no difference which a row meets.
- * `cos_sin` is [context][cos, sin][half]. `norms` has `normed` parts, for the queries, the keys and
- * the values in turn. It gives 0 if a position is past the context. */
+/* Normalize each query and key head, apply half-split RoPE, and write K/V to the cache. Fresh K/V
+ * are also rounded to the cache's dtype, so attention gets the same values from either source.
+ *
+ * `cos_sin` is [context][cos, sin][half]. `norms` holds `normed` weight vectors: for the queries,
+ * the keys and the values, in that order. Return 0 if a position is past the context. */
 int rope(float *qkv, const float *cos_sin, const float *norms, const i64 *positions,
          const i64 *slot_mapping, char *cache, i64 format, i64 rows, i64 heads, i64 kv_heads,
          i64 size, i64 pages, i64 context, i64 half, i64 normed, double eps) {
@@ -48,7 +49,7 @@ int rope(float *qkv, const float *cos_sin, const float *norms, const i64 *positi
     return 1;
 }
 
-/* This gives y[rows][width] = `gated`, from rows of [gate, up]. */
+/* Compute y[rows][width] = gated(gate, up), from rows of [gate, up]. */
 void swiglu(const float *gate_up, float *y, i64 rows, i64 width, i64 is_gelu) {
 #pragma omp parallel for if (rows * width > THREADED / 2)
     for (i64 row = 0; row < rows; row++)

@@ -1,11 +1,12 @@
-/* The sampler turns each row of logits into a prediction, as torch/sampler.py does. */
+/* The sampler turns each row of logits into a prediction, as torch/sampler.py does. A floor is the
+ * smallest logit that passes the filters, and sharpness is the inverse of a temperature. */
 
-#define COLDEST 1e-6f /* to divide by, so that nothing overflows */
+#define MIN_TEMPERATURE 1e-6f /* the minimum temperature to divide by, so that nothing overflows */
 #define FIELDS 5      /* of `Prediction` */
 
-enum { NO_UNCERTAINTY, ENTROPY, MARGIN }; /* as in settings.py */
+enum { NO_UNCERTAINTY, ENTROPY, MARGIN }; /* must match settings.py */
 
-typedef struct { /* as in sampler.py */
+typedef struct { /* must match `_settings` in native/sampler.py */
     double temperature, top_p, top_k, noise_seed, is_tempered, uncertainty, target;
     double schedule_temperature;
 } Row;
@@ -22,7 +23,7 @@ static float largest(const float *logits, i64 count) {
     return largest_lane(tops);
 }
 
-/* This gives the first place that holds the value, or else the last. */
+/* Return the first index of `value`, or the last index if it is absent. */
 static i64 place_of(float value, const float *logits, i64 count) {
     i64 i = 0;
     for (; i + LANES < count; i += LANES)
@@ -31,7 +32,7 @@ static i64 place_of(float value, const float *logits, i64 count) {
     return i;
 }
 
-/* This adds up e^((logit - top) / temperature) over the logits that are not below the floor. */
+/* Sum e^((logit - top) / temperature) over the logits at or above the floor. */
 static float mass(const float *logits, i64 count, float top, float temperature, float floor) {
     floats sums = {0};
     float sharpness = 1 / temperature;
@@ -51,7 +52,8 @@ INLINE float of_rank(int32_t rank) {
     return ((floats)splat_word(rank < 0 ? rank ^ INT32_MAX : rank))[0];
 }
 
-/* This bisects for the highest floor that leaves logits whose `weights` add up to `needed`. */
+/* Bisect for the highest floor at which the remaining logits' `weights` sum to at least
+ * `needed`. */
 static float highest_floor(const float *logits, const float *weights, i64 count, float top,
                            float needed) {
     i64 low = rank_of(-INFINITY), high = rank_of(top);
@@ -65,10 +67,10 @@ static float highest_floor(const float *logits, const float *weights, i64 count,
     return of_rank(low);
 }
 
-/* This gives the least logit among the `top_k` best, and the fewest of those with mass `top_p`. */
+/* Return the smallest logit that is left after applying `top_k` and then `top_p`. */
 static float filter_floor(const float *logits, float *weights, i64 count, float top,
                           const Row *row) {
-    float floor = -INFINITY, sharpness = 1 / MAX(row->temperature ?: 1, COLDEST);
+    float floor = -INFINITY, sharpness = 1 / MAX(row->temperature ?: 1, MIN_TEMPERATURE);
     if (row->top_k && row->top_k < count) {
         EACH_VECTOR(logits, count, (void)v; *(floats *)(weights + i) = splat(1));
         floor = highest_floor(logits, weights, count, top, row->top_k);
@@ -88,7 +90,8 @@ INLINE uint32_t twisted(uint32_t word, uint32_t next, uint32_t far) {
     return far ^ ((word & 0x80000000) | (next & 0x7fffffff)) >> 1 ^ (-(next & 1) & 0x9908b0df);
 }
 
-/* This gives the next STATE draws of `Tensor.uniform_`, so both samplers read a seed alike. */
+/* Generate the next STATE values of `Tensor.uniform_`, so that a seed gives the same noise here as
+ * in the torch sampler. */
 INLINE void draw_uniform(uint32_t *state, float *draws) {
     for (int i = 0; i < 227; i++) state[i] = twisted(state[i], state[i + 1], state[i + 397]);
     for (int i = 227; i < STATE - 1; i++)
@@ -101,7 +104,7 @@ INLINE void draw_uniform(uint32_t *state, float *draws) {
     }
 }
 
-/* This gives the token with the best logit plus Gumbel noise, among those not below the floor. */
+/* Return the argmax of logit plus Gumbel noise, among the tokens at or above the floor. */
 static i64 noisy_argmax(const float *logits, i64 count, float floor, const Row *row) {
     uint32_t state[STATE] = {row->noise_seed};
     for (int i = 1; i < STATE; i++) state[i] = 1812433253 * (state[i - 1] ^ state[i - 1] >> 30) + i;
@@ -110,8 +113,9 @@ static i64 noisy_argmax(const float *logits, i64 count, float floor, const Row *
     for (i64 first = 0; first < count; first += STATE) {
         i64 size = MIN(STATE, count - first);
         draw_uniform(state, draws);
-        /* The noise is at most -log(1 - draw), which spares nearly every token its logarithms. */
-        float sharpness = 1 / MAX(temperature, COLDEST);
+        /* The noise is at most -log(1 - draw). That bound rules out nearly every token without
+         * computing its logarithms. */
+        float sharpness = 1 / MAX(temperature, MIN_TEMPERATURE);
         floats hopes = splat(-1);
         EACH_VECTOR(logits + first, size,
                     floats bound = 1.01f * exp_negative(smaller((v - best) * sharpness, splat(0)));
@@ -145,7 +149,7 @@ static float uncertainty(float *logits, i64 count, float top, float temperature,
     return ((second < floor ? 0 : expf((second - top) / temperature)) - 1) / total;
 }
 
-/* This replaces each logit by softcap * tanh(logit / softcap) / schedule_temperature. */
+/* Replace each logit with softcap * tanh(logit / softcap) / schedule_temperature. */
 static void cap(float *logits, i64 count, float softcap, float schedule_temperature) {
     float steepness = -2 / softcap, height = softcap / schedule_temperature;
     EACH_VECTOR(logits, count, floats e = exp_negative(magnitude(v) * steepness);
@@ -153,7 +157,8 @@ static void cap(float *logits, i64 count, float softcap, float schedule_temperat
                 store(logits + i, count - i, pick(v < 0, -size, size)));
 }
 
-/* This replaces capped logits by their probabilities, and gives the token's measures. */
+/* Replace capped logits with their probabilities. Store the odds against `token`, and the entropy,
+ * in `prediction`. */
 static void soften(float *logits, i64 count, float top, i64 token, float *prediction) {
     floats rest = {0}, moments = {0};
     EACH_VECTOR(logits, count, {
@@ -166,17 +171,17 @@ static void soften(float *logits, i64 count, float top, i64 token, float *predic
     float others = sum_of_lanes(rest), total = others + logits[token], share = 1 / total;
     prediction[1] = others / logits[token];
     prediction[2] = sum_of_lanes(moments) / total + logf(total);
-    /* The least are dropped, since a matmul would be slow with the subnormals that they make. */
+    /* Flush tiny probabilities to zero, since they would cause slow subnormals in a matmul. */
     EACH_VECTOR(logits, count, store(logits + i, count - i, pick(v < 1e-20f, splat(0), v * share)));
 }
 
-/* A row stays in the core's cache while it is swept. */
+/* Sample one row. The row stays in the core's cache across the passes over it. */
 static void sample_row(float *logits, float *scratch, i64 count, const i64 *banned,
-                       i64 banned_count, int conditions_itself, float softcap, const Row *row,
+                       i64 banned_count, int is_self_conditioning, float softcap, const Row *row,
                        float *prediction) {
     float *saved = scratch + count + LANES, top_of_all = -INFINITY, floor = -INFINITY;
     if (softcap) cap(logits, count, softcap, row->schedule_temperature);
-    else if (conditions_itself)
+    else if (is_self_conditioning)
         for (i64 i = 0; i < count; i++) logits[i] /= (float)row->schedule_temperature;
     for (i64 i = 0; i < banned_count; i++) {
         saved[i] = logits[banned[i]], logits[banned[i]] = -INFINITY;
@@ -185,16 +190,16 @@ static void sample_row(float *logits, float *scratch, i64 count, const i64 *bann
     float top = largest(logits, count);
     if (row->temperature || row->is_tempered)
         floor = filter_floor(logits, scratch, count, top, row);
-    i64 best = conditions_itself || !row->temperature ? place_of(top, logits, count) : 0;
+    i64 best = is_self_conditioning || !row->temperature ? place_of(top, logits, count) : 0;
     i64 draw = row->temperature ? noisy_argmax(logits, count, floor, row) : best;
-    i64 token = conditions_itself ? best : draw;
+    i64 token = is_self_conditioning ? best : draw;
     for (i64 i = 0; i < banned_count; i++) logits[banned[i]] = saved[i];
 
     top = MAX(top, top_of_all), floor = row->is_tempered ? floor : -INFINITY;
-    float temperature = row->is_tempered && row->temperature ? MAX(row->temperature, COLDEST) : 1;
+    float temperature = row->is_tempered && row->temperature ? MAX(row->temperature, MIN_TEMPERATURE) : 1;
     float chosen = logits[token];
     prediction[0] = token, prediction[2] = prediction[3] = 0, prediction[4] = draw;
-    if (conditions_itself) return soften(logits, count, top, token, prediction);
+    if (is_self_conditioning) return soften(logits, count, top, token, prediction);
     if (row->uncertainty)
         prediction[2] = uncertainty(logits, count, top, temperature, floor, row->uncertainty);
     if (row->target >= 0)
@@ -205,16 +210,17 @@ static void sample_row(float *logits, float *scratch, i64 count, const i64 *bann
         mass(logits, count, top, temperature, floor) * expf((top - chosen) / temperature);
 }
 
-/* This consumes logits [rows][count], and gives [rows][fields of Prediction]. */
+/* Sample logits [rows][count], overwriting them, into predictions [rows][FIELDS]. */
 int sample(float *logits, const Row *settings, const i64 *banned, float *predictions, i64 rows,
-           i64 count, i64 banned_count, i64 conditions_itself, double softcap) {
+           i64 count, i64 banned_count, i64 is_self_conditioning, double softcap) {
     i64 room = count + LANES + banned_count;
     float *scratch = malloc(omp_get_max_threads() * room * sizeof *scratch);
     if (!scratch) return 0;
 #pragma omp parallel for schedule(dynamic) if (rows > 1 && rows * count > 4 * THREADED)
     for (i64 row = 0; row < rows; row++)
         sample_row(logits + row * count, scratch + omp_get_thread_num() * room, count, banned,
-                   banned_count, conditions_itself, softcap, settings + row, predictions + FIELDS * row);
+                   banned_count, is_self_conditioning, softcap, settings + row,
+                   predictions + FIELDS * row);
     free(scratch);
     return 1;
 }

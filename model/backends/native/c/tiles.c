@@ -1,11 +1,13 @@
-/* A tile multiplies a few rows by a stretch of one panel, with its sums in registers.
+/* The matmul microkernels. A tile multiplies a few rows by one stretch (a range of inputs) of one
+ * panel, with its accumulators in registers.
  *
  * A diffusion step multiplies about 32 rows by every weight. General libraries first wait for the
- * weights and then compute. Here the tiles fetch the next stretch while they multiply this one. */
+ * weights and then compute. These tiles prefetch the next stretch while they multiply the current
+ * one. */
 
 #define DEPTH (2048 / LANES) /* words in a stretch, which stays in L1 while the tiles use it */
-#define MOST_ROWS 8          /* of any tile */
-#define STREAMED_ROWS 4      /* up to here, one tile widens the weights as it reads them */
+#define MAX_TILE_ROWS 8
+#define STREAMED_ROWS 4      /* up to this many rows, a tile dequantizes as it reads */
 
 /* These two hold one row's activations for one stretch. */
 typedef struct {
@@ -18,17 +20,17 @@ typedef struct {
 
 typedef struct {
     int32_t words[STRETCH / 4];
-    float scales[STRETCH / GROUP];   /* of each group. In int4 the first is for them all */
-    float sums[2 * STRETCH / GROUP]; /* of each group or half: its values, or in int4 its codes */
+    float scales[STRETCH / GROUP];   /* per group. int4 uses the first for all groups */
+    float sums[2 * STRETCH / GROUP]; /* activation sums per group or half; of codes in int4 */
 } GroupStretch;
 
 typedef struct {
     const void *x;
-    i64 x_row, x_step; /* in words, between rows and between inputs */
+    i64 x_row, x_step; /* strides in words, between rows and between inputs */
     const ints *w;     /* [word][2] */
     i64 steps;         /* words of a column, or its groups */
     floats *sums;      /* [row][2], which the tile adds to; in int8 they are integers */
-    const char *ahead; /* from here, `pace` bytes are fetched at each step */
+    const char *ahead; /* each step prefetches `pace` more bytes from here */
     i64 pace;
     const ints *factors; /* [2][2], of this stretch */
 } Tile;
@@ -37,14 +39,15 @@ INLINE void fetch(const char *ahead, const int bytes) {
     UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line);
 }
 
-/* A short tile may be alone, and have all of a step's bytes to fetch. Taller ones share them. */
+/* Prefetch for one step. A short tile may be the only tile, and then must prefetch all of the
+ * step's bytes. Taller tiles divide them. */
 INLINE void fetch_for(const int rows, const int words, const char *ahead) {
     fetch(ahead, words * sizeof(ints) * (rows <= STREAMED_ROWS ? 2 : 1));
 }
 
 INLINE void float_tile(const int format, const int rows, Tile t) {
-    floats sums[MOST_ROWS][2] = {0};
-    /* It is not unrolled: gcc then spills sums, and the matmul takes half as long again. */
+    floats sums[MAX_TILE_ROWS][2] = {0};
+    /* Do not unroll this loop: gcc then spills the sums, and the matmul takes 1.5x as long. */
     for (i64 k = 0; k < t.steps; k++) {
         fetch_for(rows, 1, t.ahead + k * t.pace);
 #ifdef DOT_BFLOAT16
@@ -69,7 +72,7 @@ INLINE void float_tile(const int format, const int rows, Tile t) {
 }
 
 INLINE void int8_tile(const int rows, Tile t) {
-    ints sums[MOST_ROWS][2];
+    ints sums[MAX_TILE_ROWS][2];
     UNROLLED for (int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = (ints)t.sums[i];
     for (i64 k = 0; k < t.steps; k += 2) {
         fetch_for(rows, 2, t.ahead + k * t.pace);
@@ -86,8 +89,8 @@ INLINE void int8_tile(const int rows, Tile t) {
     UNROLLED for (int i = 0; i < 2 * rows; i++) t.sums[i] = (floats)sums[i / 2][i % 2];
 }
 
-/* A run of words is summed exactly before it is scaled. Without DOT its sums must fit 16 bits, so
- * wider codes have shorter runs, and those of eight bits are multiplied four bits at a time. */
+/* A run of words is summed exactly, in integers, before it is scaled. Without DOT the sums must fit
+ * in 16 bits. So wider codes use shorter runs, and 8-bit codes are split into two 4-bit planes. */
 #ifdef DOT
 INLINE int run_words(int format) { return CODE_WORDS / parts_of(format); }
 INLINE int planes_of(int format) { return 1; }
@@ -96,13 +99,13 @@ INLINE int run_words(int format) { return parts_of(format) == 2 ? 2 : format == 
 INLINE int planes_of(int format) { return format == Q8 ? 2 : 1; }
 #endif
 
-/* This adds the products of one run of a group, from its word `first` on. */
+/* Accumulate the products of one run of a group, starting at word `first`. */
 INLINE void add_run(const int layout, const int rows, Tile t, const ints *w, i64 group,
                     const int first, const int plane, floats sums[][2]) {
     const int format = layout & ~UNPACKED, parts = parts_of(format);
     const int part = first * parts / CODE_WORDS, is_new = !plane && first * parts % CODE_WORDS == 0;
     const GroupStretch *x = t.x;
-    ints partial[MOST_ROWS][2] = {0}, codes[2];
+    ints partial[MAX_TILE_ROWS][2] = {0}, codes[2];
     UNROLLED for (int k = first; k < first + run_words(format); k++) {
         UNROLLED for (int side = 0; side < 2; side++) {
             codes[side] = group_word(layout, w + side, NULL, k);
@@ -131,7 +134,7 @@ INLINE void add_run(const int layout, const int rows, Tile t, const ints *w, i64
 INLINE void group_tile(const int layout, const int rows, Tile t) {
     const int format = layout & ~UNPACKED;
     const int words = layout & UNPACKED ? unpacked_words(format) : step_words(format);
-    floats sums[MOST_ROWS][2] = {0};
+    floats sums[MAX_TILE_ROWS][2] = {0};
     for (i64 group = 0; group < t.steps; group++) {
         fetch(t.ahead + group * t.pace, (layout & UNPACKED ? 2 : words) * 2 * sizeof(ints));
         UNROLLED for (int plane = 0; plane < planes_of(format); plane++)
@@ -143,7 +146,7 @@ INLINE void group_tile(const int layout, const int rows, Tile t) {
         t.sums[i] += sums[i / 2][i % 2] * (format == INT4 ? x[i / 2].scales[0] : 1);
 }
 
-/* This is how many rows of sums fit the registers beside the operands. */
+/* Return how many rows of accumulators fit in the registers along with the operands. */
 INLINE int tile_rows(const int format) {
     if (format == FLOAT32 || format == BFLOAT16_DOT) return REGISTERS == 32 ? 8 : 6;
     if (format == INT8) return REGISTERS == 32 ? 8 : 4;
@@ -152,14 +155,14 @@ INLINE int tile_rows(const int format) {
 }
 
 INLINE void tile(const int format, const int rows, Tile t) {
-    if (rows > tile_rows(format)) return; /* so that it is not compiled */
+    if (rows > tile_rows(format)) return; /* lets the compiler drop unused heights */
     if (format == INT8) int8_tile(rows, t);
     else if (has_groups(format)) group_tile(format, rows, t);
     else float_tile(format, rows, t);
 }
 
-/* This covers any number of rows with tiles of nearly equal height, each compiled for its own.
- * They share out the fetch of `t.pace` bytes for each step. */
+/* Cover any number of rows with tiles of nearly equal height. Each height is compiled separately.
+ * The tiles divide the prefetch of `t.pace` bytes per step among themselves. */
 INLINE void tiles(const int format, int rows, Tile t) {
     int count = CEIL_DIV(rows, tile_rows(format)), least = rows / count, taller = rows % count;
     t.pace = CEIL_DIV((int)t.pace, count);

@@ -1,4 +1,4 @@
-/* This file holds all that depends on the instruction set. The rest uses the compiler's vectors. */
+/* All code that depends on the instruction set. Other files use the compiler's vector types. */
 
 #if defined(__AVX512BW__)
 #define LANES 16
@@ -12,7 +12,7 @@
 #else
 #define REGISTERS 16
 #endif
-#define THREADED 16384 /* values below which waking the other threads costs more */
+#define THREADED 16384 /* with fewer values, waking other threads costs more than it saves */
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
@@ -52,10 +52,10 @@ typedef uint16_t halves VECTOR(2 * LANES);
 #define JOIN(pairs) _mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1))
 #elif defined(__ARM_FEATURE_DOTPROD)
 #define DOT(sums, u, s) vdotq_s32((int32x4_t)sums, (int8x16_t)u, (int8x16_t)s)
-#define ZERO_POINT 0 /* both of its sides are signed */
+#define ZERO_POINT 0 /* this instruction takes two signed operands */
 #endif
 
-#ifdef __AVX512BF16__ /* This adds to each lane the two products of its bfloat16 halves. */
+#ifdef __AVX512BF16__ /* Add to each lane the two products of its bfloat16 halves. */
 #define DOT_BFLOAT16(sums, a, b) _mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b)
 #endif
 
@@ -68,7 +68,7 @@ typedef uint16_t halves VECTOR(2 * LANES);
 #endif
 
 #ifndef ZERO_POINT
-#define ZERO_POINT 128 /* which makes an int8 activation unsigned */
+#define ZERO_POINT 128 /* added to make an int8 activation unsigned */
 #endif
 #if !defined(DOT) && !defined(PAIRS)
 #define PAIRS(u, s) \
@@ -76,7 +76,8 @@ typedef uint16_t halves VECTOR(2 * LANES);
 #define JOIN(pairs) ((pairs << 16 >> 16) + (pairs >> 16))
 #endif
 
-/* A partial sum takes `dot` as often as 16 bits allow, and `whole` then makes it an int32. */
+/* `dot` accumulates into a partial sum, which has only 16 bits without DOT. `whole` converts a
+ * partial sum to int32. */
 #ifdef DOT
 INLINE ints dot(ints partial, ints u, ints s) { return (ints)DOT(partial, u, s); }
 INLINE ints whole(ints partial) { return partial; }
@@ -87,7 +88,8 @@ INLINE ints dot(ints partial, ints u, ints s) {
 INLINE ints whole(ints partial) { return (ints)JOIN(partial); }
 #endif
 
-/* Without DOT, two words meet in 16 bits, where the int8 quantizer has made sure that they fit. */
+/* Without DOT, the products of two words are summed in 16 bits. The int8 quantizer guarantees that
+ * they fit. */
 INLINE ints add_two_dots(ints sums, ints u0, ints s0, ints u1, ints s1) {
 #ifdef DOT
     return dot(dot(sums, u0, s0), u1, s1);
@@ -101,7 +103,7 @@ INLINE ints add_two_dots(ints sums, ints u0, ints s0, ints u1, ints s1) {
 #else
 #define VECTOR_REGISTER "+v"
 #endif
-/* This keeps a sum in its register. gcc would reorder integer additions, and spill them all. */
+/* Pin an accumulator to its register. Otherwise gcc reorders integer adds and spills them all. */
 #if defined(__AVX2__) || defined(DOT)
 #define PIN(sum) __asm__("" : VECTOR_REGISTER(sum))
 #else
@@ -135,9 +137,9 @@ INLINE ints lane_numbers(void) {
     return *(const ints *)numbers;
 }
 
-/* This swaps each lane with the one that is `apart` from it, which is a power of two. */
+/* Swap each lane with the lane at a distance of `apart`, which must be a power of two. */
 INLINE floats swapped(floats x, const int apart) {
-#ifdef __clang__ /* which finds the shuffle by itself */
+#ifdef __clang__ /* clang turns this loop into a shuffle */
     floats y;
     UNROLLED for (int lane = 0; lane < LANES; lane++) y[lane] = x[lane ^ apart];
     return y;
@@ -156,7 +158,7 @@ INLINE float largest_lane(floats x) {
     return x[0];
 }
 
-/* These two touch no more than `count` values, so a row may end within a vector. */
+/* These two access at most `count` values, so a row need not be a whole number of vectors. */
 INLINE floats load(const float *from, i64 count, float filler) {
     if (count >= LANES) return *(const floats *)from;
     floats values = splat(filler);
@@ -179,7 +181,7 @@ INLINE float inner_product(const float *a, const float *b, i64 count) {
     return sum_of_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
-/* This gives e^x for x <= 0, as 2^n times a Taylor series of the remainder. */
+/* Return e^x for x <= 0, as 2^n times a Taylor series of the remainder. */
 INLINE floats exp_negative(floats x) {
     floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two parts */
@@ -189,7 +191,8 @@ INLINE floats exp_negative(floats x) {
     return pick(x < -80.0f, splat(0), series * (floats)(((ints)shifted + 127) << 23));
 }
 
-/* Both gates are x * sigmoid(y). SiLU's y is x, and that of GELU's tanh form is a cubic. */
+/* Return act(gate) * up, with act(x) = x * sigmoid(y). For SiLU, y is x. For tanh GELU, y is a
+ * cubic in x. */
 INLINE floats gated(floats gate, floats up, int is_gelu) {
     floats y = gate;
     if (is_gelu) y *= 1.5957691216f + 0.0713548163f * gate * gate;

@@ -1,4 +1,4 @@
-"""A source is a checkpoint on its way to being a runner: the served model's, or a drafter's."""
+"""Load a checkpoint into a runner, for either the served model or a drafter."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from engine.errors import EngineError
 from engine.params.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
 from engine.worker.calibration import calibration_spans
+from engine.worker.methods import method_of
+from engine.worker.methods.base import Method
 from model.checkpoint.files import Checkpoint
 from model.errors import LoadError
 from model.kv_cache import KVCache
@@ -22,9 +24,11 @@ from model.networks.decoder import Decoder
 from model.networks.dflash import DFlash
 from model.runtime import graphs
 from model.runtime.choices import Guard
+from model.runtime.footprint import Footprint
 from model.runtime.kernels import Kernels, choose_kernels
 from model.runtime.loader import load_weights
-from model.runtime.plan import Plan, make_plan
+from model.runtime.plan import Plan
+from model.runtime.planner import make_plan
 from model.runtime.runner import DecoderRunner
 from model.spans import Span
 
@@ -32,7 +36,7 @@ log = logging.getLogger("unmask.notices")
 
 
 @dataclass
-class Source:
+class ModelLoader:
     name: str
     checkpoint: Checkpoint
     options: EngineOptions
@@ -40,9 +44,9 @@ class Source:
     report: Callable[[str], None]
     heartbeat: Callable[[], None]
     guard: Guard
-    target: Source | None = None  # the model that this one drafts for
+    target: ModelLoader | None = None  # the model that this one drafts for
     chat_template: str | None = None
-    is_serving: bool = True  # or else it is only saved, and need not fit the memory
+    is_serving: bool = True  # False if the model is only being saved, so it need not fit in memory
 
     def __post_init__(self) -> None:
         self.family = self.checkpoint.family
@@ -52,28 +56,38 @@ class Source:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         try:
-            tokens = self.family.mask, self.family.stop_tokens
-            return Tokenizer(self.checkpoint.tokenizer, *tokens, chat_template=self.chat_template)
+            return Tokenizer(
+                self.checkpoint.tokenizer,
+                mask=self.family.mask,
+                stop_tokens=self.family.stop_tokens,
+                chat_template=self.chat_template,
+            )
         except EngineError as error:
             raise LoadError(str(error)) from error
 
     @cached_property
+    def method(self) -> Method:
+        return method_of(self.family, self.tokenizer.mask_id)
+
+    @cached_property
     def plan(self) -> Plan:
         if self.checkpoint.files.absent:
-            self._plan()  # from the config alone, so that what cannot fit is not downloaded
+            self._plan()  # check the config first, to avoid downloading a model that cannot fit
         self.checkpoint.open(self.report)
         return self._plan()
 
     def _plan(self) -> Plan:
-        options, shape = self.options, self.checkpoint.architecture
-        saved, stored = self.checkpoint.files.saved_format, self.checkpoint.formats
+        options = self.options
+        architecture = self.checkpoint.architecture
+        saved = self.checkpoint.files.saved_format
+        stored = self.checkpoint.formats
         if (saved or stored) and options.quantize not in ("none", saved) and not self.target:
             raise LoadError(
                 f"{self.name} is quantized already, and a second rounding would only lose more. "
                 "Leave out --quantize, or use the unquantized checkpoint"
             )
-        wanted = Plan(
-            shape,
+        requested = Plan(
+            architecture,
             self.checkpoint.is_16_bit,
             self.device,
             quantize=saved or ("none" if stored else options.quantize),
@@ -83,12 +97,13 @@ class Source:
             cache_tokens=options.cache_tokens,
         )
         if not self.target:
-            return make_plan(self.name, wanted, options.dtype, 0 if self.is_serving else -math.inf)
+            reserved_bytes = 0 if self.is_serving else -math.inf  # -inf lifts the memory limit
+            return make_plan(self.name, requested, options.dtype, reserved_bytes)
         # DFlash computes with the target's embedding, head and hidden states.
-        dtype = self.target.plan.dtype_name if shape.drafts else options.dtype
-        target = self.target.plan
-        taken = target.weight_bytes + target.graph_bytes + target.logit_bytes
-        return make_plan(self.name, wanted, dtype, taken)
+        dtype = self.target.plan.dtype_name if architecture.drafts else options.dtype
+        footprint = Footprint(self.target.plan)
+        reserved_bytes = footprint.weight_bytes + footprint.graph_bytes + footprint.logit_bytes
+        return make_plan(self.name, requested, dtype, reserved_bytes)
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -96,30 +111,32 @@ class Source:
 
     @property
     def calibration(self) -> Sequence[Span]:
-        return calibration_spans(self.tokenizer, self.family) if self.plan.is_calibrated else ()
+        return calibration_spans(self.tokenizer, self.method) if self.plan.is_calibrated else ()
 
     @cached_property
     def network(self) -> Decoder:
-        backend, shape = self.kernels.backend, self.plan.architecture
+        backend = self.kernels.backend
+        architecture = self.plan.architecture
         weights = load_weights(self.checkpoint, self.plan, backend, self.report, self.calibration)
-        if shape.drafts and self.target:
-            return DFlash(shape, weights, backend, self.target.network)
-        return NETWORKS[shape.network](shape, weights, backend)
+        if architecture.drafts and self.target:
+            return DFlash(architecture, weights, backend, self.target.network)
+        return NETWORKS[architecture.network](architecture, weights, backend)
 
     def usable_ids(self, vocab_size: int) -> frozenset[int]:
-        """Leave out the mask, and the rows of the head that the tokenizer has no token for."""
+        """Return the ids that may be sampled: those that the tokenizer knows, except the mask."""
         mask = self.tokenizer.mask_id
         if mask is not None and mask >= vocab_size:
             raise LoadError(f"the tokenizer's mask token, {mask}, is not in this model's embedding")
-        return frozenset(range(vocab_size)).intersection(self.tokenizer.ids().values()) - {mask}
+        known = {*self.tokenizer.ids().values(), *self.family.control_tokens}
+        return frozenset(range(vocab_size)).intersection(known) - {mask}
 
     def runner(
         self, cache_tokens: int, usable: frozenset[int], taps: Sequence[int] = ()
     ) -> DecoderRunner:
         network = self.network
-        shape = network.architecture
-        cache = KVCache(shape, cache_tokens, self.plan.dtype, self.device, taps)
-        banned = sorted(set(range(shape.vocab_size)) - usable)
+        architecture = network.architecture
+        cache = KVCache(architecture, cache_tokens, self.plan.dtype, self.device, taps)
+        banned = sorted(set(range(architecture.vocab_size)) - usable)
         runner = DecoderRunner(network, cache, banned, self.heartbeat, self.plan.logit_rows)
         if self.plan.has_graphs and network.backend.is_capturable:
             self.report("capturing CUDA graphs")

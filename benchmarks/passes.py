@@ -24,9 +24,9 @@ from benchmarks.harness import machine
 from benchmarks.llama_cpp import LlamaCpp
 from model.backends.native import compiler
 from model.checkpoint.files import Checkpoint
+from model.runtime.fitting import make_plan
 from model.runtime.footprint import Footprint
 from model.runtime.plan import Plan
-from model.runtime.planner import make_plan
 from model.runtime.runner import DecoderRunner
 from model.spans import Grid, Span
 from tests.support.models import load_runner, pages

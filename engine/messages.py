@@ -124,7 +124,9 @@ class ModelInfo:
     # The tokenizer's folder, or its settings from a GGUF file.
     tokenizer: Path | Mapping[str, Any] | None = field(default=None, repr=False)
     chat_template: str | None = field(default=None, repr=False)  # overrides the model's own
+    quantize: str = "none"  # what --quantize is, or has defaulted to
     weight_bytes: int = 0
+    offload: Mapping[str, int] | None = None  # how experts are split, if some are on the host
     step_bytes: int = 0  # the bytes of weights that one step reads
     cache_bytes: int = 0
     row_bytes: int = 0  # activation bytes per token in a pass, computed from the model's shape

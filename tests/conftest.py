@@ -48,7 +48,7 @@ def untried(monkeypatch):
     from model.runtime.candidates import Chooser
 
     monkeypatch.setattr(Chooser, "_compile", lambda *_: None)
-    monkeypatch.setattr(Chooser, "_try", lambda *_: None)
+    monkeypatch.setattr(Chooser, "_check_and_tune", lambda *_: None)
 
 
 @pytest.fixture

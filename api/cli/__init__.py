@@ -45,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "api.cli.bench",
             "measure this machine's speed with a model",
         ),
+        "pull": ([cli_options.PullOptions], "api.cli.pull", "download a model, or update it"),
+        "list": ([cli_options.ListOptions], "api.cli.listing", "show the models that are cached"),
         "quantize": (
             [cli_options.QuantizeOptions],
             "api.cli.quantize",

@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -34,8 +35,8 @@ RULES: dict[str, Json] = {"threshold 0.9": {"threshold": 0.9}, "factor 1": {"fac
 
 def main(engine_options: EngineOptions, options: BenchOptions) -> None:
     logging.getLogger("unmask.engine").setLevel(logging.CRITICAL)  # a failed load is reported below
-    formats = [engine_options.quantize]
-    if engine_options.quantize == "none":
+    formats = [engine_options.quantize or "none"]
+    if formats == ["none"] and not engine_options.mock:
         formats += ["int8", "int4"]
     rows: list[Json] = []
     steps: list[Json] = []
@@ -44,7 +45,7 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
     if not options.no_baseline:
         total += 1
     with tqdm(total=total, disable=None, leave=False) as bar:
-        for quantize in formats[:1] if engine_options.mock else formats:
+        for quantize in formats:
             bar.set_description(f"loading (quantize: {quantize})")
             try:
                 with LLMEngine(**vars(replace(engine_options, quantize=quantize))) as engine:
@@ -53,6 +54,9 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
                     weights = info.dtype if quantize == "none" else quantize
                     step = time_step(engine, options.prompt, options.max_tokens)
                     steps.append({"weights": weights} | step)
+                    if info.offload:
+                        steps[-1]["offload"] = info.offload
+                        notes.append(f"{weights}: {_offload_note(info.offload)}")
                     for rule, fields in _rules(info, options).items():
                         bar.set_description(f"{info.kernels}, {rule}")
                         row = _time_generation(engine, options, fields)
@@ -99,6 +103,13 @@ def main(engine_options: EngineOptions, options: BenchOptions) -> None:
     }
     report |= probe
     print(json.dumps(report) if options.json else _table(report))
+
+
+def _offload_note(split: Mapping[str, int]) -> str:
+    return (
+        f"each layer has {split['experts_on_gpu']} experts on the GPU and "
+        f"{split['experts_on_host']} in the host's memory ({split['host_bytes'] / 1e9:.1f} GB)"
+    )
 
 
 def machine() -> str:

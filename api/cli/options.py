@@ -173,3 +173,16 @@ class QuantizeOptions(Options):
     attention: str = _copy_option(EngineOptions, "attention")
     device: str = _copy_option(EngineOptions, "device")
     dtype: str = _copy_option(EngineOptions, "dtype")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullOptions(Options):
+    model: str = column(
+        text(1, 4096), "a hub id, or HUB_ID:Q4_K_M", positional=True, argparse={"metavar": "MODEL"}
+    )
+    revision: str | None = _copy_option(EngineOptions, "revision")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListOptions(Options):
+    json: bool = column(BOOLEAN, "print JSON instead of a table", False)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 
+from api.cli.child import become
 from api.cli.options import QuantizeOptions
 from engine import InvalidRequest
-from engine.children import command_for
 
 
 def main(options: QuantizeOptions) -> None:
@@ -17,6 +16,4 @@ def main(options: QuantizeOptions) -> None:
     output = Path(options.output).expanduser().resolve()
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise InvalidRequest(f"{options.output} exists already. Choose another -o, or remove it")
-    command, environment = command_for("engine.worker.quantize")
-    arguments = json.dumps(vars(options) | {"output": str(output)})
-    os.execve(command[0], [*command, arguments], environment)  # exec, so that Ctrl-C reaches it
+    become("engine.worker.quantize", json.dumps(vars(options) | {"output": str(output)}))

@@ -96,6 +96,9 @@ _HEALTH = object_of(
 )
 _HEALTH["properties"]["rules"] = _nullable({"type": "object"})
 _HEALTH["properties"]["memory"] = _nullable(object_of(weights_bytes=_INTEGER, cache_bytes=_INTEGER))
+_HEALTH["properties"]["offload"] = _nullable(
+    object_of(experts_on_gpu=_INTEGER, experts_on_host=_INTEGER, host_bytes=_INTEGER)
+)
 _HEALTH["properties"]["kernel_choices"] = _nullable(
     {"type": "array", "items": object_of(operation=_STRING, kernel=_STRING, reason=_STRING)}
 )

@@ -75,6 +75,8 @@ def loop_runs(launch: Any, loops: int) -> tuple[list[float], float]:
     programs = math.prod(launch.grid)
     if launch.name == "_matmul":
         return [programs / launch.grid[2] * given["inputs"] / given["BK"]], programs
+    if launch.name == "_transposed_matmul":
+        return [programs / launch.grid[2] * given["outputs"] / 64], programs
     if launch.name == "_grouped_matmul":
         passes = [
             launch.grid[0] * n for n in expert_passes([given["BM"] >> n for n in range(loops)])
@@ -95,6 +97,8 @@ def times_of(launch: Any, kernels: dict[Any, Any], rates: Rates) -> Times:
         return Times(read / rates.bytes, 0, 0, 0)
     if launch.name == "_grouped_matmul":
         read -= launch.arguments["weight"] * (1 - GEMMA_EXPERTS_IN_USE / EXPERTS)
+    if launch.name == "_look_up":  # which reads one block of 64 rows for each token
+        read -= launch.arguments["weight"] * (1 - 32 * CANVAS / launch.arguments["half"])
     if launch.variant not in kernels:
         kernels[launch.variant] = describe(launch.variant)
     kernel = kernels[launch.variant]
@@ -129,9 +133,7 @@ def report(card: str, rates: Rates) -> None:
     kernels: dict[Any, Any] = {}
     by_kind: dict[str, list[Times]] = {}
     for launch in launches:
-        kind = (
-            launch.name if launch.name in ("_matmul", "_grouped_matmul", "_attention") else "rest"
-        )
+        kind = launch.name if launch.name.endswith(("_matmul", "_attention")) else "rest"
         by_kind.setdefault(kind, []).append(times_of(launch, kernels, rates))
     every = [each for times in by_kind.values() for each in times]
     total = sum(each.bound for each in every)
@@ -143,7 +145,7 @@ def report(card: str, rates: Rates) -> None:
     for kind, times in by_kind.items():
         sums = zip(Times._fields, zip(*times, strict=True), strict=True)
         parts = ", ".join(f"{name} {1000 * sum(values):.1f}" for name, values in sums)
-        print(f"  {kind:16} {1000 * sum(each.bound for each in times):5.1f} ms ({parts})")
+        print(f"  {kind:18} {1000 * sum(each.bound for each in times):5.1f} ms ({parts})")
 
 
 if __name__ == "__main__":

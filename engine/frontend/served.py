@@ -45,6 +45,7 @@ class ServedModel:
             "reasoning": self.prompter.has_reasoning,
             "defaults": default_values(self.defaults, info),
             "memory": {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes},
+            "offload": info.offload,
             "rules": {name: dict(rule.parameters) for name, rule in info.rules.items()},
             "kernel_choices": list(info.kernel_choices),
         }

@@ -128,10 +128,16 @@ class EngineOptions(Options):
     dtype: str = column(
         choice("auto", *DTYPES), "the data type of the weights and the KV cache", "auto"
     )
-    quantize: str = column(
+    quantize: str | None = column(
         choice("none", "int8", "fp8", "int4"),
-        "weight quantization: int4 uses the least memory; fp8 is for GPUs",
-        "none",
+        "weight quantization: int4 uses the least memory; fp8 is for GPUs (default: none, but "
+        "with no --model, whatever makes the default model fit the GPU)",
+    )
+    offload: str = column(
+        choice("auto", "none", "experts"),
+        "which experts of a mixture stay in the host's memory, on a GPU: auto (those that do not "
+        "fit), none, or experts (all of them)",
+        "auto",
     )
     kernels: str = column(
         choice("auto", "torch", "native", "triton"),

@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -17,6 +17,7 @@ from engine.worker.calibration import calibration_spans
 from engine.worker.methods import method_of
 from engine.worker.methods.base import Method
 from model.checkpoint.files import Checkpoint
+from model.checkpoint.locate import smaller_files
 from model.errors import LoadError
 from model.kv_cache import KVCache
 from model.networks import NETWORKS
@@ -24,11 +25,11 @@ from model.networks.decoder import Decoder
 from model.networks.dflash import DFlash
 from model.runtime import graphs
 from model.runtime.choices import Guard
+from model.runtime.fitting import OtherFiles, format_for_card, make_plan
 from model.runtime.footprint import Footprint
 from model.runtime.kernels import Kernels, choose_kernels
 from model.runtime.loader import load_weights
 from model.runtime.plan import Plan
-from model.runtime.planner import make_plan
 from model.runtime.runner import DecoderRunner
 from model.spans import Span
 
@@ -47,6 +48,7 @@ class ModelLoader:
     target: ModelLoader | None = None  # the model that this one drafts for
     chat_template: str | None = None
     is_serving: bool = True  # False if the model is only being saved, so it need not fit in memory
+    suits_card: bool = False  # whether to choose --quantize, as for the default model
 
     def __post_init__(self) -> None:
         self.family = self.checkpoint.family
@@ -69,41 +71,74 @@ class ModelLoader:
     def method(self) -> Method:
         return method_of(self.family, self.tokenizer.mask_id)
 
+    def forecast(self) -> Plan:
+        """Plan by the files' headers alone, so that what cannot fit is never downloaded."""
+        self.checkpoint.preview()
+        return self._fit()
+
     @cached_property
     def plan(self) -> Plan:
-        if self.checkpoint.files.absent:
-            self._plan()  # check the config first, to avoid downloading a model that cannot fit
+        if not self.checkpoint.is_downloaded:
+            self.forecast()
         self.checkpoint.open(self.report)
-        return self._plan()
+        return self._fit()
 
-    def _plan(self) -> Plan:
-        options = self.options
-        architecture = self.checkpoint.architecture
-        saved = self.checkpoint.files.saved_format
-        stored = self.checkpoint.formats
-        if (saved or stored) and options.quantize not in ("none", saved) and not self.target:
+    def _fit(self) -> Plan:
+        checkpoint = self.checkpoint
+        saved = checkpoint.files.saved_format
+        is_quantized = saved or checkpoint.formats
+        if is_quantized and self.options.quantize not in (None, "none", saved) and not self.target:
             raise LoadError(
                 f"{self.name} is quantized already, and a second rounding would only lose more. "
                 "Leave out --quantize, or use the unquantized checkpoint"
             )
-        requested = Plan(
-            architecture,
-            self.checkpoint.is_16_bit,
-            self.device,
-            quantize=saved or ("none" if stored else options.quantize),
-            stored=stored,
-            kernels=options.kernels,
-            eager=options.eager,
-            cache_tokens=options.cache_tokens,
-        )
+        wanted = self._wanted(checkpoint, self.quantize)
         if not self.target:
-            reserved_bytes = 0 if self.is_serving else -math.inf  # -inf lifts the memory limit
-            return make_plan(self.name, requested, options.dtype, reserved_bytes)
+            taken = 0 if self.is_serving else -math.inf  # -inf lifts the memory limit
+            return make_plan(self.name, wanted, self.options.dtype, taken, self._smaller_files)
+        target = self.target.forecast()
         # DFlash computes with the target's embedding, head and hidden states.
-        dtype = self.target.plan.dtype_name if architecture.drafts else options.dtype
-        footprint = Footprint(self.target.plan)
-        reserved_bytes = footprint.weight_bytes + footprint.graph_bytes + footprint.logit_bytes
-        return make_plan(self.name, requested, dtype, reserved_bytes)
+        dtype = target.dtype_name if wanted.architecture.drafts else self.options.dtype
+        footprint = Footprint(target)
+        taken = footprint.weight_bytes + footprint.graph_bytes + footprint.logit_bytes
+        return make_plan(self.name, wanted, dtype, taken)
+
+    def _wanted(self, checkpoint: Checkpoint, quantize: str = "none") -> Plan:
+        stored = checkpoint.formats
+        return Plan(
+            checkpoint.architecture,
+            checkpoint.is_16_bit,
+            self.device,
+            quantize=checkpoint.files.saved_format or ("none" if stored else quantize),
+            stored=stored,
+            kernels=self.options.kernels,
+            eager=self.options.eager,
+            cache_tokens=self.options.cache_tokens,
+            offload="none" if self.target else self.options.offload,
+        )
+
+    @cached_property
+    def quantize(self) -> str:
+        if self.options.quantize or not self.suits_card:
+            return self.options.quantize or "none"
+        format_ = format_for_card(self._wanted(self.checkpoint), self.options.dtype)
+        if format_ != "none":
+            log.warning(
+                "no --model, and this card is too small for %s in 16 bits, so it runs with "
+                "--quantize %s",
+                self.name,
+                format_,
+            )
+        return format_
+
+    def _smaller_files(self) -> OtherFiles:
+        def wanted_for(read_header: Callable[[], Checkpoint]) -> Plan:
+            checkpoint = read_header()
+            checkpoint.preview()
+            return self._wanted(checkpoint)
+
+        files = smaller_files(self.checkpoint)
+        return {name: cache(partial(wanted_for, file)) for name, file in files.items()}
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -135,10 +170,10 @@ class ModelLoader:
     ) -> DecoderRunner:
         network = self.network
         architecture = network.architecture
-        cache = KVCache(architecture, cache_tokens, self.plan.dtype, self.device, taps)
+        kv_cache = KVCache(architecture, cache_tokens, self.plan.dtype, self.device, taps)
         banned = sorted(set(range(architecture.vocab_size)) - usable)
-        runner = DecoderRunner(network, cache, banned, self.heartbeat, self.plan.logit_rows)
+        runner = DecoderRunner(network, kv_cache, banned, self.heartbeat, self.plan.logit_rows)
         if self.plan.has_graphs and network.backend.is_capturable:
             self.report("capturing CUDA graphs")
-            runner.capture_graphs(graphs.ROWS[-1], graphs.capture_on_cuda)
+            runner.capture_graphs(self.plan.graph_rows, graphs.capture_on_cuda)
         return runner

@@ -24,7 +24,9 @@ from model.runtime import hardware
 from model.runtime.budget import cpu_rows_per_pass, make_budget
 from model.runtime.choices import EVERY_KERNEL, Guard
 from model.runtime.footprint import MAX_ROWS, Footprint
+from model.runtime.plan import Plan
 from model.runtime.planner import SMALL_MODEL
+from model.sizes import as_size
 from model.spans import Span
 
 log = logging.getLogger("unmask.notices")
@@ -49,6 +51,7 @@ class Startup:
         excluded: frozenset[str] = frozenset(),
         is_serving: bool = True,
     ) -> None:
+        has_no_model = options.model is None
         if previous:  # queued requests were validated against these settings
             options = replace(
                 options,
@@ -64,8 +67,7 @@ class Startup:
         report(f"reading {name}")
         folder = (previous and previous.folder) or name
         loras = [NO_ADAPTER, *previous.adapters] if previous else options.lora
-        free_bytes = hardware.free_bytes(self.device) if is_serving else math.inf
-        checkpoint = Locator(report, free_bytes).checkpoint(
+        checkpoint = Locator(report).checkpoint(
             folder, revision=options.revision, name=name, attention=options.attention, loras=loras
         )
         if previous and checkpoint.fingerprint() != previous.fingerprint:
@@ -89,6 +91,7 @@ class Startup:
             guard=guard,
             chat_template=template,
             is_serving=is_serving,
+            suits_card=has_no_model and self.device.type == "cuda",
         )
         self.mask_id = self.loader.tokenizer.mask_id
         self.drafting: ProposerStartup | None = None
@@ -114,6 +117,9 @@ class Startup:
         loader = self.loader
         drafting = self.drafting
         loaders = [loader, drafting.loader] if drafting and drafting.loader else [loader]
+        if not loader.checkpoint.is_downloaded:  # its drafter has to fit too
+            for model in loaders:
+                model.forecast()
         plans = [model.plan for model in loaders]
         # Kernel trials need free memory, so they run before any weights are loaded.
         backends = [model.kernels.backend for model in loaders]
@@ -129,7 +135,7 @@ class Startup:
         architecture = network.architecture
         usable = loader.usable_ids(architecture.vocab_size)
         runner = loader.runner(cache_tokens, usable, drafting.taps if drafting else ())
-        if plan.lean:
+        if plan.lean and not plan.shares_embedding:
             log.info("the GPU is nearly full, so the embedding stays in the host's memory")
         info = self._info(
             dtype=plan.dtype_name,
@@ -139,6 +145,8 @@ class Startup:
             cache_tokens=cache_tokens,
             kernels=loader.kernels.name,
             kernel_choices=tuple(choice._asdict() for choice in loader.kernels.choices),
+            quantize=loader.quantize,
+            offload=_report_offload(plan),
             weight_bytes=Footprint(plan).weight_bytes,
             step_bytes=Footprint(plan).step_bytes,
             cache_bytes=runner.cache.nbytes,
@@ -159,7 +167,7 @@ class Startup:
         from model.runtime import encoder  # transformers' model classes take seconds to import
 
         loader = self.loader
-        if self.options.quantize != "none":
+        if self.options.quantize not in (None, "none"):
             raise LoadError(f"--quantize does not apply to {loader.family.name}. Leave it out")
         if self.options.kernels not in ("auto", "torch"):
             raise LoadError(f"{loader.family.name} runs through transformers. Leave out --kernels")
@@ -229,6 +237,26 @@ def enough_memory(device: torch.device) -> Iterator[None]:
             f"{device} ran out of memory after the plan was made. Close other programs that use "
             "it, lower --cache-tokens, or try --quantize int4"
         ) from error
+
+
+def _report_offload(plan: Plan) -> dict[str, int] | None:
+    """Log and return how each layer's experts are split, if any of them are offloaded."""
+    experts = plan.architecture.experts
+    if not experts or not plan.offloaded_experts:
+        return None
+    host_bytes = Footprint(plan).offloaded_bytes
+    log.warning(
+        "%d of each layer's %d experts (%s) stay in the host's memory. Steps are slower, since "
+        "each copies those that it uses to the GPU. See --offload",
+        plan.offloaded_experts,
+        experts.count,
+        as_size(host_bytes),
+    )
+    return {
+        "experts_on_gpu": experts.count - plan.offloaded_experts,
+        "experts_on_host": plan.offloaded_experts,
+        "host_bytes": host_bytes,
+    }
 
 
 def _default_model(device_type: str) -> str:

@@ -84,13 +84,16 @@ class Backend(Protocol):
         """Store `linear(x)` in `out`, which may be a column slice of a wider tensor."""
 
     def table(self, weight: Weight) -> EmbeddingTable:
-        """Repack a weight for both embedding lookups and matmuls.
+        """Repack an unquantized or grouped weight for both embedding lookups and matmuls.
 
-        Only the native back end accepts group-quantized weights here.
+        Except in the native back end, the result also has `transposed(x)`, which returns x W.
         """
 
-    def stack(self, weight: Weight, count: int) -> Any:
-        """Repack the weights of `count` experts, which are stacked by rows, for `experts`."""
+    def stack(self, weight: Weight, count: int, offloaded: int = 0) -> Any:
+        """Repack the weights of `count` experts, which are stacked by rows, for `experts`.
+
+        `offloaded` of them stay in the host's memory.
+        """
 
     def as_input(self, x: Tensor) -> Tensor:
         """Prepare x as a matmul input, as if one of this back end's kernels had produced it."""

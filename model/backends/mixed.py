@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from model.backends.base import Backend
+from model.backends.base import Backend, EmbeddingTable
 from model.backends.torch.backend import TorchBackend
+from model.quant.groups import base_format
+from model.quant.weights import Weight, format_of
 
 # The methods that implement each operation. Each base format's matmul is an operation too.
 METHODS = {
@@ -27,6 +29,7 @@ class MixedBackend(TorchBackend):
         self.name = default.name
         self.is_capturable = default.is_capturable
         self.matmul_into = default.matmul_into  # type: ignore[method-assign]
+        self._by_format: dict[str, Backend] = {}
         for operation in (*METHODS, *default.matmuls):
             self.use(operation, default)
 
@@ -36,7 +39,9 @@ class MixedBackend(TorchBackend):
                 setattr(self, method, getattr(backend, method))
         else:
             self.matmuls[operation] = backend.matmuls[operation]
-        if operation == "none":
-            self.table = backend.table  # type: ignore[method-assign]
+            self._by_format[operation] = backend
         if operation in _HOST_DEPENDENT and not backend.is_capturable:
             self.is_capturable = False
+
+    def table(self, weight: Weight) -> EmbeddingTable:
+        return self._by_format[base_format(format_of(weight))].table(weight)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from model.errors import LoadError
 
@@ -23,17 +23,28 @@ def models_in(files: Iterable[str]) -> dict[str, str]:
     return {_PART.sub("", file)[:-5]: parts_of(file)[0] for file in models}
 
 
+def tag_of(name: str, names: Collection[str]) -> str:
+    """Return the shortest ending that tells this model's name from the others, such as Q8_0."""
+    starts = [0, *(separator.end() for separator in re.finditer("[-./]", name))]
+    endings = (name[start:] for start in reversed(starts))
+    return next((tag for tag in endings if _ending_in(tag, names) == [name]), name)
+
+
+def _ending_in(tag: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if re.search(rf"(?i)(^|[-._/]){re.escape(tag)}$", name)]
+
+
 def choose(source: str, files: Iterable[str], tag: str | None) -> str:
     """Return the first file of the model whose name ends in `tag`, such as Q8_0."""
     models = models_in(files)
     if len(models) == 1 and not tag:
         return next(iter(models.values()))
-    ending = re.escape(re.sub(r"(?i)\.gguf$", "", _PART.sub("", tag or _DEFAULT_TAG)))
-    found = [name for name in models if re.search(rf"(?i)(^|[-._/]){ending}$", name)]
+    ending = re.sub(r"(?i)\.gguf$", "", _PART.sub("", tag or _DEFAULT_TAG))
+    found = [ending] if ending in models else _ending_in(ending, models)
     if len(found) == 1:
         return models[found[0]]
     if not models:
-        raise LoadError(f"{source} has no GGUF file, or none is cached. Leave out :{tag}")
+        raise LoadError(f"{source} has no GGUF file. Leave out :{tag}")
     raise LoadError(
         f"{source} has {'several files' if found else 'no file'} for {tag or _DEFAULT_TAG}. "
         f"After a colon, give the end of one of these names: {', '.join(found or models)}"

@@ -1,4 +1,4 @@
-"""Read compressed-tensors checkpoints, preserving their quantized values."""
+"""Read compressed-tensors and ModelOpt checkpoints, preserving their quantized values."""
 
 from __future__ import annotations
 
@@ -7,81 +7,101 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from model.checkpoint.stored import FLOAT_TYPES, Stored
 from model.errors import LoadError
+from model.families.architecture import Architecture, Shape, expert_matrices
 from model.quant.groups import GROUP_SIZE, SUPER_BLOCK, pack_codes, split_pairs, super_blocks
 from model.quant.weights import QuantizedWeight, Weight, unpack_int4
 
 _INTEGERS = {4: "q4", 8: "q8"}
-# Maps a compressed-tensors format and a bit width to our format.
-_FORMATS = {
-    "pack-quantized": _INTEGERS,
-    "int-quantized": _INTEGERS,
-    "float-quantized": {8: "fp8"},
-    "naive-quantized": _INTEGERS,
-    "nvfp4-pack-quantized": {4: "fp4"},
+# The bit widths that we read in each compressed-tensors format.
+_BITS = {
+    "pack-quantized": (4, 8),
+    "int-quantized": (4, 8),
+    "float-quantized": (8,),
+    "naive-quantized": (4, 8),
+    "nvfp4-pack-quantized": (4,),
 }
+_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", None)  # None: only the cache is quantized
+# What follows `weight` in the names of a quantized module's tensors.
+_SUFFIXES = ("", *"_packed _scale _scale_2 _zero_point _global_scale _shape _g_idx".split())
 # These tensors are for quantizing activations and the KV cache, and we do not use them.
 _UNUSED = re.compile(r"\.(input|output|q|k|v)_(scale|zero_point|global_scale)$")
 
 
-class Scheme:
+class Scheme(NamedTuple):
     """A validated `quantization_config`. Which tensors are quantized is read from the files."""
 
-    def __init__(self, config: Any) -> None:
-        config = config if isinstance(config, dict) else {}
-        if (method := config.get("quant_method")) != "compressed-tensors":
-            is_mlx = not method and {"bits", "group_size"} <= config.keys()
-            hint = ", as in MLX" if is_mlx else ""
-            _refuse(f"the quant_method {json.dumps(method)}{hint}")
-        if config.get("transform_config"):
-            _refuse("a transform_config")
-        try:
-            sparse = (config.get("sparsity_config") or {}).get("format", "dense")
-            if sparse != "dense":
-                _refuse(f"the sparse format {json.dumps(sparse)}")
-            groups = list(config["config_groups"].values())
-            formats = [_format_of(g, config.get("format")) for g in groups if g.get("weights")]
-            self.format = formats[0]  # assumed for all matrices until they are downloaded
-        except (AttributeError, LookupError, TypeError):
+    rounds_activations: bool  # or the KV cache
+
+    @property
+    def notice(self) -> str:
+        if not self.rounds_activations:
+            return ""
+        return "this checkpoint also rounds activations or the cache. Here they keep more bits"
+
+
+def scheme_of(config: Any) -> Scheme:
+    config = config if isinstance(config, dict) else {}
+    if (method := config.get("quant_method")) == "modelopt":
+        return modelopt_scheme(config)
+    if method != "compressed-tensors":
+        is_mlx = not method and {"bits", "group_size"} <= config.keys()
+        hint = ", as in MLX" if is_mlx else ""
+        _refuse(f"the quant_method {json.dumps(method)}{hint}")
+    if config.get("transform_config"):
+        _refuse("a transform_config")
+    try:
+        sparse = (config.get("sparsity_config") or {}).get("format", "dense")
+        if sparse != "dense":
+            _refuse(f"the sparse format {json.dumps(sparse)}")
+        groups = list(config["config_groups"].values())
+        if not (quantized := [group for group in groups if group.get("weights")]):
             _refuse("no usable config_groups")
-        self.notice = ""
-        if config.get("kv_cache_scheme") or any(g.get("input_activations") for g in groups):
-            self.notice = (
-                "this checkpoint also rounds activations or the cache. Here they keep more bits"
-            )
+        for group in quantized:
+            name = group.get("format") or config.get("format")
+            if (bits := group["weights"].get("num_bits", 8)) not in _BITS.get(name, ()):
+                _refuse(f"the format {json.dumps(name)} with {bits} bits")
+    except (AttributeError, LookupError, TypeError):
+        _refuse("no usable config_groups")
+    has_cache_scheme = bool(config.get("kv_cache_scheme"))
+    return Scheme(has_cache_scheme or any(group.get("input_activations") for group in groups))
 
 
-def _format_of(group: Mapping[str, Any], default: Any) -> str:
-    name = group.get("format") or default
-    bits = group["weights"].get("num_bits", 8)
-    if bits not in _FORMATS.get(name, ()):
-        _refuse(f"the format {json.dumps(name)} with {bits} bits")
-    return _FORMATS[name][bits]
+def modelopt_scheme(config: Any) -> Scheme:
+    """`config` is a `quantization_config`, or the `quantization` of hf_quant_config.json."""
+    if not isinstance(config, dict) or "quant_algo" not in config:
+        _refuse("modelopt with no quant_algo")
+    if (algorithm := config["quant_algo"]) not in _MODELOPT_ALGORITHMS:
+        _refuse(f"modelopt's quant_algo {json.dumps(algorithm)}")
+    has_cache_scheme = bool(config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo"))
+    return Scheme(has_cache_scheme or algorithm == "NVFP4")
 
 
 def _refuse(what: str) -> NoReturn:
     raise LoadError(
-        f"quantization_config in config.json has {what}, which is not implemented. Choose a GGUF "
-        "file, compressed-tensors in int4, int8, FP8 or NVFP4, or the unquantized checkpoint"
+        f"the checkpoint's quantization config has {what}, which is not implemented. Choose a GGUF "
+        "file, compressed-tensors in int4, int8, FP8 or NVFP4, ModelOpt's NVFP4, or the "
+        "unquantized checkpoint"
     )
 
 
-def decompress(found: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Replace each quantized module's tensors with a single `weight`."""
+def decompress(found: Mapping[str, Stored], architecture: Architecture) -> dict[str, Stored]:
+    """Replace each quantized module's tensors with a single `weight`. This reads no values."""
     tensors = {n: tensor for n, tensor in found.items() if not _UNUSED.search(n)}
-    for weight in [name.removesuffix("_scale") for name in found if name.endswith(".weight_scale")]:
-        suffixes = ("", "_packed", "_scale", "_zero_point", "_global_scale", "_shape", "_g_idx")
-        parts = {s: tensors.pop(weight + s) for s in suffixes if weight + s in tensors}
+    for weight, inputs in _inputs_by_matrix(architecture).items():
+        if f"{weight}_scale" not in tensors:
+            continue
+        parts = {s: tensors.pop(weight + s) for s in _SUFFIXES if weight + s in tensors}
         if "_g_idx" in parts:
             _refuse(f"actorder by group, for {weight}")
         try:
-            tensors[weight] = _QuantizedModule(parts).stored()
+            tensors[weight] = _QuantizedModule(parts, inputs).stored()
         except (KeyError, ValueError, ZeroDivisionError) as error:
             raise LoadError(
                 f"the quantized tensors of {weight} in {parts['_scale'].file} do not fit together. "
@@ -90,8 +110,24 @@ def decompress(found: Mapping[str, Stored]) -> dict[str, Stored]:
     return tensors
 
 
+def shapes_with_aliases(architecture: Architecture) -> dict[str, Shape]:
+    """Return each tensor's shape, under every name that a file may give it."""
+    shapes = architecture.tensors()
+    return shapes | {alias: shapes[name] for alias, name in architecture.tied_aliases().items()}
+
+
+def _inputs_by_matrix(architecture: Architecture) -> dict[str, int]:
+    return {
+        matrix: shape[-1]
+        for name, shape in shapes_with_aliases(architecture).items()
+        for matrix in (name, *expert_matrices(name, shape))
+    }
+
+
 class _QuantizedModule:
-    def __init__(self, parts: Mapping[str, Stored]) -> None:
+    """`inputs` comes from the config, since a packed word may hold four codes or eight."""
+
+    def __init__(self, parts: Mapping[str, Stored], inputs: int) -> None:
         self.parts = parts
         self.scales = parts["_scale"]
         self.codes = parts.get("_packed") or parts[""]
@@ -100,7 +136,7 @@ class _QuantizedModule:
             self.inputs = 2 * columns
             self.bits = 4
         elif self.codes.format == "I32":
-            _, self.inputs = map(int, parts["_shape"].floats())
+            self.inputs = inputs
             bits_by_columns = {-(-self.inputs // 8): 4, -(-self.inputs // 4): 8}
             self.bits = bits_by_columns[columns]
         else:
@@ -118,11 +154,8 @@ class _QuantizedModule:
         dequantized = Stored(self.codes.file, (self.outputs, self.inputs), "F32", self._floats)
         kind = self.codes.format
         if kind == "U8":
-            if (
-                self.group_size != 16
-                or self.inputs % GROUP_SIZE
-                or "_global_scale" not in self.parts
-            ):
+            overall = self.parts.get("_scale_2") or self.parts["_global_scale"]
+            if self.group_size != 16 or self.inputs % GROUP_SIZE or math.prod(overall.shape) != 1:
                 raise ValueError
             if self.scales.format != "F8_E4M3":
                 raise ValueError
@@ -186,7 +219,10 @@ class _QuantizedModule:
     def _fp4(self, first: int, stop: int) -> Weight:
         pairs = self._by_row(self.scales, first, stop).unflatten(1, (-1, 2)).half()
         factors = torch.ones(stop - first, super_blocks(self.inputs), 2)
-        factors /= self.parts["_global_scale"].floats()
+        if multiplier := self.parts.get("_scale_2"):  # ModelOpt's
+            factors *= multiplier.floats()
+        else:
+            factors /= self.parts["_global_scale"].floats()
         return QuantizedWeight.of("fp4", (pack_codes(self._codes(first, stop), 4), pairs, factors))
 
     def _fp8(self, first: int, stop: int) -> Weight:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from model import families
+from model.checkpoint.compressed import shapes_with_aliases
 from model.checkpoint.fingerprint import fingerprint
 from model.checkpoint.folder import Folder
 from model.checkpoint.hub import Repo
@@ -27,10 +28,11 @@ if TYPE_CHECKING:
     from model.checkpoint.gguf import GgufFile
 
 log = logging.getLogger("unmask.notices")
+Comparison = Callable[[Stored, Stored], bool]
 
 
 class Checkpoint:
-    """`path` is a folder or a GGUF file. A folder's weights may still be on the hub, in `repo`."""
+    """`path` is a folder or a GGUF file. Its weights may still be on the hub, in `repo`."""
 
     def __init__(
         self,
@@ -41,14 +43,15 @@ class Checkpoint:
         adapters: Sequence[Lora] = (),
     ) -> None:
         self.path = path
+        self.repo = repo
         self.adapters = adapters
-        self.files = files = Folder(path, repo) if path.is_dir() else _gguf_file(path)
+        self.files = files = Folder(path, repo) if path.is_dir() else _gguf_file(path, repo)
         self.config = Config(files.config, files.generation, names or [path.name], attention)
         try:
             self.family = families.describe(self.config)
         except LoadError as error:
             raise self._load_error(str(error)) from error
-        self.tensors: dict[str, Stored] = {}  # filled in by `open`
+        self.tensors: dict[str, Stored] = {}  # filled in by `preview` or `open`
         self._architecture = self.family.architecture
         if not self._architecture and (adapters or files.scheme):
             what = "LoRA adapters" if adapters else "quantized checkpoints"
@@ -79,40 +82,46 @@ class Checkpoint:
 
     @property
     def is_16_bit(self) -> bool:
-        """Whether no matrix is stored in float32. Before `open`, this relies on the config."""
-        if not self.tensors:  # LLaDA-8B-Base's config has no dtype
-            return (self.config.get("dtype") or self.config.get("torch_dtype")) != "float32"
+        """Whether no matrix is stored in float32."""
         parameters = (p for p in self.architecture.parameters().values() if p.kind != "router")
         tensors = (self.tensors[name] for parameter in parameters for name in parameter.tensors)
         return all(tensor.format != "F32" for tensor in tensors if len(tensor.shape) > 1)
 
     @property
     def formats(self) -> dict[str, str]:
-        """The format of each quantized tensor. Before `open`, this relies on the config."""
-        if self.tensors or not self.files.scheme:
-            return {
-                name: tensor.format for name, tensor in self.tensors.items() if tensor.is_quantized
-            }
-        matrices = (
-            p for p in self.architecture.parameters().values() if p.kind in ("matrix", "experts")
-        )
-        return {name: self.files.scheme.format for matrix in matrices for name in matrix.tensors}
+        """The format of each quantized tensor."""
+        return {name: tensor.format for name, tensor in self.tensors.items() if tensor.is_quantized}
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files of the weights, the config and the adapters."""
+        adapters = (adapter.path / name for adapter in self.adapters for name in (CONFIG, WEIGHTS))
+        return [*self.files.paths, *adapters]
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not self.files.absent and all((a.path / WEIGHTS).exists() for a in self.adapters)
+
+    def preview(self) -> None:
+        """List and check the tensors by the files' headers, on disk or on the hub.
+
+        This is enough for a plan. No value is read, so tensors that the config ties are assumed to
+        be equal.
+        """
+        if not self.tensors:
+            self._list_tensors(are_equal=lambda a, b: (a.shape, a.format) == (b.shape, b.format))
+
+    def download(self, report: Callable[[str], None] = lambda _: None) -> None:
+        self.files.download(report)
+        for adapter in self.adapters:
+            adapter.download(report)
 
     def open(self, report: Callable[[str], None] = lambda _: None) -> None:
         """Download any missing files, and check that the tensors match the config exactly."""
+        self.download(report)
         for adapter in self.adapters:
-            adapter.download(report)
-        self.files.download(report)
-        found = self.files.tensors(self._architecture)
-        if not self._architecture:
-            return
-        found = self._merged(_with_experts_stacked(found, self.architecture))
-        self._verify(found)
-        for parameter in self.architecture.parameters().values():
-            if parameter.kind == "experts":
-                same = in_one_format([found[name] for name in parameter.tensors])
-                found |= zip(parameter.tensors, same, strict=True)
-        self.tensors = {name: found[name] for name in self.architecture.tensors()}
+            log.info("merging the adapter in %s", adapter.path)
+        self._list_tensors(are_equal=Stored.equals)
         conversions = Counter(
             (tensor.converted_from, tensor.format)
             for tensor in self.tensors.values()
@@ -120,16 +129,28 @@ class Checkpoint:
         )
         for (source, format_), count in conversions.items():
             log.warning(
-                "%s: %d tensors have no kernel of their own, so they are rounded to %s",
+                "%s: %d tensors have no kernel of their own, so they are converted to %s",
                 source,
                 count,
                 format_,
             )
 
+    def _list_tensors(self, are_equal: Comparison) -> None:
+        self._architecture = self.family.architecture  # a merge may have changed it
+        found = self.files.tensors(self._architecture)
+        if not self._architecture:
+            return
+        found = self._merged(_with_experts_stacked(found, self.architecture), are_equal)
+        self._verify(found)
+        for parameter in self.architecture.parameters().values():
+            if parameter.kind == "experts":
+                same = in_one_format([found[name] for name in parameter.tensors])
+                found |= zip(parameter.tensors, same, strict=True)
+        self.tensors = {name: found[name] for name in self.architecture.tensors()}
+
     def fingerprint(self) -> str:
         """Hash the weights, the config and the adapters. They must all be downloaded already."""
-        adapters = (adapter.path / name for adapter in self.adapters for name in (CONFIG, WEIGHTS))
-        return fingerprint([*self.files.paths, *adapters])
+        return fingerprint(self.paths)
 
     def require_finite(self) -> None:
         """Raise if any weight is NaN or infinite.
@@ -145,7 +166,7 @@ class Checkpoint:
                     "training that wrote it diverged. Use another checkpoint"
                 )
 
-    def _merged(self, found: dict[str, Stored]) -> dict[str, Stored]:
+    def _merged(self, found: dict[str, Stored], are_equal: Comparison) -> dict[str, Stored]:
         """Merge the adapters, and resolve tied tensors.
 
         Tensors that the config ties may differ, either in the files or after the merge.
@@ -162,7 +183,6 @@ class Checkpoint:
                 found[original] = copies[0]
                 found[alias] = copies[0] if is_quantized_separately else copies[-1]
         for adapter in self.adapters:
-            log.info("merging the adapter in %s", adapter.path)
             before = found
             found = adapter.merge(found)
             if adapter.ties_weights and head in aliases and found[head] is before[head]:
@@ -171,7 +191,7 @@ class Checkpoint:
         if (self.adapters or self.files.saved_format) and embedding in found:
             arch = replace(arch, vocab_size=max(arch.vocab_size, found[embedding].rows))
         for alias in [name for name in aliases if name in found]:
-            if found[alias].equals(found[aliases[alias]]):
+            if are_equal(found[alias], found[aliases[alias]]):
                 del found[alias]
             elif alias == head:
                 arch = replace(arch, tied=False)
@@ -220,15 +240,15 @@ class Checkpoint:
         return LoadError(f"{self.path} cannot be served: {cause}. Choose another file")
 
 
-def _gguf_file(path: Path) -> GgufFile:
+def _gguf_file(path: Path, repo: Repo | None) -> GgufFile:
     from model.checkpoint.gguf import GgufFile  # only this format needs the gguf package
 
-    return GgufFile(path)
+    return GgufFile(path, repo)
 
 
 def _with_experts_stacked(found: dict[str, Stored], arch: Architecture) -> dict[str, Stored]:
     """Restack expert tensors that a quantizer has split into one matrix per expert."""
-    for name, shape in arch.tensors().items():
+    for name, shape in shapes_with_aliases(arch).items():
         if name in found or not (parts := expert_matrices(name, shape)):
             continue
         matrix = shape[0] * shape[1] // len(parts), shape[2]

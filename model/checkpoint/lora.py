@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from model.checkpoint.folder import has_file
 from model.checkpoint.hub import Repo
 from model.checkpoint.shards import Shards, read_json, unwrapped
 from model.checkpoint.stored import FLOAT_TYPES, Stored
@@ -53,17 +54,21 @@ class Lora:
         self.revision: str | None = config.get("revision")
         self.ties_weights = bool(config.get("ensure_weight_tying"))
 
+    @property
+    def _has_weights(self) -> bool:
+        return has_file(self.path, self._repo, WEIGHTS)
+
     def download(self, report: Callable[[str], None]) -> None:
-        if self._repo and WEIGHTS in self._repo.files and not (self.path / WEIGHTS).exists():
-            self._repo.download([WEIGHTS], report)
+        if self._repo and self._has_weights:
+            self._repo.download_weights([self.path / WEIGHTS], report)
 
     def merge(self, base: Mapping[str, Stored]) -> dict[str, Stored]:
-        if not (self.path / WEIGHTS).exists():
+        if not self._has_weights:
             raise LoadError(
                 f"{self.path} has no {WEIGHTS}. Save the adapter as safetensors; a .bin is not "
                 "read, because loading a pickle can run code"
             )
-        if not (adapter_tensors := Shards().tensors(self.path / WEIGHTS)):
+        if not (adapter_tensors := Shards(self._repo).tensors(self.path / WEIGHTS)):
             raise LoadError(f"{self.path / WEIGHTS} holds no tensors. Save the adapter again")
         tensors = dict(base)
         modules = defaultdict[str, dict[str, Stored]](dict)

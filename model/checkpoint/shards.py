@@ -12,11 +12,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from model.checkpoint.hub import Repo
 from model.checkpoint.stored import Stored
 from model.errors import LoadError
+from model.families.architecture import Shape
 
 FETCH_AGAIN = "Delete it and download it again (in a git clone, run `git lfs pull`)"
 _MAX_MAPPED_BYTES = 2**26
+_MAX_HEADER_BYTES = 10**8  # the safetensors package's own limit
 # What DDP, torch.compile, PEFT, FSDP and activation checkpointing add to a tensor's name.
 _WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.|base_model\.model\.)+"
@@ -44,23 +47,23 @@ class Shards:
     """Reads safetensors files through mmap.
 
     Mapped pages count toward the process's memory, so the files are remapped after every
-    `_MAX_MAPPED_BYTES` of reads.
+    `_MAX_MAPPED_BYTES` of reads. The tensors of a file that is still on the hub, in `repo`, can be
+    listed, and read once it is downloaded.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, repo: Repo | None = None) -> None:
+        self._repo = repo
         self._open: dict[Path, Any] = {}
         self._mapped = 0
 
     def tensors(self, file: Path) -> dict[str, Stored]:
-        try:
-            with safe_open(file, "numpy") as opened:
-                views = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-                headers = {n: (tuple(v.get_shape()), v.get_dtype()) for n, v in views.items()}
-        except (SafetensorError, OSError) as error:
-            raise LoadError(f"{file} is truncated or damaged ({error}). {FETCH_AGAIN}") from error
+        if self._repo and not file.exists():
+            header = _remote_header(self._repo, file)
+        else:
+            header = _local_header(file)
         return {
             name: Stored(file, shape, dtype, partial(self._read, file, name))
-            for name, (shape, dtype) in headers.items()
+            for name, (shape, dtype) in header.items()
         }
 
     def indexed(self, folder: Path, weight_map: Mapping[str, str]) -> dict[str, Stored]:
@@ -86,3 +89,31 @@ class Shards:
     def close(self) -> None:
         self._open = {}
         self._mapped = 0
+
+
+def _local_header(file: Path) -> dict[str, tuple[Shape, str]]:
+    try:
+        with safe_open(file, "numpy") as opened:
+            views = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            return {n: (tuple(view.get_shape()), view.get_dtype()) for n, view in views.items()}
+    except (SafetensorError, OSError) as error:
+        raise LoadError(f"{file} is truncated or damaged ({error}). {FETCH_AGAIN}") from error
+
+
+def _remote_header(repo: Repo, file: Path) -> dict[str, tuple[Shape, str]]:
+    """The hub's client has a call for this, but it fetches whole files if ranges are ignored."""
+    length = int.from_bytes(repo.read(file, 0, 8), "little")
+    try:
+        if length > _MAX_HEADER_BYTES:
+            raise ValueError("its header is too large")
+        entries = json.loads(repo.read(file, 8, length))
+        return {
+            name: (tuple(map(int, entry["shape"])), str(entry["dtype"]))
+            for name, entry in entries.items()
+            if name != "__metadata__"
+        }
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LoadError(
+            f"{repo.name_of(file)} in {repo.name} is damaged ({error}). Choose another model, or "
+            "another --revision"
+        ) from error

@@ -73,6 +73,8 @@ class Decoder:
         self.norm = RMSNorm(backend, weights["norm"], arch.norm_eps)
         self.device: torch.device = self.norm.weight.device
         self.dtype: torch.dtype = self.norm.weight.dtype
+        # The stacks of experts that are split between the GPU and the host.
+        self.split_experts = [each.split for each in weights.values() if _is_split(each)]
         make_layer = self.layer_maker(arch, backend, self.device)
         self.layers = [
             make_layer(n, weights_under(f"layers.{n}.", weights)) for n in range(arch.layers)
@@ -111,6 +113,10 @@ class Decoder:
         self, probabilities: Tensor, rows: slice, batch: Batch, cache: KVCache
     ) -> None:
         """Save the state that the next step reads for these wanted rows, if the network has any."""
+
+
+def _is_split(weight: Any) -> bool:
+    return not isinstance(weight, Tensor) and getattr(weight, "split", None) is not None
 
 
 def weights_under(prefix: str, weights: Weights) -> Weights:

@@ -1,23 +1,26 @@
 """Grouped formats, which hold other programs' quantized weights without requantizing them.
 
-A group is 32 inputs, and has a pair of float16s. A stretch (ggml's super-block) is 256 inputs, and
-has a pair of float32 factors that multiply the pairs of its groups. The two products are:
+A group is 32 inputs, and has a pair of float16s. A super-block is 256 inputs, and has a pair of
+float32 factors that multiply the pairs of its groups. What a pair means depends on the format:
 
     q4, q5, q8   a scale and an offset. A weight is code * scale + offset.
-    q6           a scale for each half of the group. A weight is (code - 32) * scale.
-    fp4          a scale for each half. A weight is the code, read as e2m1, times the scale.
+    q3, q6       a scale for each half of the group. A weight is (code - middle) * scale.
+    iq*, fp4     a scale for each half. A weight is table[code] * scale.
+    q2           a byte for each half. Its low nibble times the first factor is the scale, and its
+                 high nibble times the second factor is the offset.
 
-q8's codes are bytes. In the others a group begins with 16 bytes, of which byte j holds the low four
-bits of inputs j and j + 16. In q5 and q6 the high bits follow, in one or two words of four bytes:
-input 4k + b is in byte b, and the values of k fill the words from their low bits up.
+q8's codes are bytes. Other codes are split into a plane of 4 or 2 low bits, and a plane of any
+remaining bits. A group has its planes one after the other, as 32-bit words, with input 4k + b in
+byte b. In a 4-bit plane, k is in word k % 4. In the others, k fills the words from the low bits up.
 
-Those five are the base formats. A file's scales are often more restricted than its base format
-allows, and a variant such as q4_0 or q4_k names the restriction. A variant has the same data as
-its base format, but a GPU can pack it into fewer bytes.
+A file's scales are often more restricted than its base format allows, and a variant such as q4_0
+or q4_k names the restriction. A variant has the same data as its base format, but a back end can
+pack it into fewer bytes.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Literal, NamedTuple
 
 import torch
@@ -26,14 +29,14 @@ from torch import Tensor
 
 GROUP_SIZE = 32
 SUPER_BLOCK = 256
-HALF_GROUP_FORMATS = ("q6", "fp4")  # these have a scale for each half of a group
+_EVERY_BYTE = 0x01010101
 
 
 class Grouped(NamedTuple):
     """The bit width of a grouped format, and the restrictions on its scales.
 
     affine:    any scale and any offset.
-    symmetric: the offset makes the middle code zero.
+    symmetric: any scale, and no offset of its own.
     two-level: both values of a pair fit in a byte (e4m3 in fp4), as in ggml's K-quants.
     """
 
@@ -41,7 +44,26 @@ class Grouped(NamedTuple):
     bits: int
     scaling: Literal["affine", "symmetric", "two-level"]
     span: int = GROUP_SIZE  # how many inputs share a scale
+    table: tuple[float, ...] = ()  # the level of each code, if the levels are not evenly spaced
 
+    @property
+    def pairs_are_scales(self) -> bool:
+        """Whether a pair is the scales of a group's two halves."""
+        return bool(self.table) or self.bits in (3, 6)
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """What each code's scale multiplies, in a format whose pairs are scales."""
+        middle = 2 ** (self.bits - 1)
+        return self.table or tuple(range(-middle, middle))
+
+
+def _with_signs(*sizes: float) -> tuple[float, ...]:
+    return (*sizes, *(-size for size in sizes))
+
+
+# The levels of ggml's IQ4 types.
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 GROUPED = {
     **{f"q{bits}": Grouped(f"q{bits}", bits, "affine") for bits in (4, 5, 8)},
@@ -52,8 +74,15 @@ GROUPED = {
         for bits in (4, 8)
         for span in (64, 128, 256)
     },
-    "q6": Grouped("q6", 6, "two-level", span=16),
-    "fp4": Grouped("fp4", 4, "two-level", span=16),
+    **{f"q{bits}": Grouped(f"q{bits}", bits, "two-level", span=16) for bits in (2, 3, 6)},
+    "fp4": Grouped("fp4", 4, "two-level", 16, _with_signs(0, 0.5, 1, 1.5, 2, 3, 4, 6)),
+    "iq4": Grouped("iq4", 4, "symmetric", table=_IQ4),
+    "iq4_xs": Grouped("iq4", 4, "two-level", table=_IQ4),
+    # ggml codes these types by lattices of several weights. Each weight has one of these levels.
+    "iq3_s": Grouped("iq3_s", 4, "two-level", table=_with_signs(1, 3, 5, 7, 9, 11, 13, 15)),
+    "iq3_xxs": Grouped("iq3_xxs", 4, "two-level", table=_with_signs(4, 12, 20, 28, 36, 44, 52, 62)),
+    "iq2": Grouped("iq2", 3, "two-level", 16, _with_signs(0, 8, 25, 43)),
+    "iq1": Grouped("iq1", 3, "two-level", 16, _with_signs(0, 1, 7, 9)),
 }
 
 
@@ -66,29 +95,46 @@ def super_blocks(inputs: int) -> int:
     return -(-inputs // SUPER_BLOCK)
 
 
+def low_bits(bits: int) -> int:
+    """Return how many of a code's bits are in its first plane."""
+    return 1 << bits.bit_length() - 1
+
+
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """Turn uint8 [outputs, inputs] into [outputs, inputs * bits / 8]."""
     if bits == 8:
         return codes
     words = codes.contiguous().view(torch.int32).view(len(codes), -1, GROUP_SIZE // 4)
-    low = words & 0x0F0F0F0F
-    packed = low[..., :4] | low[..., 4:] << 4
-    if extra := bits - 4:
-        places = (words >> 4 & 0x03030303).unflatten(2, (extra, -1))
-        high = (places << _shifts(extra, places)).sum(3, dtype=torch.int32)
-        packed = torch.cat([packed, high], 2)
+    low = low_bits(bits)
+    packed = _pack_plane(words, low)
+    if bits > low:
+        packed = torch.cat([packed, _pack_plane(words >> low, bits - low)], 2)
     return packed.view(torch.uint8).flatten(1)
+
+
+def _pack_plane(words: Tensor, bits: int) -> Tensor:
+    fields = words & (2**bits - 1) * _EVERY_BYTE
+    if bits == 4:
+        return fields[..., :4] | fields[..., 4:] << 4
+    return (fields.unflatten(2, (bits, -1)) << _shifts(bits, words)).sum(3, dtype=torch.int32)
 
 
 def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return packed
     groups = packed.unflatten(1, (-1, 4 * bits))
-    codes = torch.cat([groups[..., :16] & 15, groups[..., :16] >> 4], 2)
-    if extra := bits - 4:
-        high = groups[..., 16:].unflatten(2, (extra, 1, 4)) >> _shifts(extra, packed)[:, None]
-        codes |= (high & 2**extra - 1).flatten(2) << 4
+    low = low_bits(bits)
+    codes = _unpack_plane(groups[..., : 4 * low], low)
+    if bits > low:
+        codes |= _unpack_plane(groups[..., 4 * low :], bits - low) << low
     return codes.flatten(1)
+
+
+def _unpack_plane(plane: Tensor, bits: int) -> Tensor:
+    if bits == 4:
+        return torch.cat([plane & 15, plane >> 4], 2)
+    fields = plane.unflatten(2, (bits, 1, 4)) >> _shifts(bits, plane)[:, None]
+    return (fields & 2**bits - 1).flatten(2)
 
 
 def _shifts(bits: int, like: Tensor) -> Tensor:
@@ -96,84 +142,38 @@ def _shifts(bits: int, like: Tensor) -> Tensor:
 
 
 def dequantize_groups(format_: str, packed: Tensor, pairs: Tensor, factors: Tensor) -> Tensor:
-    """Dequantize to float32 [outputs, inputs]."""
-    codes = unpack_codes(packed, GROUPED[format_].bits).unflatten(1, (-1, 2, GROUP_SIZE // 2))
-    pairs = scaled_pairs(pairs, factors)[..., None]
-    if format_ not in HALF_GROUP_FORMATS:
-        return torch.addcmul(pairs[:, :, 1:], codes.float(), pairs[:, :, :1]).flatten(1)
-    if format_ == "q6":
-        return codes.float().sub_(32).mul_(pairs).flatten(1)
-    # Shifting e2m1's bits into a float16 gives the value times 2 ** -14.
-    wide = codes.short()
-    levels = ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float().mul_(2**14)
-    return levels.mul_(pairs).flatten(1)
-
-
-def split_pairs(pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """Split float32 [outputs, groups, 2] into pairs and factors, with 11 bits of precision."""
-    largest = pairs.abs().amax(1, keepdim=True).clamp_(min=1e-30)
-    factors = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 2**14  # powers of two
-    return (pairs / factors).half(), factors.repeat(1, super_blocks(GROUP_SIZE * pairs.shape[1]), 1)
-
-
-def round_to_groups(rows: Tensor, format_: str) -> tuple[Tensor, ...]:
-    """Quantize float32 [outputs, inputs], and return its codes, pairs and factors."""
-    _, bits, scaling, span = GROUPED[format_]
-    spans = rows.unflatten(1, (-1, span))
-    middle = 2 ** (bits - 1)
-    if format_ in HALF_GROUP_FORMATS:
-        largest_level = 31 if format_ == "q6" else 6
-        scales = spans.abs().amax(2) / largest_level
-        small, factors = _two_level_scales(scales.unflatten(1, (-1, 2)), format_)
-        levels = spans / scaled_pairs(small, factors).flatten(1)[..., None]
-        codes = levels.round_().add_(middle) if format_ == "q6" else _nearest_e2m1(levels)
-        return _packed(codes, bits), small.half(), factors
-
-    low = spans.amin(2)
-    high = spans.amax(2)
-    if scaling == "symmetric":
-        step = torch.maximum(-low, high).clamp_(min=1e-30) / (middle - 1)
-        low = -middle * step
+    """Return float32 [outputs, inputs]."""
+    grouped = GROUPED[format_]
+    codes = unpack_codes(packed, grouped.bits).unflatten(1, (-1, 2, GROUP_SIZE // 2))
+    if grouped.pairs_are_scales:
+        return _levels_of(codes, grouped).mul_(scaled_pairs(pairs, factors)[..., None]).flatten(1)
+    if format_ == "q2":
+        by_group = _by_group(factors, pairs.shape[1])
+        scales = pairs % 16 * by_group[..., :1]
+        offsets = pairs // 16 * by_group[..., 1:]
     else:
-        step = (high - low).clamp_(min=1e-30) / (2**bits - 1)
-    if scaling == "two-level":  # two-level offsets are never positive
-        small, factors = _two_level_scales(torch.stack([step, -low.clamp_(max=0)], 2), format_)
-        factors[..., 1] *= -1
-        step, low = scaled_pairs(small, factors).unbind(2)
-        fields = small.half(), factors
-    else:
-        fields = split_pairs(torch.stack([step, low], 2).repeat_interleave(span // GROUP_SIZE, 1))
-    codes = (spans - low[..., None]).div_(step[..., None]).round_().clamp_(0, 2**bits - 1)
-    return _packed(codes, bits), *fields
+        scales, offsets = scaled_pairs(pairs, factors).split(1, 2)
+    return torch.addcmul(offsets[..., None], codes.float(), scales[..., None]).flatten(1)
 
 
-def _packed(codes: Tensor, bits: int) -> Tensor:
-    return pack_codes(codes.to(torch.uint8).flatten(1), bits)
+def _levels_of(codes: Tensor, grouped: Grouped) -> Tensor:
+    if not grouped.table:
+        return codes.float().add_(grouped.levels[0])
+    table = level_tensor(grouped.table, codes.device)
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
-def _two_level_scales(pairs: Tensor, format_: str) -> tuple[Tensor, Tensor]:
-    """Split positive pairs [outputs, groups, 2] into values that fit a byte, and their factors."""
-    groups = pairs.shape[1]
-    groups_per_stretch = SUPER_BLOCK // GROUP_SIZE
-    largest = (
-        F.pad(pairs, (0, 0, 0, -groups % groups_per_stretch))
-        .unflatten(1, (-1, groups_per_stretch))
-        .amax(2)
-    )
-    if format_ in HALF_GROUP_FORMATS:  # both halves share one factor
-        largest = largest.amax(2, keepdim=True).repeat(1, 1, 2)
-    max_value = {"q6": 127, "fp4": 448}.get(format_, 63)
-    factors = (largest / max_value).half().float().clamp_(min=2**-24)
-    small = (pairs / _by_group(factors, groups)).clamp_(max=max_value)
-    if format_ == "fp4":
-        return small.clamp_(min=2**-6).to(torch.float8_e4m3fn).float(), factors
-    return small.ceil_().clamp_(min=1), factors
+@functools.cache
+def level_tensor(levels: tuple[float, ...], device: torch.device) -> Tensor:
+    """This is cached because a CUDA graph cannot capture a copy from the host."""
+    return torch.tensor(levels, dtype=torch.float32).to(device)
 
 
-def _by_group(factors: Tensor, groups: int) -> Tensor:
-    return (
-        factors[:, :, None].expand(-1, -1, SUPER_BLOCK // GROUP_SIZE, -1).flatten(1, 2)[:, :groups]
-    )
+def nearest_codes(levels: Tensor, grouped: Grouped) -> Tensor:
+    """Return the code of the nearest level, as uint8, in a format whose pairs are scales."""
+    ordered, codes = level_tensor(grouped.levels, levels.device).sort(stable=True)
+    places = torch.bucketize(levels, (ordered[:-1] + ordered[1:]) / 2, out_int32=True)
+    return codes.to(torch.uint8).index_select(0, places.flatten()).view(levels.shape)
 
 
 def scaled_pairs(pairs: Tensor, factors: Tensor) -> Tensor:
@@ -181,7 +181,77 @@ def scaled_pairs(pairs: Tensor, factors: Tensor) -> Tensor:
     return pairs * _by_group(factors, pairs.shape[1])
 
 
-def _nearest_e2m1(levels: Tensor) -> Tensor:
-    size = levels.abs().clamp_(max=6)
-    codes = torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4).round_()
-    return torch.where(levels < 0, codes + 8, codes)
+def _by_group(factors: Tensor, groups: int) -> Tensor:
+    repeated = factors[:, :, None].expand(-1, -1, SUPER_BLOCK // GROUP_SIZE, -1)
+    return repeated.flatten(1, 2)[:, :groups]
+
+
+def split_pairs(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn float32 [outputs, groups, 2] into pairs and factors. That keeps 11 bits of each."""
+    largest = pairs.abs().amax(1, keepdim=True).clamp_(min=1e-30)
+    factors = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 2**14  # powers of two
+    return (pairs / factors).half(), factors.repeat(1, super_blocks(GROUP_SIZE * pairs.shape[1]), 1)
+
+
+def round_to_groups(rows: Tensor, format_: str) -> tuple[Tensor, ...]:
+    """Quantize float32 [outputs, inputs], and return its codes, pairs and factors."""
+    grouped = GROUPED[format_]
+    round_ = _round_to_levels if grouped.pairs_are_scales else _round_with_offsets
+    codes, pairs, factors = round_(rows.unflatten(1, (-1, grouped.span)), grouped)
+    return pack_codes(codes.flatten(1), grouped.bits), pairs.half(), factors
+
+
+def _round_to_levels(spans: Tensor, grouped: Grouped) -> tuple[Tensor, Tensor, Tensor]:
+    scales = spans.abs().amax(2, keepdim=True).clamp_(min=1e-30) / max(grouped.levels)
+    by_half = scales.expand(-1, -1, grouped.span // 16).flatten(1)
+    if grouped.scaling == "symmetric":
+        pairs, factors = split_pairs(by_half.unflatten(1, (-1, 2)))
+    else:
+        is_fp4 = grouped.base == "fp4"
+        small, factor = _two_levels(by_half, span=16, largest=448 if is_fp4 else 127)
+        if is_fp4:
+            small = small.clamp_(min=2**-6).to(torch.float8_e4m3fn).float()
+        else:
+            small = small.ceil_().clamp_(min=1)
+        pairs = small.unflatten(1, (-1, 2))
+        factors = torch.stack([factor, factor], 2)
+    levels = spans.reshape(len(spans), -1, 2, 16) / scaled_pairs(pairs, factors)[..., None]
+    return nearest_codes(levels, grouped), pairs, factors
+
+
+def _round_with_offsets(spans: Tensor, grouped: Grouped) -> tuple[Tensor, Tensor, Tensor]:
+    middle = 2 ** (grouped.bits - 1)
+    top = 2**grouped.bits - 1
+    low = spans.amin(2)
+    high = spans.amax(2)
+    if grouped.scaling == "symmetric":
+        step = torch.maximum(-low, high).clamp_(min=1e-30) / (middle - 1)
+        low = -middle * step
+    else:
+        step = (high - low).clamp_(min=1e-30) / top
+
+    if grouped.scaling == "two-level":  # whose offsets are never positive
+        largest = 15 if grouped.bits == 2 else 63
+        steps, step_factor = _two_levels(step, grouped.span, largest)
+        lows, low_factor = _two_levels(-low.clamp_(max=0), grouped.span, largest)
+        small = torch.stack([steps, lows], 2).ceil_().clamp_(min=1)
+        factors = torch.stack([step_factor, -low_factor], 2)
+        by_span = factors.repeat_interleave(SUPER_BLOCK // grouped.span, 1)[:, : small.shape[1]]
+        step, low = (small * by_span).unbind(2)
+        pairs = small
+        if grouped.bits == 2:
+            pairs = (small[..., 0] + 16 * small[..., 1]).unflatten(1, (-1, 2))
+    else:
+        by_span = torch.stack([step, low], 2)
+        pairs, factors = split_pairs(by_span.repeat_interleave(grouped.span // GROUP_SIZE, 1))
+    codes = (spans - low[..., None]).div_(step[..., None]).round_().clamp_(0, top)
+    return codes.to(torch.uint8), pairs, factors
+
+
+def _two_levels(scales: Tensor, span: int, largest: int) -> tuple[Tensor, Tensor]:
+    """Split positive [outputs, spans] into values up to `largest`, and a factor per super-block."""
+    count = scales.shape[1]
+    per_block = SUPER_BLOCK // span
+    blocks = F.pad(scales, (0, -count % per_block)).unflatten(1, (-1, per_block))
+    factors = (blocks.amax(2) / largest).half().float().clamp_(min=2**-24)
+    return (blocks / factors[..., None]).flatten(1)[:, :count].clamp(max=largest), factors

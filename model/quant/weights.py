@@ -23,7 +23,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from model.quant.groups import GROUP_SIZE, GROUPED, dequantize_groups
+from model.quant.groups import GROUP_SIZE, GROUPED, dequantize_groups, super_blocks
 
 ACTIVATION_LEVELS = 127
 FORMATS = ("int8", "fp8", "int4", *GROUPED)
@@ -95,10 +95,13 @@ def code_bits(format_: str) -> int:
     return 4 if format_ == "int4" else 8
 
 
-def bytes_per_weight(format_: str, inputs: int) -> float:
-    """Return the bytes per weight, including the overhead of the scales."""
-    overheads = {"int8": 8 / inputs, "fp8": 4 / inputs, "int4": 4 / GROUP_SIZE}
-    return code_bits(format_) / 8 + overheads.get(format_, 5 / GROUP_SIZE)
+def plain_row_bytes(format_: str, inputs: int) -> int:
+    """Return the bytes in one row of a `QuantizedWeight`."""
+    code_bytes = inputs * code_bits(format_) // 8
+    if format_ in ("int8", "fp8"):
+        return code_bytes + 4
+    factor_bytes = 0 if format_ == "int4" else 8 * super_blocks(inputs)
+    return code_bytes + 4 * (inputs // GROUP_SIZE) + factor_bytes
 
 
 def join_rows(pieces: Iterable[Weight], rows: int) -> Weight:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
-from model.backends.layouts import packed_row_bytes
+from model.backends.layouts import native_row_bytes, packed_row_bytes, staged_experts
 from model.families.architecture import Kind
-from model.quant.weights import bytes_per_weight
-from model.runtime.graphs import ROWS
+from model.quant.weights import plain_row_bytes
 from model.runtime.plan import Plan
 from model.runtime.runner import BYTES_PER_HOST_LOGIT, MAX_HOST_LOGITS
 from model.spans import PAGES_PER_WINDOW_PAGE, PREFILL_CHUNK
@@ -28,25 +27,60 @@ class Footprint:
     plan: Plan
 
     @cached_property
+    def _bytes_by_parameter(self) -> list[tuple[Kind, int]]:
+        sizes = []
+        for kind, tensors in self.plan.parameters.values():
+            total = 0
+            for name, shape in tensors.items():
+                inputs = shape[0] if kind == "transposed_embedding" else shape[-1]
+                row_bytes = self._row_bytes(kind, self.plan.format_of(kind, name), inputs)
+                total += math.prod(shape) // inputs * row_bytes
+            sizes.append((kind, total))
+        return sizes
+
+    @cached_property
+    def _expert_bytes(self) -> list[int]:
+        """The size of one expert in each stack."""
+        experts = self.plan.architecture.experts
+        stacks = (size for kind, size in self._bytes_by_parameter if kind == "experts")
+        return [size // experts.count for size in stacks] if experts else []
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """The size of the experts that stay in the host's memory."""
+        return self.plan.offloaded_experts * sum(self._expert_bytes)
+
+    @property
+    def staging_bytes(self) -> int:
+        """The GPU buffer that offloaded experts are copied to."""
+        offloaded = self.plan.offloaded_experts
+        return max(
+            (size * staged_experts(size, offloaded) for size in self._expert_bytes), default=0
+        )
+
+    @property
+    def _embedding_bytes(self) -> int:
+        return sum(size for kind, size in self._bytes_by_parameter if kind == "embedding")
+
+    @property
+    def host_bytes(self) -> int:
+        """The host memory that the weights of a model on a GPU take."""
+        return self.offloaded_bytes + (self._embedding_bytes if self.plan.lean else 0)
+
+    @property
     def weight_bytes(self) -> int:
         """The device memory that the weights take."""
-        arch = self.plan.architecture
-        total = 4.0 * arch.rope_table_size
-        for kind, tensors in self.plan.parameters.values():
-            for name, size in tensors.items():
-                inputs = size[0] if kind == "transposed_embedding" else size[-1]
-                row_bytes = self._row_bytes(kind, self.plan.format_of(kind, name), inputs)
-                total += math.prod(size) // inputs * row_bytes
-        return int(total)
+        rope_bytes = 4 * self.plan.architecture.rope_table_size
+        return rope_bytes + sum(size for _, size in self._bytes_by_parameter) - self.host_bytes
 
-    def _row_bytes(self, kind: Kind, format_: str, inputs: int) -> float:
+    def _row_bytes(self, kind: Kind, format_: str, inputs: int) -> int:
         itemsize = self.plan.dtype.itemsize
-        if kind == "embedding" and self.plan.lean:
-            return 0
         if format_ != "none":
             if self.plan.is_triton and kind != "embedding":
                 return packed_row_bytes(format_, inputs, itemsize)
-            return inputs * bytes_per_weight(format_, inputs)
+            if self.plan.is_native and kind != "embedding":
+                return native_row_bytes(format_, inputs)
+            return plain_row_bytes(format_, inputs)
         if kind in ("vector", "router"):
             return 4 * inputs
         if self.plan.is_native or kind == "embedding":
@@ -59,7 +93,7 @@ class Footprint:
 
         This excludes a separate embedding table.
         """
-        return Footprint(replace(self.plan, lean=True)).weight_bytes
+        return self.weight_bytes + self.host_bytes - self._embedding_bytes
 
     @property
     def token_bytes(self) -> int:
@@ -100,6 +134,11 @@ class Footprint:
         return MAX_ROWS * (PAGES_PER_WINDOW_PAGE if self.plan.architecture.window else 1)
 
     @property
+    def useful_tokens(self) -> int:
+        """The cache size that is worth smaller graphs, or offloaded experts."""
+        return self.long_request_tokens // 2 + (MIN_ROWS if self.plan.architecture.window else 0)
+
+    @property
     def logit_bytes(self) -> int:
         """The size of the logits buffer that all passes share."""
         if not self.plan.is_triton:
@@ -116,7 +155,7 @@ class Footprint:
         """The memory that CUDA graphs retain, which is that of their largest pass."""
         if not self.plan.has_graphs:
             return 0
-        return ROWS[-1] * self.row_bytes + self.probability_bytes
+        return self.plan.graph_rows * self.row_bytes + self.probability_bytes
 
     @property
     def needed_bytes(self) -> int:
@@ -128,6 +167,9 @@ class Footprint:
         rows = min(max(tokens, MIN_ROWS), self.max_rows)
         # torch's sampler takes over if Triton's fails its trial.
         sampling = max(self.probability_bytes, MAX_HOST_LOGITS * BYTES_PER_HOST_LOGIT)
-        one_pass = rows * self.row_bytes + self.logit_bytes + sampling
-        fixed = self.weight_bytes + GPU_RESERVE + self.graph_bytes + self.window_bytes
+        # A pass frees its activations before it samples.
+        one_pass = max(MIN_ROWS * self.row_bytes, sampling) + self.logit_bytes
+        one_pass += (rows - MIN_ROWS) * self.row_bytes
+        weights = self.weight_bytes + self.staging_bytes
+        fixed = weights + GPU_RESERVE + self.graph_bytes + self.window_bytes
         return fixed + one_pass + tokens * self.token_bytes

@@ -48,6 +48,8 @@ def load_weights(
         parts.clear()  # free the unpacked weights before reading the next ones
     if plan.shares_embedding:
         weights["embedding"] = Embedding(weights["head"].rows, plan.activation_dtype)
+    if plan.transposes_head:
+        weights["transposed_embedding"] = weights["head"].transposed
     return weights
 
 
@@ -62,7 +64,7 @@ def _packed(parts: list[Weight], kind: Kind, plan: Plan, backend: Backend) -> An
     if kind == "head" and plan.shares_embedding:
         return backend.table(parts[0])
     if kind == "experts" and plan.architecture.experts:
-        return backend.stack(parts[0], plan.architecture.experts.count)
+        return backend.stack(parts[0], plan.architecture.experts.count, plan.offloaded_experts)
     linears = [backend.linear(part) for part in parts]
     if len(linears) == 1:
         return linears[0]

@@ -33,6 +33,9 @@ class Plan:
     # Low-memory mode for a small GPU: the embedding stays on the host, and graphs sample fewer
     # rows.
     lean: bool = False
+    graph_rows: int = ROWS[-1]  # of the largest CUDA graph. A larger pass runs without one
+    offload: str = "auto"  # from --offload
+    offloaded_experts: int = 0  # how many of each layer's experts stay in the host's memory
     # The format of each pre-quantized tensor, by name.
     stored: Mapping[str, str] = field(default_factory=dict)
 
@@ -56,7 +59,11 @@ class Plan:
 
     @property
     def head_format(self) -> str:
-        """int4 leaves the head in int8, because its errors would go straight into the logits."""
+        """The format of a head that is stored as floats."""
+        arch = self.architecture
+        if self.quantize != "none" and arch.tied and self.is_triton:
+            return "q8_0"  # unlike int8, its rows can be read, so it is the embedding too
+        # A head's errors go straight into the logits, so int4 leaves it in int8.
         return "int8" if self.quantize == "int4" else self.quantize
 
     def format_of(self, kind: Kind, tensor: str = "") -> str:
@@ -86,7 +93,7 @@ class Plan:
         if not (embedding := parameters.pop("embedding", None)):
             return parameters
         ordered: dict[str, Parameter] = {}
-        if arch.is_self_conditioning:
+        if arch.is_self_conditioning and not self.transposes_head:
             ordered["transposed_embedding"] = embedding._replace(kind="transposed_embedding")
         if arch.tied:
             ordered["head"] = embedding._replace(kind="head")
@@ -123,9 +130,16 @@ class Plan:
     def shares_embedding(self) -> bool:
         """Whether a tied embedding reuses the head's weights, whose rows must then be readable."""
         format_ = self.format_of("head", f"{self.architecture.names['embedding']}.weight")
-        return self.architecture.tied and (
-            format_ == "none" or (format_ in GROUPED and self.is_native)
-        )
+        return self.architecture.tied and (format_ == "none" or format_ in GROUPED)
+
+    @property
+    def transposes_head(self) -> bool:
+        """Whether self-conditioning multiplies by the head, and so needs no copy of the table.
+
+        The CPU's kernels keep a transposed copy, since they would take several times as long.
+        """
+        is_needed = self.architecture.is_self_conditioning
+        return is_needed and self.shares_embedding and not self.is_native
 
     @property
     def has_graphs(self) -> bool:
@@ -135,4 +149,4 @@ class Plan:
     def logit_rows(self) -> int:
         """The most rows that an on-device sampler handles at once."""
         max_rows = max(_LEAN_LOGIT_ROWS, _MAX_LOGITS // self.architecture.vocab_size)
-        return _LEAN_LOGIT_ROWS if self.lean else min(max_rows, ROWS[-1])
+        return _LEAN_LOGIT_ROWS if self.lean else min(max_rows, self.graph_rows)

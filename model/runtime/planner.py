@@ -1,8 +1,10 @@
-"""Choose the fastest plan that fits in the free memory, or say what would fit."""
+"""Choose the fastest plan that fits in the free memory."""
 
 from __future__ import annotations
 
 import os
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -12,50 +14,27 @@ from model.quant.groups import GROUP_SIZE
 from model.runtime import hardware
 from model.runtime.footprint import Footprint
 from model.runtime.plan import Plan
-from model.sizes import as_size
+from model.runtime.quotas import pinnable_bytes
 
 SMALL_MODEL = 20_000_000  # below this many parameters, 16-bit dtypes gain nothing
-_CPU = torch.device("cpu")
+_GRAPH_ROWS = (1024, 512, 256)  # the choices for the largest graph. A canvas needs 256
 
 
-def make_plan(source: str, wanted: Plan, dtype: str = "auto", taken: float = 0) -> Plan:
-    """Return the fastest variant of `wanted` that fits, with `taken` bytes used by another model.
+def best_fit(wanted: Plan, dtype: str, free: float) -> Plan | None:
+    """Return the fastest variant of `wanted` that fits in `free` bytes of its device, if any."""
+    return next((plan for plan in _variants(wanted, dtype, free) if _fits(plan, free)), None)
 
-    If none fits, raise a LoadError that suggests a command that would.
-    """
-    _check_options(source, wanted)
 
-    def fitting(plan: Plan, dtype: str) -> Plan | None:
-        free = hardware.free_bytes(plan.device) - taken
-        for variant in _variants(plan, dtype, free):
-            if Footprint(variant).needed_bytes <= free:
-                return variant
-        return None
-
-    if plan := fitting(wanted, dtype):
+def smallest_plan(wanted: Plan, dtype: str) -> Plan:
+    """Return the variant that needs the least device memory, given the host's free memory."""
+    plan = _with_dtypes(wanted, dtype)[-1]
+    if plan.device.type != "cuda":
         return plan
-    with_defaults = replace(wanted, cache_tokens=None, kernels="auto")
-    formats = [wanted.quantize] if wanted.stored else [wanted.quantize, "none", "int8", "int4"]
-    suggestions = (
-        f"--model {source} --device {device}"
-        + ("" if format_ == "none" else f" --quantize {format_}")
-        for device in (wanted.device, _CPU)
-        for format_ in dict.fromkeys(formats)
-        if fitting(replace(with_defaults, device=device, quantize=format_), "auto")
-    )
-    smallest = _variants(wanted, dtype, free=0)[-1]
-    description = smallest.formats("matrix", "experts")[0].replace("none", smallest.dtype_name)
-    if smallest.cache_tokens:
-        description += f" with --cache-tokens {smallest.cache_tokens}"
-    needed = Footprint(smallest).needed_bytes + taken
-    raise LoadError(
-        f"not enough memory: {source} needs {as_size(needed)} in {description}, "
-        f"but {smallest.device} has {as_size(hardware.free_bytes(smallest.device))} free. "
-        f"Free some, or run: unmask serve {next(suggestions, '--model demo')}"
-    )
+    plan = replace(plan, lean=True, graph_rows=_GRAPH_ROWS[-1])
+    return replace(plan, offloaded_experts=_max_offloaded(plan))
 
 
-def _check_options(source: str, plan: Plan) -> None:
+def check_options(source: str, plan: Plan) -> None:
     arch = plan.architecture
     widths = [arch.width, arch.heads * arch.head_size, *arch.mlp_widths]
     if arch.is_self_conditioning:  # self-conditioning feeds the probabilities into a matmul
@@ -74,19 +53,54 @@ def _check_options(source: str, plan: Plan) -> None:
         )
 
 
-def _variants(plan: Plan, dtype: str, free: float) -> list[Plan]:
-    """Return the plans that these options allow, the fastest first."""
+def _fits(plan: Plan, free: float, cache_tokens: int | None = None) -> bool:
+    """Say whether the plan fits with a cache of that size, unless the user has chosen one."""
+    sized = replace(plan, cache_tokens=plan.cache_tokens or cache_tokens)
+    return Footprint(sized).needed_bytes <= free
+
+
+def _variants(wanted: Plan, dtype: str, free: float) -> Iterator[Plan]:
+    """Yield the plans that these options allow, the best first."""
+    if wanted.device.type != "cuda":
+        yield from _with_dtypes(wanted, dtype)
+        return
+    (plan,) = _with_dtypes(wanted, dtype)
+    smallest = smallest_plan(wanted, dtype)
+    if plan.offload == "experts" and (experts := plan.architecture.experts):
+        if smallest.offloaded_experts < experts.count:
+            return
+        plan = replace(plan, offloaded_experts=experts.count)
+    footprint = Footprint(plan)
+    context = plan.architecture.context
+    if _fits(plan, free, min(footprint.long_request_tokens, context)):
+        yield plan
+
+    # Memory is short, so trade speed for a cache of a useful size, in the order of least loss.
+    useful_tokens = min(footprint.useful_tokens, context)
+    for rows in _GRAPH_ROWS:
+        plan = replace(plan, lean=True, graph_rows=rows)
+        if _fits(plan, free, useful_tokens):
+            yield plan
+    counts = range(plan.offloaded_experts, smallest.offloaded_experts + 1)
+    # Offloading slows a pass far more than launching it from the host does, so graphs stay small.
+    options = [replace(plan, offloaded_experts=count) for count in counts]
+    fewest = bisect_left(options, True, key=lambda option: _fits(option, free, useful_tokens))
+    yield options[min(fewest, len(options) - 1)]
+
+
+def _max_offloaded(plan: Plan) -> int:
+    """Return how many of each layer's experts --offload and the host's memory allow there."""
+    experts = plan.architecture.experts
+    if not experts or plan.offload == "none":
+        return 0
+    one_expert = Footprint(replace(plan, offloaded_experts=1)).offloaded_bytes
+    room = pinnable_bytes() - Footprint(replace(plan, offloaded_experts=0)).host_bytes
+    return min(experts.count, max(0, room // max(one_expert, 1)))
+
+
+def _with_dtypes(plan: Plan, dtype: str) -> list[Plan]:
     dtypes = _dtypes(plan) if dtype == "auto" else [getattr(torch, dtype)]
-    variants = [replace(plan, dtype=option) for option in dtypes]
-    if plan.device.type != "cuda":
-        return variants
-    # If the GPU cannot cache one long request, memory matters more than speed, so use a lean plan.
-    with_a_long_cache = replace(
-        variants[0], cache_tokens=plan.cache_tokens or Footprint(variants[0]).long_request_tokens
-    )
-    if Footprint(with_a_long_cache).needed_bytes <= free:
-        return variants
-    return [replace(variants[0], lean=True)]
+    return [replace(plan, dtype=option) for option in dtypes]
 
 
 def _dtypes(plan: Plan) -> list[torch.dtype]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
+_HOST_RESERVE = 2_000_000_000  # for loading, and for the rest of the machine
 
 
 def free_host_bytes() -> int:
@@ -21,6 +23,18 @@ def free_host_bytes() -> int:
             usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             free = min(free, limit - int(usage["anon"]))
     return free
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
+def pinnable_bytes() -> int:
+    """Return how much host memory a GPU's weights may take. Pinned memory cannot be swapped out."""
+    free = free_host_bytes() - _HOST_RESERVE
+    if is_wsl():  # Windows lets a GPU share about half of the memory
+        free = min(free, psutil.virtual_memory().total // 2)
+    return max(0, free)
 
 
 def usable_cores() -> int:

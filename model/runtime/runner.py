@@ -15,6 +15,7 @@ from model.batch import Batch, Bucket, Description
 from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.runtime import hardware
+from model.runtime.balancer import ExpertBalancer
 from model.runtime.graphs import Capture, Graphs
 from model.sampling import (
     Chunk,
@@ -162,6 +163,7 @@ class DecoderRunner(Runner):
         self.network = network
         self.cache = cache
         self.graphs = Graphs()
+        self._balancer = ExpertBalancer(network.split_experts)
         # All passes share one logits buffer, which constrained decoding can read after a graph
         # replay.
         self._logits: Tensor | None = None
@@ -208,7 +210,8 @@ class DecoderRunner(Runner):
     def _step(self, spans: Sequence[Span]) -> Results:
         if (table := self.graphs.replay(spans)) is None:
             yield from super()._step(spans)
-            return
-        assert self._logits is not None
-        parts = whole_chunk(spans).parts
-        yield from _read_results(table, parts, self._requested_logits(self._logits, parts))
+        else:
+            assert self._logits is not None
+            parts = whole_chunk(spans).parts
+            yield from _read_results(table, parts, self._requested_logits(self._logits, parts))
+        self._balancer.after_pass()

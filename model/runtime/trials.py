@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from model.backends.base import Backend, Choices, ExpertOutputs, Routing
@@ -17,7 +18,7 @@ from model.families.architecture import Heads
 from model.layers.rope import cos_sin_table
 from model.quant.groups import base_format
 from model.quant.quantizer import quantize
-from model.quant.weights import Weight
+from model.quant.weights import Weight, dequantize
 from model.runtime.plan import Plan
 from model.sampling import SAMPLED_FIELDS, Head, whole_chunk
 from model.spans import FIRST_PAGE, Adjustment, Grid, Sampling, Span
@@ -223,6 +224,31 @@ class Trials:
         for matrix in self._matrices("head", "transposed_embedding", "matrix"):
             if base_format(matrix.format) == base:
                 yield from self._matmul(matrix, backend)
+        for head in self._matrices("head"):
+            if self.plan.shares_embedding and base_format(head.format) == base:
+                yield from self._tied_table(head, backend)
+
+    def _tied_table(self, head: Matrix, backend: Backend) -> Iterator[Case]:
+        distinct, order = self._weight(head.format, head.outputs, head.inputs)
+        is_reference = backend.matmuls[base_format(head.format)].is_reference
+        table: Any = backend.table(distinct if is_reference else distinct[order])
+        ids = torch.arange(head.outputs - 1, 0, -(head.outputs // 40), device=order.device)
+        yield Case(len(ids), lambda: [table.rows(order[ids] if is_reference else ids)])
+
+        def results(x: Tensor) -> list[Tensor]:
+            if not is_reference:
+                return [table.transposed(x)]
+            # The table repeats its distinct rows, so sum each row's probabilities first.
+            padded = F.pad(x, (0, -head.outputs % len(distinct)))
+            sums = padded.unflatten(1, (-1, len(distinct))).sum(1, dtype=torch.float32)
+            return [sums @ dequantize(distinct, torch.float32)]
+
+        for rows in self.row_counts if self.plan.transposes_head else ():
+            if rows <= max(head.max_rows, self.row_counts[0]):
+                x = backend.as_input(self._random(rows, head.outputs))
+                is_tunable = hasattr(table, "transposed_choices")
+                tuned = table.transposed_choices(rows) if is_tunable else ()
+                yield Case(rows, partial(results, x), tuned)
 
     def _matmul(self, matrix: Matrix, backend: Backend) -> Iterator[Case]:
         distinct, order = self._weight(matrix.format, matrix.outputs, matrix.inputs)
@@ -277,7 +303,9 @@ class Trials:
 
         def stack(matrix: Matrix) -> Any:
             distinct, order = self._weight(matrix.format, matrix.outputs, matrix.inputs)
-            return backend.stack(distinct[order], experts.count)
+            # One offloaded expert is enough to check the kernels, and leaves their timing alone.
+            offloaded = min(self.plan.offloaded_experts, 1)
+            return backend.stack(distinct[order], experts.count, offloaded)
 
         def results(x: Tensor, stacks: list[Any], live: Tensor) -> list[Tensor]:
             gate_up, down = stacks

@@ -316,6 +316,6 @@ def test_the_real_config_is_the_dry_runs_and_has_the_tensors_of_transformers_cla
         config = transformers.DiffusionGemmaConfig.from_pretrained(folder)
         theirs = transformers.DiffusionGemmaForBlockDiffusion(config).state_dict()
     tensors = real.architecture.tensors()
-    tied = real.architecture.twins().keys()
+    tied = real.architecture.tied_aliases().keys()
     assert {name: theirs[name].shape for name in tensors} == tensors
     assert all(map(real.architecture.is_redundant, theirs.keys() - tensors.keys() - tied))

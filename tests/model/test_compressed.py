@@ -14,6 +14,7 @@ from model.errors import LoadError
 from model.quant.groups import base_format
 from tests.support.fixtures import FIXTURES, GEMMA, QWEN, edit_config, variant
 from tests.support.interpreter import KERNELS, with_kernels
+from tests.support.modelopt import write_modelopt
 from tests.support.models import IDS, error, logits_of
 from tests.support.server import RUN, Server, environment, wait_for
 from tests.support.worker import start_up
@@ -142,6 +143,35 @@ def test_diffusion_gemmas_experts_come_as_a_matrix_for_each(tmp_path, kernels):
 
 
 @pytest.mark.parametrize(
+    ("side", "is_in_config"), [("decoder", True), ("encoder.language_model", False)]
+)
+def test_modelopts_nvfp4_gives_the_logits_of_its_values(tmp_path, side, is_in_config):
+    folder, plain = write_modelopt(tmp_path, side, is_in_config)
+    assert error(logits_of(folder), logits_of(plain)) < 1e-4
+    checkpoint = Checkpoint(folder)
+    checkpoint.open()
+    assert set(checkpoint.formats.values()) == {"fp4"}
+    assert "rounds activations" in checkpoint.files.notice
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor", "words"),
+    [
+        ("weight_scale_2", None, "do not fit together"),
+        ("weight_scale_2", torch.ones(2), "do not fit together"),
+        ("pre_quant_scale", torch.ones(64), "no use for the tensor"),
+    ],
+)
+def test_a_modelopt_module_that_we_cannot_honour_is_refused(tmp_path, part, tensor, words):
+    file = write_modelopt(tmp_path)[0] / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    tensors[f"model.decoder.layers.0.experts.1.up_proj.{part}"] = tensor
+    save_file({name: each for name, each in tensors.items() if each is not None}, file)
+    with pytest.raises(LoadError, match=words):
+        Checkpoint(file.parent).open()
+
+
+@pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({"format": "mxfp4-pack-quantized"}, "mxfp4-pack-quantized"),
@@ -150,7 +180,8 @@ def test_diffusion_gemmas_experts_come_as_a_matrix_for_each(tmp_path, kernels):
         ({"config_groups": []}, "no usable config_groups"),
         ({"transform_config": {"config_groups": {"u": {}}}}, "a transform_config"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
-        ({"quant_method": "modelopt"}, "modelopt"),
+        ({"quant_method": "modelopt"}, "modelopt with no quant_algo"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, 'quant_algo "NVFP4_AWQ"'),
     ],
 )
 def test_another_scheme_is_refused_by_name(tmp_path, changes, words):

@@ -12,7 +12,18 @@ FILES = ["GGUF", "gemma in GGUF", "NVFP4", "FP8", "saved", "other types", "gemma
 OTHER_TYPES = {"q_proj": "q4_0", "k_proj": "q5_k", "v_proj": "q8_g128", "gate_up": "q4_g64"}
 OTHER_TYPES |= {"down_proj": "q5", "blocks": "q4", "layers": "q8"}
 GEMMAS = ["gemma in none", "gemma in int8", "gemma in fp8"]
-SLOW = ("torch", "fp8", "int8", "experts in int8", "gemma", "GGUF", *FILES[-2:], *GEMMAS)
+OFFLOADED = {"gemma on 15 GB": 15, "gemma on 11 GB": 11, "gemma on 7 GB": 7}
+SLOW = (
+    *OFFLOADED,
+    "torch",
+    "fp8",
+    "int8",
+    "experts in int8",
+    "gemma",
+    "GGUF",
+    *FILES[-2:],
+    *GEMMAS,
+)
 
 
 def cases(*names):
@@ -23,7 +34,7 @@ def cases(*names):
 def runs(pytestconfig):
     """One process makes them all, because most of a run's time is its start."""
     eight_b = {
-        how: {"gigabytes": card[0], "quantize": how, "whole_requests": how == "int4"}
+        how: {"gigabytes": card[0], "quantize": how, "whole_requests": how == "none"}
         for how, card in CARDS.items()
     }
     small = {"layers": 2}
@@ -41,8 +52,13 @@ def runs(pytestconfig):
             "quantize": "int4",
             "kernels": "triton",
         },
-        "GGUF": {"gigabytes": 8, "stored": "Q4_K_M"},
-        "gemma in GGUF": {"model": "DiffusionGemma", "stored": "Q4_K_M", "gigabytes": 24},
+        "GGUF": {"gigabytes": 6.9, "stored": "Q4_K_M"},
+        "gemma in GGUF": {"model": "DiffusionGemma", "stored": "Q4_K_M", "gigabytes": 20.5},
+        **{
+            name: {"model": "DiffusionGemma", "stored": "Q4_K_M", "gigabytes": gigabytes}
+            for name, gigabytes in OFFLOADED.items()
+        },
+        "all offloaded": gemma | {"stored": "Q4_K_M", "offload": "experts", "few_graphs": True},
         "other types": small | {"stored": OTHER_TYPES},
         "gemma in other types": gemma | {"stored": OTHER_TYPES},
         **{name: gemma | {"quantize": name.split()[-1]} for name in GEMMAS},
@@ -50,7 +66,7 @@ def runs(pytestconfig):
         "FP8": gemma | {"stored": {"layers": "fp8"}},
         "saved": small | {"stored": {"blocks": "int4", "ff_out": "int8"}},
         "too large": {"gigabytes": 12},
-        "too large in int4": {"gigabytes": 6, "quantize": "int4"},
+        "too large in int4": {"gigabytes": 5.5, "quantize": "int4"},
         "too much cache": {"gigabytes": 24, "cache_tokens": 20_000},
     }
     if not pytestconfig.getoption("--exhaustive"):
@@ -72,7 +88,10 @@ def test_llada_8b_starts_and_serves_inside_the_card(runs, name):
 
 
 @pytest.mark.parametrize(
-    "name", cases(*CARDS, "Turing", "experts", "experts in int8", "gemma", *GEMMAS, *FILES)
+    "name",
+    cases(
+        *CARDS, "Turing", "experts", "experts in int8", "gemma", *GEMMAS, *FILES, "all offloaded"
+    ),
 )
 def test_a_tick_is_one_upload_one_graph_and_one_copy_back_and_compiles_nothing(runs, name):
     for tick in (runs[name]["first_step"], runs[name]["step"]):
@@ -83,14 +102,32 @@ def test_a_tick_is_one_upload_one_graph_and_one_copy_back_and_compiles_nothing(r
 
 @pytest.mark.parametrize("kind", ["plain", "penalties", "logprobs"])
 def test_whole_requests_under_a_threshold_launch_nothing_but_graphs(runs, kind):
-    whole = runs["int4"]["whole"][kind]
+    whole = runs["none"]["whole"][kind]
     assert whole["launched_by_the_host"] == 0 and whole["replays"] == len(whole["syncs"]) >= 2
 
 
 def test_a_step_of_diffusion_gemmas_usual_file_is_at_most_14_launches_a_layer(runs):
     run = runs["gemma in GGUF"]
     assert run["layers"] == 30 and sum(run["step"]["launches"].values()) <= 14 * 30
-    assert run["longest"] == 8256 and run["most_bytes"] < 24e9 - 300e6
+    assert run["longest"] == 8256 and run["most_bytes"] < 20.5e9 - 300e6
+    assert run["offload"] is None
+
+
+@pytest.mark.parametrize("name", cases(*OFFLOADED))
+def test_a_smaller_card_serves_a_long_prompt_with_some_experts_offloaded(runs, name):
+    run = runs[name]
+    assert run["longest"] == 8256 and run["most_bytes"] < OFFLOADED[name] * 1e9 - 300e6
+    assert 0 < run["offload"]["experts_on_gpu"] < 128 and run["served"] == 9
+
+
+@pytest.mark.parametrize("name", cases("all offloaded", *OFFLOADED))
+def test_an_offloaded_expert_crosses_the_bus_at_most_once_inside_the_graph(runs, name):
+    run = runs[name]
+    step = run["step"]
+    assert (step["replays"], step["launched_by_the_host"], step["syncs"]) == (1, 0, ["tolist"])
+    assert abs(run["unaccounted_bytes"]) < 0.005 * run["weight_bytes"]
+    # The audit lets no other kernel read the host's memory.
+    assert step["bus_bytes"] == run["offloaded_bytes"] > 0
 
 
 def test_a_second_start_races_nothing_and_a_damaged_file_is_raced_again(tmp_path):
@@ -138,7 +175,7 @@ def test_a_quantized_file_runs_on_triton_inside_the_graph_as_planned(runs, name)
     assert run["kernels"].startswith("triton") and "torch" not in run["kernels"]
     assert run["served"] == 9 and run["step"]["launched_by_the_host"] == 0
     assert abs(run["unaccounted_bytes"]) < 0.005 * run["weight_bytes"]
-    assert name != "GGUF" or (run["cache_tokens"] >= 2000 and run["most_bytes"] < 8e9 - 300e6)
+    assert name != "GGUF" or (run["longest"] >= 2048 and run["most_bytes"] < 6.9e9 - 300e6)
 
 
 def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):
@@ -153,7 +190,7 @@ def test_a_card_without_bfloat16_has_a_fast_int4_or_says_that_it_has_none(runs):
     ("name", "words"),
     [
         ("too large", "--device cuda:0 --quantize int8"),
-        ("too large in int4", "needs 6.5 GB in int4"),
+        ("too large in int4", " GB in int4, but cuda:0 has"),
         ("too much cache", "with --cache-tokens 20000"),
     ],
 )

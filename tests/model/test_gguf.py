@@ -13,6 +13,9 @@ from safetensors.torch import save_file
 
 from engine import LLMEngine, SamplingParams
 from engine.text.tokenizer import Tokenizer
+from model.backends.layouts import native_row_bytes, packed_row_bytes
+from model.backends.native.backend import NativeBackend
+from model.backends.native.compiler import native_library
 from model.checkpoint.choice import choose
 from model.checkpoint.files import Checkpoint
 from model.checkpoint.gguf.blocks import GgufTensor
@@ -21,7 +24,6 @@ from model.checkpoint.gguf.tokenizer import describe_tokenizer
 from model.checkpoint.locate import BUNDLED
 from model.demo import tasks
 from model.errors import LoadError
-from model.quant.groups import base_format
 from model.quant.weights import dequantize
 from tests.support.fixtures import DEMO, FIXTURES, GEMMA, QWEN, variant
 from tests.support.gguf_writer import write_gguf
@@ -58,31 +60,41 @@ def random_blocks(tmp_path, name):
     return GgufTensor(tmp_path / "blocks", (5, 768), kind, 3).stored(), gguf.dequantize(data, kind)
 
 
-USUAL_TYPES = "Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0".split()
+USUAL_TYPES = "Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0 Q2_K Q3_K IQ4_NL IQ4_XS".split()
+LATTICE_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split()
 
 
 @needs_triton
-@pytest.mark.parametrize("name", USUAL_TYPES)
+@pytest.mark.parametrize("name", USUAL_TYPES + LATTICE_TYPES)
 def test_a_gpus_smaller_layout_keeps_them_too(tmp_path, name):
     stored, values = random_blocks(tmp_path, name)
-    linear = triton_backend(torch.float32).linear(stored.whole().to(DEVICE))
-    ours = linear(torch.eye(768, device=DEVICE)).cpu().T
+    table = triton_backend(torch.float32).table(stored.whole().to(DEVICE))
+    ours = table.rows(torch.arange(5, device=DEVICE)).cpu()
     values = torch.tensor(values)
     largest = values.unflatten(1, (-1, 32)).abs().amax(2).repeat_interleave(32, 1)
     assert ((ours - values).abs() <= 1e-6 * largest).all()
 
 
-@pytest.mark.parametrize("name", USUAL_TYPES)
-def test_the_usual_types_keep_the_files_own_values(tmp_path, name):
+@pytest.mark.parametrize("name", USUAL_TYPES + LATTICE_TYPES)
+def test_a_type_keeps_the_files_own_values_in_little_more_than_its_bytes(tmp_path, name):
     stored, values = random_blocks(tmp_path, name)
-    assert base_format(stored.format) == name[:2].lower() and not stored.converted_from
-    assert torch.equal(stored.floats(), torch.tensor(values))
-    assert torch.equal(stored.floats(2, 3), torch.tensor(values[2:3]))
-    held = sum(field.nbytes for field in stored.whole().fields)
-    assert held < 1.17 * (tmp_path / "blocks").stat().st_size
+    values = torch.tensor(values)
+    assert torch.equal(stored.floats(), values)
+    assert torch.equal(stored.floats(2, 3), values[2:3])
+    table = NativeBackend(native_library()).table(stored.whole())
+    largest = values.abs().amax(1, keepdim=True)
+    assert ((table.rows(torch.arange(5)) - values).abs() <= 1e-6 * largest).all()
+
+    row_bytes = native_row_bytes(stored.format, 768), packed_row_bytes(stored.format, 768, 2)
+    if name in USUAL_TYPES:
+        assert not stored.converted_from
+        assert 5 * max(row_bytes) <= 1.06 * (tmp_path / "blocks").stat().st_size
+    else:
+        assert stored.converted_from == name
+        assert 8 * max(row_bytes) / 768 <= (4.375 if "3" in name else 3.625)
 
 
-@pytest.mark.parametrize("name", "Q2_K Q3_K IQ2_XS IQ3_S IQ4_NL IQ4_XS TQ2_0".split())
+@pytest.mark.parametrize("name", ["TQ2_0", "MXFP4"])
 def test_a_rarer_type_is_converted_and_loses_little(tmp_path, name):
     stored, values = random_blocks(tmp_path, name)
     assert stored.converted_from == name

@@ -3,21 +3,26 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from engine import EngineError, InvalidRequest, LLMEngine, SamplingParams
+from engine.messages import Heartbeat
+from engine.params.options import EngineOptions
 from engine.text.tokenizer import Tokenizer
+from engine.worker.startup import Startup
 from model.checkpoint.files import Checkpoint
 from model.checkpoint.locate import Locator
 from model.errors import LoadError
 from model.runtime import hardware
+from model.runtime.fitting import make_plan
 from model.runtime.plan import Plan
-from model.runtime.planner import make_plan
 from model.spans import Span
 from tests.support.fixtures import CONFIGS, DEMO, EIGHT_B, RANDOM_LLADA, ROOT, edit_config, shard
+from tests.support.made_up import made_up
 from tests.support.models import error, load_runner
 from tests.support.worker import start_up
 
@@ -239,6 +244,54 @@ def test_too_little_memory_gives_a_command_that_fits(folder, monkeypatch, gigaby
             Plan(Checkpoint(folder).architecture, True, torch.device("cpu"), eager=True),
             "float32",
         )
+
+
+@pytest.fixture
+def plan_on_a_card(monkeypatch):
+    """Plan the default model, which has LLaDA-8B's shape, for a card. Sizes are in GiB."""
+
+    def plan(total, free, previous=None, **options):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * 2**30, total * 2**30))
+        startup = Startup(EngineOptions(**options), previous, lambda _: None, Heartbeat())
+        return startup.loader.plan
+
+    monkeypatch.setattr(hardware, "choose_device", lambda *_, **__: torch.device("cuda", 0))
+    monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda _: True)
+    with made_up("LLaDA-8B", reader=lambda *_: None) as (folder, download):
+        monkeypatch.setattr("engine.worker.startup.GPU_MODEL", str(folder))
+        plan.folder = folder
+        plan.download = download
+        yield plan
+
+
+@pytest.mark.parametrize(
+    ("card", "format_"), [(24, "none"), (16, "int8"), (12, "int8"), (8, "int4")]
+)
+def test_the_default_model_suits_the_card(plan_on_a_card, caplog, card, format_):
+    assert plan_on_a_card(card, card - 0.7).quantize == format_
+    assert caplog.text.count(f"so it runs with --quantize {format_}") == (format_ != "none")
+
+
+def test_the_default_format_goes_by_total_memory_and_survives_a_restart(plan_on_a_card):
+    with pytest.raises(LoadError, match=r"not enough memory.* in bfloat16.*--quantize int8"):
+        plan_on_a_card(24, 12)
+    assert not plan_on_a_card.download.called
+    previous = SimpleNamespace(
+        name=str(plan_on_a_card.folder),
+        folder=None,
+        device="cuda:0",
+        dtype="bfloat16",
+        adapters=(),
+        chat_template=None,
+        fingerprint=Checkpoint(plan_on_a_card.folder).fingerprint(),
+    )
+    assert plan_on_a_card(12, 11, previous).quantize == "int8"
+
+
+def test_a_model_or_a_format_that_was_asked_for_is_not_replaced(plan_on_a_card):
+    assert plan_on_a_card(12, 11, quantize="int4").quantize == "int4"
+    with pytest.raises(LoadError, match="not enough memory"):
+        plan_on_a_card(12, 11, model=plan_on_a_card.folder)
 
 
 def test_memory_that_goes_after_the_plan_is_a_load_error(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from model.backends.base import Routing
+from model.backends.layouts import native_row_bytes
 from model.backends.native import compiler
 from model.backends.native.backend import NativeBackend
 from model.backends.native.matmuls import BatchInvariantOneDnnLinear
@@ -55,10 +56,12 @@ def test_a_row_has_the_same_bits_in_a_tile_of_any_height(library, kind):
     backend = NativeBackend(library, kind if kind in TYPES else torch.float32)
     weight = torch.randn(70, 1056) / 32
     x = torch.randn(131, 1056)
-    linear = backend.linear(weight if kind in TYPES else backend.quantize(weight, kind))
+    packed = weight if kind in TYPES else backend.quantize(weight, kind)
+    linear = backend.linear(packed)
     whole = linear(x)
     gated = backend.swiglu(x, linear)
-    assert error(whole, x @ weight.T) < (0.01 if kind in TYPES else 0.11)
+    held = dequantize(packed, torch.float32) if kind in GROUPED else weight
+    assert error(whole, x @ held.T) < (0.01 if kind in TYPES or kind in GROUPED else 0.11)
     assert torch.equal(gated, backend.swiglu(whole, lambda x: x))
     for rows in (*range(1, 10), 13, 32):
         assert torch.equal(linear(x[-rows:]), whole[-rows:]), rows
@@ -89,17 +92,19 @@ def test_int4_is_exact_at_the_largest_codes_and_hides_no_nan(library):
         assert y[:2, 0].tolist() == [7 * 127 * 512, -7 * 127 * 512] and y[2].isnan().all()
 
 
-@pytest.mark.parametrize("format_", BASES)
+@pytest.mark.parametrize("format_", GROUPED)
 def test_groups_are_exact_at_the_largest_codes_and_can_be_read_back(library, format_):
     backend = NativeBackend(library)
-    x = torch.tensor([[127.0], [-127.0], [1.0]]).repeat(2, 288)
-    weight = backend.quantize(torch.randn(37, 288), format_)
+    inputs = 256 + max(32, GROUPED[format_].span)
+    x = torch.tensor([[127.0], [-127.0], [1.0]]).repeat(2, inputs)
+    weight = backend.quantize(torch.randn(37, inputs), format_)
     weight.codes[:2] = torch.tensor([[0xFF], [0x77]], dtype=torch.uint8)
     weight.factors[:, 1] *= 4
     table = backend.table(weight)
     wide = dequantize(weight, torch.float32)
     x[2, 260] = math.nan
     torch.testing.assert_close(table.rows(torch.arange(37)), wide)
+    assert table.packed.nbytes in [n * native_row_bytes(format_, inputs) for n in (40, 48, 64)]
     for y in (table(x), table(x[:3])):
         assert error(y[:2], x[:2] @ wide.T) < 1e-5 and y[2].isnan().all()
 

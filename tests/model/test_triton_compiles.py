@@ -15,6 +15,7 @@ GEFORCE = [86, 89, 120]
 # The most instructions that a weight may take, in a tile of 32 rows.
 MOST_INSTRUCTIONS = dict.fromkeys(["int4", "fp8", "q4", "q4_0", "q4_k", "q4_g128", "q8", "q8_0"], 4)
 MOST_INSTRUCTIONS |= dict.fromkeys(["q5", "q5_0", "q5_k", "q6", "fp4"], 6)
+MOST_INSTRUCTIONS |= dict.fromkeys(["q2", "q3", "iq4", "iq4_xs", "iq2"], 6)
 MOST_MULTIPLIES = {256: 1.2, 512: 1.5}  # of attention over those that it needs, by head size
 
 
@@ -63,6 +64,16 @@ def test_diffusion_gemmas_usual_file_compiles_and_spills_nothing_in_a_main_loop(
     hot = check(89, {"model": "DiffusionGemma", "stored": "Q4_K_M"})
     assert any(kernel["rounds"] for kernel in hot)
     assert [kernel for kernel in hot if spills(kernel) or not kernel["loops"]] == []
+
+
+def test_the_kernels_of_a_small_card_compile_and_spill_nothing_in_a_main_loop():
+    stored = {"embed": "q6", "experts.gate_up": "q2", "experts": "iq4", "layers": "q3"}
+    run = {"model": "DiffusionGemma", "layers": 1, "stored": stored, "offload": "experts"}
+    kernels = compile_ahead(86, run)
+    assert {each["name"] for each in kernels} >= {"_fetch", "_look_up", "_transposed_matmul"}
+    assert [
+        each for each in kernels if each["shared"] > 1024 * SHARED_KIB[86] or spills(each)
+    ] == []
 
 
 def test_the_router_that_chooses_by_blocks_compiles_and_fits():

@@ -103,6 +103,24 @@ def test_int8_activations_meet_the_files_own_values(format_):
     assert linear(x.to(DEVICE)).isnan().all(1).nonzero().tolist() == [[3]]
 
 
+@pytest.mark.parametrize(
+    ("format_", "outputs", "rows"),
+    [("q6", 640, 40), ("q8_0", 640, 130), ("q4_k", 203, 40), ("q3", 640, 5), ("none", 203, 5)],
+)
+def test_a_head_is_also_the_embedding_and_its_own_transpose(format_, outputs, rows):
+    backend = triton_backend(torch.bfloat16, rounds=True)
+    weight = quantize(torch.randn(outputs, 288 if outputs == 203 else 256), format_, CPU)
+    table = backend.table(weight.to(DEVICE))
+    wide = dequantize(weight, torch.float32)
+    ids = torch.tensor([0, 7, 8, outputs // 2 - 1, outputs // 2, outputs // 2 + 1, outputs - 1])
+    torch.testing.assert_close(table.rows(ids.to(DEVICE)).cpu(), wide[ids].bfloat16())
+    probabilities = (3 * torch.randn(rows, outputs)).softmax(1).bfloat16()
+    choices = table.transposed_choices(rows)
+    for tile in each_tile(backend, choices) if choices else [None]:
+        ours = table.transposed(probabilities.to(DEVICE)).float().cpu()
+        assert error(ours, probabilities.float() @ wide) < 0.012, tile
+
+
 def test_every_kernel_that_feeds_a_matmul_rounds_as_the_separate_one_does():
     from model.backends.triton.activations import round_groups
 
@@ -172,7 +190,7 @@ def test_each_expert_tile_with_any_number_of_rows_and_with_padding(card_tiles, f
     routing = routing._replace(router=routing.router.to(DEVICE))
     gate_up, down = (backend.stack(each.to(DEVICE), 6) for each in stacks)
     x, routed, live = x.to(DEVICE), routed.to(DEVICE, x.dtype), torch.tensor([152], device=DEVICE)
-    assert route_on_device(routed, routing, live, backend.card).counts.tolist() == counts
+    assert route_on_device(routed, routing, live, None, backend.card).counts.tolist() == counts
     tiles = (each_tile(backend, stack.choices(160, 1 / 6)) for stack in (gate_up, down))
     for tile, _ in zip(*tiles, strict=True):
         ours = backend.experts(x, routing, gate_up, down, torch.zeros_like(x), routed, live)
@@ -216,6 +234,7 @@ def test_attention_takes_more_spans_than_one_launch_does(monkeypatch):
 # The bits of a weight in the smallest file that is read as each format.
 FILE_BITS = {"q4_0": 4.5, "q4": 5, "q4_k": 4.5, "q5_0": 5.5, "q5": 6, "q5_k": 5.5, "q6": 6.5625}
 FILE_BITS |= {"q8_0": 8.5, "fp4": 4.5, "int4": 5, "fp8": 8, "int8": 8}
+FILE_BITS |= {"q2": 2.625, "q3": 3.4375, "iq4": 4.5, "iq4_xs": 4.25}
 FILE_BITS |= {
     "q4_g64": 4.25,
     "q4_g128": 4.125,
@@ -229,7 +248,9 @@ FILE_BITS |= {
 def test_a_packed_matrix_takes_little_more_than_its_file(format_):
     from model.backends.triton.packing import pack
 
-    is_by_256 = format_ in ("q4_k", "q5_k", "q6") or layout_of(format_).span > 64
+    is_by_256 = (
+        format_ in ("q2", "q3", "q4_k", "q5_k", "q6", "iq4_xs") or layout_of(format_).span > 64
+    )
     # These are the shapes of DiffusionGemma's experts, whose inputs are no multiple of 128.
     for outputs, inputs in [(1408, 2816)] if is_by_256 else [(1408, 2816), (2816, 704)]:
         weight = quantize(torch.randn(1, inputs), format_, CPU)[torch.zeros(outputs, dtype=int)]

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define MOST 19 /* arguments, besides one double, which ARM passes apart from them */
+#define MOST 20 /* arguments, besides one double, which ARM passes apart from them */
 
 typedef struct {
     char name[32];
@@ -26,7 +26,7 @@ int main(int count, char **arguments) {
         int64_t (*function)(double, ...) = dlsym(library, call.name);
         int64_t result = function(call.real, v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7], v[8],
                                   v[9], v[10], v[11], v[12], v[13], v[14], v[15], v[16], v[17],
-                                  v[18]);
+                                  v[18], v[19]);
         fwrite(&result, sizeof result, 1, stdout);
         for (int n = 0; n < MOST; n++) fwrite(buffers[n], 1, call.sizes[n], stdout), free(buffers[n]);
     }

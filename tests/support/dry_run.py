@@ -49,6 +49,7 @@ def dry_run(
     variants=None,
     every_tile=False,
     tuning_folder=None,
+    host_gigabytes=64,
     **options,
 ):
     """With `few_graphs`, only those that the requests below need are captured, to save time.
@@ -75,6 +76,7 @@ def dry_run(
         for patch in (
             # Each further margin takes time, and no more memory.
             mock.patch.object(quantizer, "MARGINS", quantizer.MARGINS[:2]),
+            mock.patch("model.runtime.planner.pinnable_bytes", lambda: int(host_gigabytes * 1e9)),
             mock.patch("model.backends.tuning.time", clock),
             mock.patch("model.runtime.races.time", clock),
             mock.patch.object(races.Stopwatch, "seconds_of", timed),
@@ -158,12 +160,15 @@ def _serve(audit, loaded, plan, context, on_step, whole_requests):
     served = len(start(request(longest - block, 1, **sampled)).run().finished)
     crowd = (request(1 + 13 * key, 1, key=key, **sampled) for key in range(8))
     served += len(start(*crowd).run().finished)
-    held = info.weight_bytes + info.cache_bytes + Footprint(plan).logit_bytes
+    footprint = Footprint(plan)
+    held = info.weight_bytes + info.cache_bytes + footprint.logit_bytes + footprint.staging_bytes
     return {
         **{
             name: getattr(info, name)
             for name in ("dtype", "kernels", "kernel_choices", "cache_tokens", "weight_bytes")
         },
+        "offload": info.offload,
+        "offloaded_bytes": footprint.offloaded_bytes,
         "layers": plan.architecture.layers,
         "planned_bytes": Footprint(plan).needed_bytes,
         "most_bytes": audit.most_reserved,
@@ -199,6 +204,7 @@ def _measure(audit, work):
     return {
         "launches": Counter(launch.name for launch in audit.launches),
         "bytes": sum(launch.bytes for launch in audit.launches),
+        "bus_bytes": sum((launch.arguments or {}).get("host", 0) for launch in audit.launches),
         "syncs": list(audit.syncs),
         "pinned_uploads": list(audit.uploads),
         "replays": audit.replays,

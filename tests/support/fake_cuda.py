@@ -22,6 +22,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from model.backends import pinned
+from model.quant.groups import level_tensor
 from model.quant.weights import hadamard
 from model.runtime import graphs
 
@@ -167,7 +169,8 @@ class Audit(TorchDispatchMode):
         named = dict(zip(kernel.arg_names, arguments, strict=True))
         for name, value in named.items():
             for tensor in tensors_in([value]):
-                assert tensor.is_cuda and (tensor.is_contiguous() or name == "y"), name
+                assert tensor.is_cuda != (name == "host"), name  # only `_fetch` crosses the bus
+                assert tensor.is_contiguous() or name == "y", name
         self.variants.add(variant := Variant.of(kernel, arguments, options))
         sizes = {key: sum(t.nbytes for t in tensors_in([value])) for key, value in named.items()}
         plain = {key: sizes[key] or value for key, value in named.items()}
@@ -265,6 +268,7 @@ def fake_cuda(free_bytes, capability=(8, 9)):
     register_guard()
     graphs._capture_stream_and_pool.cache_clear()
     hadamard.cache_clear()
+    level_tensor.cache_clear()
     audit = Audit(free_bytes)
     generator = torch.Generator
     mode = FakeTensorMode(allow_non_fake_inputs=True)  # first: it needs the real Generator
@@ -280,9 +284,9 @@ def fake_cuda(free_bytes, capability=(8, 9)):
         return np.zeros(1, int), np.array([len(chosen)])
 
     def pin_memory(tensor):
-        pinned = tensor.clone()
-        pinned.is_fake_pinned = True
-        return pinned
+        copy = tensor.clone()
+        copy.is_fake_pinned = True
+        return copy
 
     def launch(kernel, *arguments, **options):
         audit.launch_triton(kernel, *arguments, **options)
@@ -291,6 +295,11 @@ def fake_cuda(free_bytes, capability=(8, 9)):
         stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", pin_memory))
         stack.enter_context(
             mock.patch.object(torch.Tensor, "unique_consecutive", unique_consecutive)
+        )
+        stack.enter_context(
+            mock.patch.object(
+                pinned, "_allocate", lambda size: torch.empty(size, dtype=torch.uint8)
+            )
         )
         if find_spec("triton"):
             stack.enter_context(mock.patch("triton.runtime.jit.JITFunction.run", launch))

@@ -122,8 +122,8 @@ class _Remote:
                 values.append(value or 0)
                 buffers.append(-1)
         columns = (values, 0), (buffers, -1), (list(sizes.values()), 0)
-        words = [word for each, filler in columns for word in each + [filler] * (19 - len(each))]
-        self.process.stdin.write(struct.pack("32sd57q", name.encode(), real, *words))
+        words = [word for each, filler in columns for word in each + [filler] * (20 - len(each))]
+        self.process.stdin.write(struct.pack("32sd60q", name.encode(), real, *words))
         for start, size in sizes.items():
             self.process.stdin.write(ctypes.string_at(start, size))
         self.process.stdin.flush()

@@ -26,6 +26,9 @@ def q4_k_m(name, shape, layers):
         has_more_bits = is_head or "decoder.embed_tokens" in name  # which is tied
     else:
         layer = int(found[1])
+        if "decoder" in name and "v_proj" in name:  # every sixth of Gemma's layers has none
+            layer -= layer // 6
+            layers -= layers // 6
         eighth = layers // 8
         has_more_bits = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
         has_more_bits &= any(word in name for word in ("v_proj", "down_proj", "ff_out"))
@@ -59,8 +62,7 @@ def made_up(model, reader, stored=None, layers=None):
         download = mock.Mock()
         with (
             mock.patch.multiple(Folder, download=download, tensors=lambda *_: dict(tensors)),
-            # A quantized file's formats are known only once it is there.
-            mock.patch.object(Folder, "absent", [] if stored else ["model.safetensors"]),
+            mock.patch.object(Folder, "absent", ["model.safetensors"]),
             mock.patch("model.checkpoint.stored._WEIGHTS_PER_READ", 2**25),
             mock.patch.object(
                 ModelLoader, "usable_ids", lambda _, size: frozenset(range(size - 115))

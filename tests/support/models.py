@@ -11,10 +11,10 @@ from model.kv_cache import KVCache
 from model.networks import NETWORKS
 from model.networks.dflash import DFlash
 from model.runtime.choices import Guard
+from model.runtime.fitting import make_plan
 from model.runtime.kernels import choose_kernels
 from model.runtime.loader import load_weights
 from model.runtime.plan import Plan
-from model.runtime.planner import make_plan
 from model.runtime.runner import DecoderRunner
 from model.sampling import Head
 from model.spans import FIRST_PAGE, Grid, Prediction, Sampling, Span

@@ -110,7 +110,7 @@ def _settings(engine: LLMEngine) -> Json:
         "fingerprint": info.fingerprint,
         "attention": info.attention,
         "dtype": info.dtype,
-        "quantize": options.quantize,
+        "quantize": info.quantize,
         "defaults": options.default_params or {},
         "lora": info.adapters or None,
         "plugin": {name: rule.source_hash for name, rule in info.rules.items()} or None,

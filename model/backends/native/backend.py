@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from model.backends.base import EmbeddingTable, Linear, Matmul, Routing, Sampler
+from model.backends.native.formats import FLOAT_FORMATS
 from model.backends.native.matmuls import (
-    FLOAT_FORMATS,
     BatchInvariantOneDnnLinear,
     NativeLinear,
     address,
@@ -72,7 +72,7 @@ class NativeBackend(TorchBackend):
     def table(self, weight: Weight) -> EmbeddingTable:
         return NativeLinear(self.library, weight, self.weight_dtype)
 
-    def stack(self, weight: Weight, count: int) -> NativeLinear:
+    def stack(self, weight: Weight, count: int, offloaded: int = 0) -> NativeLinear:
         return NativeLinear(self.library, weight, self.weight_dtype, count)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -150,13 +150,12 @@ class NativeBackend(TorchBackend):
             return super().experts(x, routing, gate_up, down, residual, routed, live, positions)
         shape, router, bias, gains, gelu = routing
         router_input = x if routed is None else routed
-        rows, width = x.shape
         status = self.library.experts(
             x.data_ptr(), router_input.data_ptr(), router.data_ptr(), address(bias), address(gains),
             gate_up.packed.data_ptr(), down.packed.data_ptr(), residual.data_ptr(),
-            address(positions), gate_up.format, down.format, rows, width,
-            shape.width, shape.count, shape.active, shape.groups, shape.active_groups,
-            shape.capacity, shape.block_size, shape.normalized, gelu, shape.scale,
+            address(positions), gate_up.matrix.data_ptr(), down.matrix.data_ptr(), len(x),
+            shape.count, shape.active, shape.groups, shape.active_groups, shape.capacity,
+            shape.block_size, shape.normalized, gelu, shape.scale,
         )  # fmt: skip
         check_memory(status)
         return residual

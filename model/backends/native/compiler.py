@@ -29,13 +29,13 @@ _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 # The argument types of each function: p is a pointer, i an int64 and d a double.
 SIGNATURES = {
     "has_bfloat16_dot": "",
-    "packed_words": "iii",
-    "pack": "ppppiiii",
-    "read_rows": "pppiiii",
+    "packed_words": "p",
+    "pack": "ppppi",
+    "read_rows": "ppppi",
     "quantize_rows": "pppiii",
     "quantize_int4": "ppppppiii",
-    "linear": "pppiiiii",
-    "experts": "pppppppppiiiiiiiiiiiiid",
+    "linear": "ppppii",
+    "experts": "pppppppppppiiiiiiiiid",
     "rms_norm": "pppiid",
     "rope": "ppppppiiiiiiiiid",
     "swiglu": "ppiii",

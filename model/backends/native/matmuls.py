@@ -9,24 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.backends.native.formats import BFLOAT16_DOT, FLOAT_FORMATS, describe, scale_words
 from model.backends.torch.matmuls import OneDnnLinear
 from model.batch import STEP_ROWS
-from model.quant.groups import base_format
 from model.quant.weights import QuantizedWeight, Weight
 
-# These must match the enums in formats.c and linear.c.
-FLOAT_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_BFLOAT16_DOT = 4
-_QUANTIZED_FORMATS = {
-    "fp8": 3,
-    "int8": 5,
-    "int4": 6,
-    "q4": 7,
-    "q5": 8,
-    "q6": 9,
-    "q8": 10,
-    "fp4": 11,
-}
+# These must match the enum in linear.c.
 _STORE, _ADD, _SWIGLU, _GEGLU = range(4)
 
 
@@ -56,25 +44,22 @@ class NativeLinear:
 
     def __init__(self, library: CDLL, weight: Weight, dtype: torch.dtype, count: int = 1) -> None:
         """With `dtype` float32, 16-bit weights stay in 16 bits, since that is lossless."""
+        format_: str | int
         if isinstance(weight, QuantizedWeight):
-            self.format = _QUANTIZED_FORMATS[base_format(weight.format)]
-            fields = [*weight.fields, None][:3]  # codes, scales, and any offsets or factors
+            format_ = weight.format
+            codes = weight.codes
+            scales = scale_words(weight)
         else:
-            weight = (weight if dtype == torch.float32 else weight.to(dtype)).contiguous()
+            codes = (weight if dtype == torch.float32 else weight.to(dtype)).contiguous()
             has_dot = dtype == torch.bfloat16 and library.has_bfloat16_dot()
-            self.format = _BFLOAT16_DOT if has_dot else FLOAT_FORMATS[weight.dtype]
-            fields = [weight, None, None]
+            format_ = BFLOAT16_DOT if has_dot else FLOAT_FORMATS[codes.dtype]
+            scales = None
         self.library = library
         self.outputs = weight.shape[0] // count
         self.inputs = weight.shape[1]
-        self.packed = _allocate_weights(
-            count * library.packed_words(self.format, self.inputs, self.outputs)
-        )
-        codes, scales, third = map(address, fields)
-        library.pack(
-            codes, scales, third, self.packed.data_ptr(), self.format, count, self.inputs,
-            self.outputs,
-        )  # fmt: skip
+        self.matrix = describe(format_, self.inputs, self.outputs)
+        self.packed = _allocate_weights(count * library.packed_words(self.matrix.data_ptr()))
+        library.pack(*map(address, (self.matrix, codes, scales, self.packed)), count)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is None:
@@ -86,16 +71,16 @@ class NativeLinear:
 
     def _multiply(self, x: Tensor, y: Tensor, epilogue: int) -> Tensor:
         status = self.library.linear(
-            x.data_ptr(), self.packed.data_ptr(), y.data_ptr(), self.format, epilogue,
-            x.shape[0], self.inputs, self.outputs,
+            self.matrix.data_ptr(), self.packed.data_ptr(), x.data_ptr(), y.data_ptr(), epilogue,
+            x.shape[0],
         )  # fmt: skip
         check_memory(status)
         return y
 
     def rows(self, ids: Tensor) -> Tensor:
         rows = empty(len(ids), self.inputs)
-        pointers = map(address, (self.packed, ids, rows))
-        if not self.library.read_rows(*pointers, self.format, len(ids), self.inputs, self.outputs):
+        pointers = map(address, (self.matrix, self.packed, ids, rows))
+        if not self.library.read_rows(*pointers, len(ids)):
             raise IndexError("a token id is outside the embedding")
         return rows
 

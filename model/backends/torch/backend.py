@@ -81,12 +81,18 @@ class TorchBackend(Backend):
         return out.copy_(linear(x))
 
     def table(self, weight: Weight) -> EmbeddingTable:
-        assert isinstance(weight, Tensor)
-        return matmuls.DenseLinear(weight, self.dtype)
+        if isinstance(weight, Tensor):
+            return matmuls.DenseLinear(weight, self.dtype)
+        return matmuls.DequantizingTable(weight, self.dtype)
 
-    def stack(self, weight: Weight, count: int) -> Any:
+    def stack(self, weight: Weight, count: int, offloaded: int = 0) -> Any:
         outputs = weight.shape[0] // count
-        return [self.linear(weight[n * outputs : (n + 1) * outputs]) for n in range(count)]
+        experts = [weight[n * outputs : (n + 1) * outputs] for n in range(count)]
+        if not offloaded:
+            return [self.linear(expert) for expert in experts]
+        pack = self.reference_matmuls[base_format(format_of(weight))].pack
+        resident = [self.linear(expert.clone()) for expert in experts[:-offloaded]]
+        return resident + [matmuls.OffloadedLinear(each, pack) for each in experts[-offloaded:]]
 
     def as_input(self, x: Tensor) -> Tensor:
         return x

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.backends.base import Linear
 from model.batch import STEP_ROWS
 from model.quant.groups import GROUP_SIZE
 from model.quant.quantizer import rows_per_chunk
@@ -16,6 +17,7 @@ from model.quant.weights import (
     ACTIVATION_LEVELS,
     QuantizedWeight,
     QuantizeRows,
+    Weight,
     dequantize,
     quantize_rows,
     unpack_int4,
@@ -42,6 +44,9 @@ class DenseLinear(TorchLinear):
 
     def rows(self, ids: Tensor) -> Tensor:
         return self.weight.index_select(0, ids)
+
+    def transposed(self, x: Tensor) -> Tensor:
+        return x @ self.weight
 
 
 class OneDnnLinear(TorchLinear):
@@ -113,6 +118,34 @@ class DequantizingLinear(TorchLinear):
     def multiply(self, x: Tensor) -> Tensor:
         results = [F.linear(x, dequantize(chunk, x.dtype)) for chunk in _row_chunks(self.weight)]
         return torch.cat(results, 1)
+
+
+class DequantizingTable(DequantizingLinear):
+    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
+        super().__init__(weight)
+        self.dtype = dtype
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return dequantize(self.weight[ids], self.dtype)
+
+    def transposed(self, x: Tensor) -> Tensor:
+        sums = x.new_zeros(len(x), self.weight.shape[1], dtype=torch.float32)
+        first = 0
+        for chunk in _row_chunks(self.weight):
+            sums += x[:, first : first + len(chunk)] @ dequantize(chunk, x.dtype)
+            first += len(chunk)
+        return sums.to(x.dtype)
+
+
+class OffloadedLinear(TorchLinear):
+    """An expert whose weight stays in the host's memory, and is copied for each call."""
+
+    def __init__(self, weight: Weight, pack: Callable[[Weight], Linear]) -> None:
+        self.weight = weight.to("cpu")
+        self.pack = pack
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self.pack(self.weight.to(x.device))(x)
 
 
 class TinyGemmLinear(TorchLinear):

@@ -75,6 +75,18 @@ def store_groups(
     tl.store(pair + 1, tl.sum(levels, 2), inside)
 
 
+@triton.jit
+def quantize_rows_of_tile(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Quantize finite [rows, 32]. Return codes in the order of `store_groups`, and scales."""
+    ROWS: tl.constexpr = values.shape[0]
+    by_half = tl.reshape(values, ROWS, 2, 16)
+    ordered = tl.reshape(tl.permute(by_half, 0, 2, 1), ROWS, 32).to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(ordered), 1, keep_dims=True), 1e-30)
+    # Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
+    raised = tl.fma(ordered, tl.fdiv(tl.full([1, 1], _LEVELS, tl.float32), largest), 12582912.0)
+    return raised.to(tl.int32, bitcast=True).to(tl.int8), largest * (1 / _LEVELS)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _round_groups(x: tl.tensor, rounded: tl.tuple, count: tl.tensor) -> None:
     """Quantize x as `count` rows of one group each, since groups never cross rows."""

@@ -64,8 +64,8 @@ class TritonBackend(TorchBackend):
     def table(self, weight: Weight) -> EmbeddingTable:
         return self._linear(weight)
 
-    def stack(self, weight: Weight, count: int) -> TritonStack:
-        return TritonStack(self._pack(weight, count), self.card, self.uses_ptx)
+    def stack(self, weight: Weight, count: int, offloaded: int = 0) -> TritonStack:
+        return TritonStack(self._pack(weight, count), self.card, self.uses_ptx, count, offloaded)
 
     def as_input(self, x: Tensor) -> Tensor:
         if self.card.rounds(len(x)) and x.shape[1] % GROUP_SIZE == 0:

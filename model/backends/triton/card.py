@@ -58,6 +58,8 @@ class Card:
         # programs of each tile, and `tallies` the rows routed to each expert.
         self.arrivals = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self.tallies = torch.zeros_like(self.arrivals)
+        # Offloaded experts are copied here before they run. All layers share it.
+        self.staging = torch.empty(0, dtype=torch.uint8, device=device)
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -96,6 +98,11 @@ class Card:
         else:
             self.recorded.append(Launch.of(kernel, arguments, options))
 
+    def reserve_staging(self, size: int) -> None:
+        """This may move the buffer, so it must come before any graph is captured."""
+        if size > len(self.staging):
+            self.staging = self.staging.new_empty(size)
+
     def partial_sums(self, words: int) -> torch.Tensor:
         """Return a workspace for the partial results of programs that split a tile."""
         return self.arrivals.new_empty(words) if words else self.arrivals
@@ -129,3 +136,25 @@ def arrives_last(arrivals: tl.tensor, programs: tl.tensor) -> tl.tensor:
     if is_last:
         tl.store(arrivals, 0)
     return is_last
+
+
+@triton.jit
+def sum_splits(
+    sums: tl.tensor, partial_sums: tl.tensor, arrivals: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add up a tile over the grid's third axis. Return the sums, and whether they are complete."""
+    BN: tl.constexpr = sums.shape[0]
+    BM: tl.constexpr = sums.shape[1]
+    splits = tl.num_programs(2)
+    is_whole = splits == 1
+    if splits > 1:
+        slot = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        within = tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)[None, :]
+        parts = partial_sums.to(tl.pointer_type(tl.float32)) + slot * splits * BN * BM + within
+        tl.store(parts + tl.program_id(2) * BN * BM, sums)
+        is_whole = arrives_last(arrivals + slot, splits)
+        if is_whole:
+            sums = tl.zeros([BN, BM], tl.float32)
+            for other in range(splits):
+                sums += tl.load(parts + other * BN * BM, cache_modifier=".cg")
+    return sums, is_whole

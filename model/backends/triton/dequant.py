@@ -182,6 +182,29 @@ def _float_levels(
 
 
 @triton.jit
+def _scale_bytes(
+    weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, base: tl.tensor, offset: tl.tensor,
+    WIDTH: tl.constexpr, LAYOUT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return [outputs, spans] of words whose low bits are a span's two-level scales."""
+    SPAN: tl.constexpr = LAYOUT.span
+    first = base + offset // 64 * 64
+    words = _load(weight.scales, block, inputs, first, 64, max(WIDTH // 64, 1), 1).to(tl.uint32)
+    within = _arange(weight.codes, min(WIDTH, 64) // SPAN)[None, None, :] * SPAN + offset % 64
+    shifts = within // (8 // LAYOUT.scale_bytes)
+    return tl.reshape(words[:, :, None] >> shifts, block.shape[0], WIDTH // SPAN)
+
+
+@triton.jit
+def _two_factors(
+    weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, base: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the factors of the scales and of the offsets, each [outputs, 1]."""
+    factors = _load(weight.factors, block, inputs, base, 256, 1, 2).to(tl.float32)
+    return tl.split(tl.reshape(factors, block.shape[0], 1, 2))
+
+
+@triton.jit
 def group_scales(
     weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, base: tl.tensor, offset: tl.tensor,
     WIDTH: tl.constexpr, LAYOUT: tl.constexpr,
@@ -190,7 +213,6 @@ def group_scales(
 
     `base` is a multiple of 64. Calls with the same `base` share loads where possible.
     """
-    ROWS: tl.constexpr = block.shape[0]
     SPAN: tl.constexpr = LAYOUT.span
     COUNT: tl.constexpr = max(WIDTH // SPAN, 1)
     offsets = tl.zeros([1, 1], tl.float32)
@@ -198,28 +220,61 @@ def group_scales(
         scales = _load(weight.scales, block, inputs, base + offset, SPAN, COUNT, 1)
     elif LAYOUT.scaling == "affine":
         pairs = _load(weight.scales, block, inputs, base + offset, SPAN, COUNT, 2)
-        scales, offsets = tl.split(tl.reshape(pairs, ROWS, COUNT, 2))
-    else:  # two-level: one word holds the four scale bytes for 64 inputs
-        first = base + offset // 64 * 64
-        words = _load(weight.scales, block, inputs, first, 64, max(WIDTH // 64, 1), 1)
-        within = _arange(weight.codes, min(WIDTH, 64) // SPAN)[None, None, :] * SPAN + offset % 64
-        small = tl.reshape(
-            words.to(tl.uint32, bitcast=True)[:, :, None] >> within // 2, ROWS, COUNT
-        )
-        if SPAN == 32:
-            factors = _load(weight.factors, block, inputs, base, 256, 1, 2).to(tl.float32)
-            for_scales, for_offsets = tl.split(tl.reshape(factors, ROWS, 1, 2))
-            scales = (small & 255).to(tl.float32) * for_scales
-            offsets = (small >> 8 & 255).to(tl.float32) * for_offsets
+        scales, offsets = tl.split(tl.reshape(pairs, block.shape[0], COUNT, 2))
+    elif LAYOUT.has_offsets:
+        BITS: tl.constexpr = SPAN // 4  # of a scale, and of an offset
+        small = _scale_bytes(weight, block, inputs, base, offset, WIDTH, LAYOUT)
+        for_scales, for_offsets = _two_factors(weight, block, inputs, base)
+        scales = (small & 2**BITS - 1).to(tl.float32) * for_scales
+        offsets = (small >> BITS & 2**BITS - 1).to(tl.float32) * for_offsets
+    else:
+        signed = _scale_bytes(weight, block, inputs, base, offset, WIDTH, LAYOUT).to(tl.int8)
+        factor = _load(weight.factors, block, inputs, base, 256, 1, 1).to(tl.float32)
+        if LAYOUT.is_float:  # move e4m3's bits into a float32, then fix the exponent bias
+            bits = (signed.to(tl.int32) << 20) & ~0x78000000
+            scales = bits.to(tl.float32, bitcast=True) * 2.0**120 * factor
         else:
-            factor = _load(weight.factors, block, inputs, base, 256, 1, 1).to(tl.float32)
-            signed = small.to(tl.int8)
-            if LAYOUT.is_float:  # move e4m3's bits into a float32, then fix the exponent bias
-                bits = (signed.to(tl.int32) << 20) & ~0x78000000
-                scales = bits.to(tl.float32, bitcast=True) * 2.0**120 * factor
-            else:
-                scales = signed.to(tl.float32) * factor
+            scales = signed.to(tl.float32) * factor
     return scales, offsets
+
+
+@triton.jit
+def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Pick four of the eight bytes of two words, by four nibbles that are each under 8."""
+    if PTX:
+        CODE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        picked = tl.inline_asm_elementwise(
+            CODE, "=r,r,r,r", [low, high, selectors], tl.uint32, True, 1
+        )
+    else:
+        picked = tl.zeros(selectors.shape, tl.uint32)
+        for place in tl.static_range(4):
+            index = selectors >> 4 * place & 7
+            picked |= (tl.where(index < 4, low, high) >> 8 * (index & 3) & 255) << 8 * place
+    return picked
+
+
+@triton.jit
+def _table_levels(
+    weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, first: tl.tensor, GROUPS: tl.constexpr,
+    LAYOUT: tl.constexpr, PTX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Look codes up in the format's table. Return signed bytes, in the words of 8-bit codes."""
+    _, octet, thread = _places(weight.codes)
+    TABLE: tl.constexpr = LAYOUT.table
+    words = _words(weight.codes, block, inputs, first, GROUPS, LAYOUT.low_bits)
+    if LAYOUT.bits == 3:
+        high = _words(weight.high_bits, block, inputs, first, GROUPS, 1)
+        selectors = words >> 16 * (thread >> 1) + 2 * (thread & 1) & 0x3333
+        selectors = _mask_into(_moved(high, 16 * octet + thread, 2, PTX), 0x4444, selectors, PTX)
+    else:
+        selectors = (words & 0x77777777) >> 16 * octet
+    levels = _permute(_word(TABLE % 2**32), _word((TABLE >> 32) % 2**32), selectors, PTX)
+    if LAYOUT.bits == 4:  # a code's top bit chooses between the two halves of the table
+        upper = _permute(_word((TABLE >> 64) % 2**32), _word(TABLE >> 96), selectors, PTX)
+        halves = _mask_into(words >> 1, 0x44444444, _word(0x32103210), PTX)
+        levels = _permute(levels, upper, halves >> 16 * octet, PTX)
+    return levels
 
 
 @triton.jit
@@ -231,10 +286,14 @@ def dequantize_tile(
     half, octet, thread = _places(weight.codes)
     BITS: tl.constexpr = LAYOUT.bits
     GROUPS: tl.constexpr = WIDTH // 32
-    words = _words(weight.codes, block, inputs, base + offset, GROUPS, 8 if BITS == 8 else 4)
+    LOW: tl.constexpr = 8 if LAYOUT.table else LAYOUT.low_bits  # the bits of a field in `words`
+    if LAYOUT.table:
+        words = _table_levels(weight, block, inputs, base + offset, GROUPS, LAYOUT, PTX)
+    else:
+        words = _words(weight.codes, block, inputs, base + offset, GROUPS, LOW)
     shift = 8 * half
-    if BITS < 8:
-        shift += _shift(octet, thread, 4)
+    if LOW < 8:
+        shift += _shift(octet, thread, LOW)
 
     if LAYOUT.is_float:
         levels = _float_levels(words, shift, BITS, DTYPE, PTX)
@@ -242,15 +301,19 @@ def dequantize_tile(
         BASE: tl.constexpr = 1024 if tl.float16 == DTYPE else 128
         BASE_BITS: tl.constexpr = 0x6400 if tl.float16 == DTYPE else 0x4300
         codes = words >> shift
-        raised = _mask_into(
-            codes, (127 if BITS == 8 else 15) * _BOTH, _word(BASE_BITS * _BOTH), PTX
-        )
-        if BITS == 5 or BITS == 6:
-            high = _words(weight.high_bits, block, inputs, base + offset, GROUPS, BITS - 4)
-            high = _moved(high, 8 * half + _shift(octet, thread, BITS - 4), 4, PTX)
-            raised = _mask_into(high, (2**BITS - 16) * _BOTH, raised, PTX)
-        if BITS == 8:  # bfloat16 has 7 mantissa bits, so the 8th bit selects what to subtract
-            lowered = _mask_into(codes, 128 * _BOTH, _word((0x8080 | BASE_BITS) * _BOTH), PTX)
+        # Flipping bit 6 of a small signed byte adds 64 to it.
+        LIFT: tl.constexpr = 64 if LAYOUT.has_small_table else 0
+        ONTO: tl.constexpr = (BASE_BITS | LIFT) * _BOTH
+        raised = _mask_into(codes, min(2**LOW - 1, 127) * _BOTH, _word(ONTO), PTX)
+        if BITS > LOW:
+            high = _words(weight.high_bits, block, inputs, base + offset, GROUPS, BITS - LOW)
+            high = _moved(high, 8 * half + _shift(octet, thread, BITS - LOW), LOW, PTX)
+            raised = _mask_into(high, (2**BITS - 2**LOW) * _BOTH, raised, PTX)
+        if LAYOUT.has_small_table:
+            minus_base = _constant(-BASE - LIFT, DTYPE)
+        elif LOW == 8:  # bfloat16 has 7 mantissa bits, so the 8th bit selects what to subtract
+            MINUS: tl.constexpr = 0x8000 if LAYOUT.table else 0x8080  # a table's bytes are signed
+            lowered = _mask_into(codes, 128 * _BOTH, _word((MINUS | BASE_BITS) * _BOTH), PTX)
             minus_base = _as_floats(lowered, DTYPE, PTX)
         elif LAYOUT.counts_from_zero:
             minus_base = _constant(-BASE, DTYPE)
@@ -285,18 +348,21 @@ def signed_bytes(
     """Return a group's quantized values times `byte_gain`, as four signed bytes per word."""
     _, octet, thread = _places(weight.codes)
     BITS: tl.constexpr = LAYOUT.bits
-    codes = _words(weight.codes, block, inputs, first, 1, 8 if BITS == 8 else 4)
-    if BITS < 8:
-        codes = codes >> _shift(octet, thread, 4) & 15 * _EVERY_BYTE
-    if BITS == 5 or BITS == 6:
-        high = _words(weight.high_bits, block, inputs, first, 1, BITS - 4)
-        codes |= (
-            _moved(high, _shift(octet, thread, BITS - 4), 4, PTX) & (2**BITS - 16) * _EVERY_BYTE
-        )
-    if LAYOUT.is_float:
-        codes = _twice_e2m1(codes)
-    elif not LAYOUT.counts_from_zero:
-        codes = codes << (8 - BITS) ^ 128 * _EVERY_BYTE  # this subtracts the middle code
+    LOW: tl.constexpr = LAYOUT.low_bits
+    if LAYOUT.table:
+        codes = _table_levels(weight, block, inputs, first, 1, LAYOUT, PTX)
+    else:
+        codes = _words(weight.codes, block, inputs, first, 1, LOW)
+        if LOW < 8:
+            codes = codes >> _shift(octet, thread, LOW) & (2**LOW - 1) * _EVERY_BYTE
+        if BITS > LOW:
+            high = _words(weight.high_bits, block, inputs, first, 1, BITS - LOW)
+            high = _moved(high, _shift(octet, thread, BITS - LOW), LOW, PTX)
+            codes |= high & (2**BITS - 2**LOW) * _EVERY_BYTE
+        if LAYOUT.is_float:
+            codes = _twice_e2m1(codes)
+        elif not LAYOUT.counts_from_zero:
+            codes = codes << (8 - BITS) ^ 128 * _EVERY_BYTE  # this subtracts the middle code
     return tl.reshape(tl.broadcast_to(codes, codes.shape[0], 1, 1, 2, 4), codes.shape[0], 8)
 
 
@@ -304,7 +370,28 @@ def signed_bytes(
 def byte_gain(layout: tl.constexpr) -> int:
     if layout.is_float:
         return 2
-    return 1 if layout.counts_from_zero else 2 ** (8 - layout.bits)
+    return 1 if layout.counts_from_zero or layout.table else 2 ** (8 - layout.bits)
+
+
+@triton.jit
+def int8_term(
+    words: tl.tensor, weight: tl.tuple, block: tl.tensor, inputs: tl.tensor, base: tl.tensor,
+    offset: tl.tensor, TERM: tl.constexpr, LAYOUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Split a group that has a scale for each half into two terms, each signed bytes times a scale.
+
+    A tensor core takes all 32 inputs at once. The bytes of a word alternate between the halves.
+    """
+    if LAYOUT.has_offsets:  # a nibble times a 2-bit code fits a byte, and the offsets are a term
+        first = _scale_bytes(weight, block, inputs, base, offset, 16, LAYOUT) >> 4 * TERM & 15
+        second = _scale_bytes(weight, block, inputs, base, offset + 16, 16, LAYOUT) >> 4 * TERM & 15
+        codes = words if TERM == 0 else tl.full(words.shape, _EVERY_BYTE, tl.uint32)
+        term = (codes & 0x00FF00FF) * first + (codes & 0x7F007F00) * second
+        scale = _two_factors(weight, block, inputs, base)[TERM]
+    else:  # each half is a term, in which the other half is zero
+        term = words & 0x00FF00FF << 8 * TERM
+        scale = group_scales(weight, block, inputs, base, offset + 16 * TERM, 16, LAYOUT)[0]
+    return term, scale
 
 
 @triton.jit

@@ -8,27 +8,32 @@ from model.backends.base import Choices, ExpertOutputs
 from model.backends.triton.activations import allocate_rounded
 from model.backends.triton.card import Card, tuned_rows, wait_for_inputs
 from model.backends.triton.matmuls import constants, operand, tuning_key
-from model.backends.triton.packing import Packed
+from model.backends.triton.offload import SplitExperts
+from model.backends.triton.packing import Packed, Planes
 from model.backends.triton.routing import Routes
 from model.backends.triton.tile import STORE, accumulate, store
 from model.backends.triton.tiles import expert_tiles
 
 
-@triton.jit(do_not_specialize=["rows", "pairs_in_a_row", "epilogue"])
+@triton.jit(do_not_specialize=["first_slot", "rows", "pairs_in_a_row", "epilogue"])
 def _grouped_matmul(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tuple, y: tl.tensor, rounded: tl.tuple,
-    lists: tl.tensor, counts: tl.tensor, rows: tl.tensor, pairs_in_a_row: tl.tensor,
-    inputs: tl.tensor, half: tl.tensor, rest: tl.tensor, stride: tl.tensor, epilogue: tl.tensor,
+    lists: tl.tensor, counts: tl.tensor, experts: tl.tensor, first_slot: tl.tensor,
+    rows: tl.tensor, pairs_in_a_row: tl.tensor, inputs: tl.tensor, half: tl.tensor,
+    rest: tl.tensor, stride: tl.tensor, epilogue: tl.tensor,
     LAYOUT: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
     RAGGED: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is [output tiles, experts]. Each program loops over all of its expert's pairs.
+    """The grid is [output tiles, matrices]. Each program loops over all of its expert's pairs.
 
-    It takes BM pairs at a time, and uses the smallest tile that fits for the remainder.
+    It takes BM pairs at a time, and uses the smallest tile that fits for the remainder. If some
+    experts are offloaded, `experts` names the one in each slot, and `weight` begins at
+    `first_slot`.
     """
     wait_for_inputs()
     tile = tl.program_id(0)
-    expert = tl.program_id(1)
+    matrix = tl.program_id(1)
+    expert = matrix if experts is None else tl.load(experts + first_slot + matrix)
     count = tl.load(counts + expert)
     done = 0
     for halvings in tl.static_range(3):
@@ -38,7 +43,7 @@ def _grouped_matmul(
                 place = done + tl.arange(0, BM >> halvings)
                 pair = tl.load(lists + expert * rows + tl.minimum(place, count - 1))
                 sums = accumulate(
-                    x, x_scales, pair // pairs_in_a_row, weight, expert, tile, half + rest, inputs,
+                    x, x_scales, pair // pairs_in_a_row, weight, matrix, tile, half + rest, inputs,
                     0, inputs, LAYOUT, BN, BK, RAGGED, STAGES, PTX,
                 )  # fmt: skip
                 store(sums, y, rounded, pair, place < count, stride, tile, half, rest, epilogue)
@@ -48,8 +53,11 @@ def _grouped_matmul(
 class TritonStack:
     """The same projection of all of a layer's experts, stacked for a grouped matmul."""
 
-    def __init__(self, weight: Packed, card: Card, uses_ptx: bool) -> None:
-        self.weight = weight
+    def __init__(
+        self, weight: Packed, card: Card, uses_ptx: bool, count: int, offloaded: int
+    ) -> None:
+        self.split = SplitExperts(weight.planes, count, offloaded, card) if offloaded else None
+        self.weight = weight._replace(planes=self.split.resident) if self.split else weight
         self.card = card
         self.uses_ptx = uses_ptx
 
@@ -63,16 +71,24 @@ class TritonStack:
         tile = card.tile(key, candidates)
         half = triton.cdiv(weight.outputs, 2)
         y = x.new_empty(rows * active, weight.outputs if epilogue == STORE else half)
-        grid = [triton.cdiv(weight.outputs, tile.outputs), expert_count]
         x_values, x_scales = operand(x, weight, tile, card, rows)
         rounded = None if epilogue == STORE else allocate_rounded(y, card, rows)
         pairs_in_a_row = len(y) // len(x)
-        card.launch(
-            _grouped_matmul, grid, x_values, x_scales, weight.planes, y, rounded, routes.lists,
-            routes.counts, rows, pairs_in_a_row, weight.inputs, half, weight.outputs - half,
-            y.stride(0), epilogue, *constants(weight, tile, self.uses_ptx),
-            **card.options(tile.warps, tile.stages),
-        )  # fmt: skip
+        split = self.split
+
+        def launch(planes: Planes, slots: range) -> None:
+            card.launch(
+                _grouped_matmul, [triton.cdiv(weight.outputs, tile.outputs), len(slots)], x_values,
+                x_scales, planes, y, rounded, routes.lists, routes.counts,
+                split.experts if split else None, slots.start, rows, pairs_in_a_row, weight.inputs,
+                half, weight.outputs - half, y.stride(0), epilogue,
+                *constants(weight, tile, self.uses_ptx), **card.options(tile.warps, tile.stages),
+            )  # fmt: skip
+
+        if resident_count := split.resident_count if split else expert_count:
+            launch(weight.planes, range(resident_count))
+        for planes, slots in split.fetch(routes.counts) if split else ():
+            launch(planes, slots)
         return y
 
     def choices(self, rows: int, share: float) -> Choices:

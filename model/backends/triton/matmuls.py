@@ -8,17 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from model.backends.base import Choices
+from model.backends.triton import tied
 from model.backends.triton.activations import allocate_rounded, round_groups, round_rows
 from model.backends.triton.card import (
     TUNED_ROWS,
     Card,
-    arrives_last,
+    sum_splits,
     tuned_rows,
     wait_for_inputs,
 )
 from model.backends.triton.packing import Packed
 from model.backends.triton.tile import ADD, GELU_GATE, SILU_GATE, STORE, accumulate, gated, store
-from model.backends.triton.tiles import CUBLAS, MatmulTile, dense_tiles
+from model.backends.triton.tiles import CUBLAS, MatmulTile, dense_tiles, transposed_tiles
 
 
 @triton.jit(do_not_specialize=["rows", "epilogue"])
@@ -42,17 +43,7 @@ def _matmul(
         x, x_scales, tl.minimum(row, rows - 1), weight, tl.zeros([], tl.int32), tile, half + rest,
         inputs, first, stop, LAYOUT, BN, BK, RAGGED, STAGES, PTX,
     )  # fmt: skip
-    is_whole = splits == 1
-    if splits > 1:
-        slot = tile * tl.num_programs(0) + tl.program_id(0)
-        within = tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)[None, :]
-        parts = partial_sums.to(tl.pointer_type(tl.float32)) + slot * splits * BN * BM + within
-        tl.store(parts + split * BN * BM, sums)
-        is_whole = arrives_last(arrivals + slot, splits)
-        if is_whole:
-            sums = tl.zeros([BN, BM], tl.float32)
-            for other in range(splits):
-                sums += tl.load(parts + other * BN * BM, cache_modifier=".cg")
+    sums, is_whole = sum_splits(sums, partial_sums, arrivals)
     if is_whole:
         store(sums, y, rounded, row, row < rows, stride, tile, half, rest, epilogue)
 
@@ -126,8 +117,23 @@ class TritonLinear:
         return self._run(x, y, GELU_GATE if gelu else SILU_GATE)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Look up embedding rows. This works only for unquantized weights."""
-        return self.weight.planes.codes.index_select(0, ids)
+        if self.weight.format == "none":
+            return self.weight.planes.codes.index_select(0, ids)
+        return tied.look_up(self.weight, ids, self.card)
+
+    def transposed(self, x: Tensor) -> Tensor:
+        if self.weight.format == "none":
+            return x @ self.weight.planes.codes
+        key, candidates = self.transposed_choices(len(x))[0]
+        tile = self.card.tile(key, candidates)
+        return tied.transposed_matmul(self.weight, x, tile, self.card, self.uses_ptx)
+
+    def transposed_choices(self, rows: int) -> Choices:
+        if self.weight.format == "none":
+            return []
+        rows = tuned_rows(rows)
+        key = tuning_key(self.weight, "transposed matmul", rows, self.uses_ptx)
+        return [(key, transposed_tiles(self.weight, rows, self.card))]
 
     def choices(self, rows: int) -> Choices:
         rows = tuned_rows(rows)

@@ -18,7 +18,15 @@ and one mask extract a pair. `octet` and `thread` choose the word, and the field
     2       octet                   thread
     1                               4 * octet + thread
 
-Codes of 5 and 6 bits have a plane of 4 bits and a plane of 1 or 2. No input is ever padded.
+Codes of 3, 5 and 6 bits have a plane of 2 or 4 bits, and a plane of 1 or 2. No input is padded.
+
+Codes that index a table become selectors of a byte permutation, which reads four nibbles. So there
+a word's nibble `2 * odd + half` of each 16 bits takes the place of its byte:
+
+    bits    word        16 bits         field within the nibble
+    4       thread      octet
+    2       octet       thread // 2     thread % 2
+    1                   octet           thread
 """
 
 from __future__ import annotations
@@ -100,9 +108,28 @@ def _code_planes(rows: QuantizedWeight, layout: WeightLayout) -> dict[str, Tenso
         codes = unpack_int4(rows.codes)
     else:
         codes = unpack_codes(rows.codes, layout.bits)
-    if layout.bits in (4, 8):
-        return {"codes": _words(codes, layout.bits)}
-    return {"codes": _words(codes & 15, 4), "high_bits": _words(codes >> 4, layout.bits - 4)}
+    to_words = _selector_words if layout.table else _words
+    low = layout.low_bits
+    if layout.bits == low:
+        return {"codes": to_words(codes, low)}
+    return {
+        "codes": to_words(codes & 2**low - 1, low),
+        "high_bits": to_words(codes >> low, layout.bits - low),
+    }
+
+
+def _selector_words(codes: Tensor, bits: int) -> Tensor:
+    """Like `_words`, for codes that index a table."""
+    by_index = codes.reshape(len(codes), -1, 2, 2, 4, 2).int()  # half, octet, thread, odd
+    selectors = by_index[..., 0] | by_index[..., 1] << 8
+    selectors = selectors[:, :, 0] | selectors[:, :, 1] << 4  # [outputs, groups, octet, thread]
+    thread = torch.arange(4, dtype=torch.int32, device=codes.device)
+    if bits == 2:
+        return (selectors << 16 * (thread // 2) + 2 * (thread % 2)).sum(3, dtype=torch.int32)
+    by_thread = selectors[:, :, 0] | selectors[:, :, 1] << 16
+    if bits == 1:
+        return (by_thread << thread).sum(2, keepdim=True, dtype=torch.int32)
+    return by_thread
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
@@ -127,20 +154,26 @@ def _scale_planes(
         return {"scales": torch.stack([rows.scales, rows.offsets], 2).to(dtype)}
     assert rows.factors is not None
     if layout.scaling == "two-level":
-        if layout.is_float:
-            byte_scales = rows.scales.to(torch.float8_e4m3fn)
-            factors = rows.factors
-        else:
-            byte_scales = rows.scales.to(torch.int8)
-            factors = rows.factors.half()
-        if layout.span < GROUP_SIZE:  # both halves of a group have the same factor
-            factors = factors[..., :1]
-        bytes_ = byte_scales.view(torch.uint8).flatten(1)
-        words = F.pad(bytes_, (0, -bytes_.shape[1] % 4)).view(torch.int32)
-        return {"scales": words[..., None], "factors": factors}
+        return _two_level_planes(rows.scales, rows.factors, layout)
     pairs = scaled_pairs(rows.scales, rows.factors)[:, :: layout.span // GROUP_SIZE]
     scales, offsets = pairs.unbind(2)
     if layout.scaling == "symmetric":
         return {"scales": scales[..., None].to(dtype)}
     # Store the offset relative to the middle code, where it is smallest and rounds best.
     return {"scales": torch.stack([scales, offsets + layout.middle * scales], 2).to(dtype)}
+
+
+def _two_level_planes(pairs: Tensor, factors: Tensor, layout: WeightLayout) -> dict[str, Tensor]:
+    """One value of the plane of scales holds the bytes for 64 inputs."""
+    if layout.is_float:
+        small = pairs.to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        small = pairs.to(torch.int16).to(torch.uint8)  # signed or not, these are its bits
+    if not layout.has_offsets:  # both halves of a group have the same factor
+        factors = factors[..., :1]
+    if not layout.is_float and not layout.table:  # a K-quant's factors fit in float16
+        factors = factors.half()
+    bytes_ = small[..., : layout.scale_bytes // 2].flatten(1)
+    padded = F.pad(bytes_, (0, -bytes_.shape[1] % layout.scale_bytes)).contiguous()
+    values = padded.view(torch.int32 if layout.scale_bytes == 4 else torch.int16)
+    return {"scales": values[..., None], "factors": factors}

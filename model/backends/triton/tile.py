@@ -15,6 +15,7 @@ from model.backends.triton.dequant import (
     byte_gain,
     dequantize_tile,
     group_scales,
+    int8_term,
     signed_bytes,
 )
 
@@ -100,7 +101,9 @@ def _plain_sums(
 
 
 @triton.jit
-def _start(step: tl.tensor, WITHIN: tl.constexpr, BK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def input_start(
+    step: tl.tensor, WITHIN: tl.constexpr, BK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return the input index WITHIN a loop step, split into a multiple of 64 and an offset."""
     if BK >= 64:
         return step * BK, WITHIN
@@ -120,12 +123,20 @@ def _widened_sums(
     sums = tl.zeros([block.shape[0], x.shape[0]], tl.float32)
     for step in range(first // BK, stop // BK):
         for part in tl.static_range(BK // WIDTH):
-            base, offset = _start(step, part * WIDTH, BK)
+            base, offset = input_start(step, part * WIDTH, BK)
             weights = dequantize_tile(
                 weight, block, inputs, base, offset, WIDTH, LAYOUT, x.dtype.element_ty, PTX
             )
             sums = tl.dot(weights, tl.load(xs + (base + offset)), sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def scaled_int8_dot(weights: tl.tensor, x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return the float32 dot of int8 [outputs, 32] and [32, rows], times `scale` [outputs, 1]."""
+    raised = tl.full([weights.shape[0], x.shape[1]], _FLOAT_BITS, tl.int32)
+    raised = tl.dot(weights, x, raised, out_dtype=tl.int32)
+    return tl.fma(raised.to(tl.float32, bitcast=True), scale, -_FLOAT * scale)
 
 
 @triton.jit
@@ -135,8 +146,6 @@ def _integer_sums(
     STAGES: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Multiply the weights' integer codes by int8 activations, and scale each group's sum."""
-    HALVES: tl.constexpr = 2 if LAYOUT.span == 16 else 1
-    HAS_OFFSETS: tl.constexpr = LAYOUT.scaling != "symmetric" and HALVES == 1
     BN: tl.constexpr = block.shape[0]
     BM: tl.constexpr = x.shape[0]
     xs = x[None, :] + tl.arange(0, 32)[:, None]
@@ -144,21 +153,21 @@ def _integer_sums(
     sums = tl.zeros([BN, BM], tl.float32)
     for step in tl.range(first // BK, stop // BK, num_stages=STAGES):
         for group in tl.static_range(BK // 32):
-            base, offset = _start(step, 32 * group, BK)
+            base, offset = input_start(step, 32 * group, BK)
             words = signed_bytes(weight, block, inputs, base + offset, LAYOUT, PTX)
             x_codes = tl.load(xs + (base + offset))
             x_scale, x_sum = tl.split(tl.load(x_pairs + (step * (BK // 16) + 2 * group)))
-            for half in tl.static_range(HALVES):
-                # A tensor core takes 32 inputs, so to multiply one half, zero out the other.
-                own = words if HALVES == 1 else words & 0x00FF00FF << 8 * half
-                raised = tl.full([BN, BM], _FLOAT_BITS, tl.int32)
-                raised = tl.dot(as_int8(own, PTX), x_codes, raised, out_dtype=tl.int32)
-                scale, addend = group_scales(
-                    weight, block, inputs, base, offset + 16 * half, 32 // HALVES, LAYOUT
-                )
+            for number in tl.static_range(32 // min(LAYOUT.span, 32)):
+                if LAYOUT.span == 16:
+                    own, scale = int8_term(
+                        words, weight, block, inputs, base, offset, number, LAYOUT
+                    )
+                else:
+                    own = words
+                    scale, addend = group_scales(weight, block, inputs, base, offset, 32, LAYOUT)
                 scale = scale.to(tl.float32) * (1 / byte_gain(LAYOUT))
-                term = tl.fma(raised.to(tl.float32, bitcast=True), scale, -_FLOAT * scale)
-                if HAS_OFFSETS:
+                term = scaled_int8_dot(as_int8(own, PTX), x_codes, scale)
+                if LAYOUT.has_offsets and LAYOUT.span > 16:
                     term = tl.fma(addend.to(tl.float32), x_sum[None, :], term)
                 sums = tl.fma(term, x_scale[None, :], sums)
     return sums

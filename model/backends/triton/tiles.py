@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import triton
 
+from model.backends.layouts import BLOCK_OUTPUTS
 from model.backends.triton.card import INTERPRETED, Card
 from model.backends.triton.packing import Packed
 
@@ -136,6 +137,24 @@ def dense_tiles(weight: Packed, rows: int, card: Card) -> list[MatmulTile]:
             tiles.append(tile._replace(splits=splits))
     if weight.format == "none":  # cuBLAS is hard to beat once a pass is compute-bound
         tiles = [CUBLAS, *tiles] if rows <= 256 and card.has_tensor_cores else [CUBLAS]
+    return list(dict.fromkeys(tiles))
+
+
+def transposed_tiles(weight: Packed, rows: int, card: Card) -> list[MatmulTile]:
+    """Return tiles for x W. Its outputs are W's inputs, and each step sums a block of W's rows."""
+    # In int8, each half of a block must be one whole group of the activations.
+    rounds = card.rounds(rows) and weight.outputs % BLOCK_OUTPUTS == 0
+    shapes = [(128, 128, 8), (64, 256, 8)] if rows > 128 else [(128, min(rows, 64), 4)]
+    if _needs_small_tiles(card) and not INTERPRETED:
+        shapes = [(64, 32, 4)]
+    tiles = []
+    for outputs, tile_rows, warps in shapes:
+        outputs = math.gcd(outputs, weight.inputs)
+        count = triton.cdiv(rows, tile_rows) * weight.inputs // outputs
+        max_splits = min(_MAX_SPLITS, weight.outputs // (_MIN_STEPS * BLOCK_OUTPUTS))
+        for waves in (4, 2):
+            splits = max(1, min(max_splits, waves * card.processors // count))
+            tiles.append(MatmulTile(outputs, tile_rows, BLOCK_OUTPUTS, warps, 2, splits, rounds))
     return list(dict.fromkeys(tiles))
 
 

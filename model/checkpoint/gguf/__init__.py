@@ -8,8 +8,9 @@ from typing import Any
 
 from model.checkpoint import choice
 from model.checkpoint.gguf import config, names
-from model.checkpoint.gguf.header import read_parts
+from model.checkpoint.gguf.header import read_parts, values_of
 from model.checkpoint.gguf.tokenizer import describe_tokenizer
+from model.checkpoint.hub import Repo
 from model.checkpoint.stored import Stored
 from model.families.architecture import Architecture
 
@@ -21,20 +22,27 @@ class GgufFile:
     scheme = None
     notice = ""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, repo: Repo | None = None) -> None:
         self.path = path
-        keys, self._tensors = read_parts(path)
-        self.absent: list[str] = []
+        self._repo = repo
+        keys, self._tensors = read_parts(path, repo)
         self._kind = keys.get("general.architecture", "")
-        self.config, self.generation = config.describe(keys, self._tensors)
+        frequencies = self._tensors.get("rope_freqs.weight")
+        divisors = values_of(frequencies, repo) if frequencies else []
+        self.config, self.generation = config.describe(keys, self._tensors, divisors)
         self.tokenizer: Path | Mapping[str, Any] = describe_tokenizer(keys)
 
     @property
     def paths(self) -> list[Path]:
         return [self.path.with_name(name) for name in choice.parts_of(self.path.name)]
 
+    @property
+    def absent(self) -> list[str]:
+        return [part.name for part in self.paths if not part.exists()]
+
     def download(self, report: Callable[[str], None]) -> None:
-        """Do nothing: the file was already downloaded so that its header could be read."""
+        if self._repo:
+            self._repo.download_weights(self.paths, report)
 
     def tensors(self, architecture: Architecture | None) -> dict[str, Stored]:
         assert architecture

@@ -67,8 +67,10 @@ _RENOISING = {name: name for name in ("t_min", "t_max", "stability_threshold")}
 _RENOISING |= {"max_denoising_steps": "max_steps", "confidence_threshold": "confidence_threshold"}
 
 
-def describe(keys: Keys, tensors: Mapping[str, GgufTensor]) -> tuple[Json, Json]:
-    """Return the config and the generation config."""
+def describe(
+    keys: Keys, tensors: Mapping[str, GgufTensor], divisors: list[float]
+) -> tuple[Json, Json]:
+    """Return the config and the generation config. `divisors` are the values of rope_freqs."""
     kind = keys.get("general.architecture")
     if keys.get("general.type") == "adapter":
         keys.refuse("is an adapter", "Give --lora the PEFT folder that it was made from")
@@ -93,9 +95,6 @@ def describe(keys: Keys, tensors: Mapping[str, GgufTensor]) -> tuple[Json, Json]
         "mask_token_id": keys.get("tokenizer.ggml.mask_token_id"),
         "qk_layernorm": "blk.0.attn_q_norm.weight" in tensors,
     }
-    divisors: list[float] = []
-    if "rope_freqs.weight" in tensors:
-        divisors = tensors["rope_freqs.weight"].stored().floats().tolist()
     if kind == "diffusion-gemma":
         generation = _read_keys(keys, "diffusion.eb_", _RENOISING)
         bound = _read_keys(keys, "diffusion.eb_", {"entropy_bound": "entropy_bound"})

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import struct
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, NoReturn
 
 import gguf
@@ -12,6 +15,7 @@ import numpy as np
 
 from model.checkpoint.choice import parts_of
 from model.checkpoint.gguf.blocks import GgufTensor
+from model.checkpoint.hub import Repo
 from model.checkpoint.shards import FETCH_AGAIN
 from model.errors import LoadError
 
@@ -20,6 +24,7 @@ _STRING = gguf.GGUFValueType.STRING
 _MAX_ENTRIES = 2**16  # metadata keys, or tensors
 _MAX_ARRAY_ITEMS = 2**22
 _MAX_HEADER_BYTES = 2**28
+_FIRST_REQUEST_BYTES = 2**16  # a later part's whole header, or the start of a vocabulary
 
 
 @dataclass(frozen=True)
@@ -34,20 +39,20 @@ class Keys:
         raise LoadError(f"{self.file} {what}. {advice}")
 
 
+class _EndsEarly(ValueError):
+    def __init__(self) -> None:
+        super().__init__("its header claims more than it can hold")
+
+
 class _Reader(gguf.GGUFReader):
-    """A GGUFReader with bounds checks and faster array parsing.
+    """A GGUFReader with bounds checks and faster array parsing, which reads only the header.
 
     The base class trusts every size in the header, and is slow to read a vocabulary.
     """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        self._require(int(offset) + int(count) * np.dtype(dtype).itemsize <= len(self.data))
+        self._require_bytes(int(offset) + int(count) * np.dtype(dtype).itemsize)
         return super()._get(offset, dtype, count, override_order)
-
-    def _get_str(self, offset: int) -> Any:
-        size, text = super()._get_str(offset)
-        self._require(offset + len(text) <= _MAX_HEADER_BYTES)
-        return size, text
 
     def _build_fields(self, offs: int, count: int) -> int:
         tensors = self.fields["GGUF.tensor_count"].contents()
@@ -67,6 +72,7 @@ class _Reader(gguf.GGUFReader):
             return super()._get_field_parts(orig_offs, raw_type)
         memory = self.data.data
         offset = orig_offs + 12
+        self._require_bytes(offset)
         kind, count = struct.unpack_from("<IQ", memory, orig_offs)
         self._require(count <= _MAX_ARRAY_ITEMS)
         if kind != _STRING:
@@ -74,12 +80,36 @@ class _Reader(gguf.GGUFReader):
             return 12 + items.nbytes, [items], [0], [_ARRAY, gguf.GGUFValueType(kind)]
         texts = []
         for _ in range(count):
-            (size,) = struct.unpack_from("<Q", memory, offset)
             start = offset + 8
-            offset = start + size
+            self._require_bytes(start)
+            offset = start + struct.unpack_from("<Q", memory, offset)[0]
             texts.append(memory[start:offset])
-            self._require(offset <= min(len(memory), _MAX_HEADER_BYTES))
+        self._require_bytes(offset)
         return offset - orig_offs, texts, range(count), [_ARRAY, _STRING]
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        """Keep the table as it is. The base class would map the data, which may not be here."""
+        self.table = fields
+
+    def tensors_in(self, file: Path, size: int) -> dict[str, GgufTensor]:
+        tensors = {}
+        for field in self.table:
+            shape, kind, offset = field.parts[3:]
+            tensors[field.name] = tensor = GgufTensor(
+                file,
+                tuple(shape[::-1].tolist()),
+                gguf.GGMLQuantizationType(kind[0]),
+                int(self.data_offset) + int(offset[0]),
+            )
+            self._require(tensor.offset + _bytes_of(tensor) <= size)
+        if len(tensors) < len(self.table):
+            raise ValueError("two of its tensors have one name")
+        return tensors
+
+    def _require_bytes(self, count: int) -> None:
+        self._require(count <= _MAX_HEADER_BYTES)
+        if count > self.data.size:
+            raise _EndsEarly
 
     @staticmethod
     def _require(is_valid: bool) -> None:
@@ -87,9 +117,16 @@ class _Reader(gguf.GGUFReader):
             raise ValueError("its header claims more than it can hold")
 
 
-def read_parts(file: Path) -> tuple[Keys, dict[str, GgufTensor]]:
-    """Return the metadata, which only the first part holds, and the tensors of all parts."""
-    parts = [_read(file.with_name(name)) for name in parts_of(file.name)]
+def _bytes_of(tensor: GgufTensor) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, tensor.kind))
+
+
+def read_parts(file: Path, repo: Repo | None = None) -> tuple[Keys, dict[str, GgufTensor]]:
+    """Return the metadata, which only the first part holds, and the tensors of all parts.
+
+    Of a part that is still on the hub, only the header is fetched.
+    """
+    parts = [_read(file.with_name(name), repo) for name in parts_of(file.name)]
     keys = parts[0][0]
     tensors = {name: tensor for _, part_tensors in parts for name, tensor in part_tensors.items()}
     if (count := keys.get("split.count") or 1) != len(parts):
@@ -97,9 +134,23 @@ def read_parts(file: Path) -> tuple[Keys, dict[str, GgufTensor]]:
     return keys, tensors
 
 
-def _read(file: Path) -> tuple[Keys, dict[str, GgufTensor]]:
+def values_of(tensor: GgufTensor, repo: Repo | None) -> list[float]:
+    """Return the values of a small vector, even if its file is still on the hub."""
+    if not repo or tensor.file.exists():
+        return tensor.stored().floats().tolist()
+    with NamedTemporaryFile(buffering=0) as copy:
+        copy.write(repo.read(tensor.file, tensor.offset, _bytes_of(tensor)))
+        return values_of(replace(tensor, file=Path(copy.name), offset=0), None)
+
+
+def _read(file: Path, repo: Repo | None) -> tuple[Keys, dict[str, GgufTensor]]:
     try:
-        reader = _Reader(file)
+        if repo and not file.exists() and (size := repo.files.get(repo.name_of(file))):
+            reader = _remote_reader(repo, file)
+        else:
+            size = file.stat().st_size
+            reader = _Reader(file)
+        tensors = reader.tensors_in(file, size)
         values = {name: field.contents() for name, field in reader.fields.items()}
     except OSError as error:
         raise LoadError(f"cannot read {file}: {error.strerror}. Check the path") from error
@@ -109,13 +160,19 @@ def _read(file: Path) -> tuple[Keys, dict[str, GgufTensor]]:
                 f"{file} has a type of tensor that is not known ({error}). Choose another file, "
                 "or upgrade the gguf package"
             ) from error
-        raise LoadError(f"{file} is truncated or damaged ({error}). {FETCH_AGAIN}") from error
+        advice = FETCH_AGAIN if file.exists() else "Choose another file"
+        raise LoadError(f"{file} is truncated or damaged ({error}). {advice}") from error
     # Convert each float32 to its shortest decimal form, which recovers the original config's value.
     floats = {n: float(str(np.float32(v))) for n, v in values.items() if isinstance(v, float)}
-    tensors = {
-        tensor.name: GgufTensor(
-            file, tuple(tensor.shape[::-1].tolist()), tensor.tensor_type, tensor.data_offset
-        )
-        for tensor in reader.tensors
-    }
     return Keys(file, values | floats), tensors
+
+
+def _remote_reader(repo: Repo, file: Path) -> _Reader:
+    """A header does not say how long it is, so fetch ever more of the file until it parses."""
+    with NamedTemporaryFile() as start:
+        while more := repo.read(file, start.tell(), max(_FIRST_REQUEST_BYTES, 3 * start.tell())):
+            start.write(more)
+            start.flush()
+            with suppress(_EndsEarly):
+                return _Reader(start.name)
+    raise _EndsEarly

@@ -17,6 +17,7 @@
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
 #include <simde/x86/avx512/set1.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/f16c.h>
 #pragma pop_macro("__AVX512BW__")
 #pragma pop_macro("__AVX512VNNI__")

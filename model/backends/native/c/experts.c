@@ -99,9 +99,10 @@ static void route(Routing r, const float *x, float *logits, float *weights, i64 
 /* Add the weighted outputs of each row's experts to `residual`. */
 int experts(const float *x, const float *routed, const float *router, const float *bias,
             const float *gains, const ints *gate_up, const ints *down, float *residual,
-            const i64 *positions, i64 gate_up_format, i64 down_format, i64 rows, i64 width,
-            i64 inner, i64 count, i64 active, i64 groups, i64 active_groups, i64 capacity,
-            i64 block_size, i64 is_normalized, i64 is_gelu, double scale) {
+            const i64 *positions, const Matrix *first, const Matrix *second, i64 rows, i64 count,
+            i64 active, i64 groups, i64 active_groups, i64 capacity, i64 block_size,
+            i64 is_normalized, i64 is_gelu, double scale) {
+    i64 width = first->inputs, inner = second->inputs;
     i64 pairs = rows * active, next[count], used = 0;
     i64 *chosen = malloc(3 * pairs * sizeof(i64) +
                          (pairs * (1 + inner + width) + rows * count) * sizeof(float));
@@ -128,10 +129,9 @@ int experts(const float *x, const float *routed, const float *router, const floa
     for (i64 pair = 0; pair < pairs; pair++)
         sources[places[pair] = next[chosen[pair]]++] = pair / active;
 
-    Matrix first = {gate_up, gate_up_format, width, 2 * inner};
-    Matrix second = {down, down_format, inner, width};
-    int is_done = !pairs || (multiply(first, x, sources, blocks, used, SWIGLU + is_gelu, hidden) &&
-                             multiply(second, hidden, NULL, blocks, used, STORE, outputs));
+    int is_done =
+        !pairs || (multiply(first, gate_up, x, sources, blocks, used, SWIGLU + is_gelu, hidden) &&
+                   multiply(second, down, hidden, NULL, blocks, used, STORE, outputs));
 #pragma omp parallel for if (pairs * width > THREADED)
     for (i64 row = 0; row < rows * is_done; row++)
         for (i64 i = 0; i < width; i += LANES) {

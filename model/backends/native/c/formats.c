@@ -4,23 +4,29 @@
  *   the floats   the values, as many to a word as fit
  *   FP8          the scale, then the values
  *   INT8         the scale, the sum of the codes, then the codes
- *   INT4         for each group, its scale and offset in bfloat16, then four words of codes
- *   Q4 to FP4    the factors, then for each group its pair of float16s and its codes
+ *   the others   for each stretch, its scales and then the codes of each of its groups
  *
  * A matrix is packed as [panel][word][2][LANES], so a matmul reads it sequentially. The first
  * vector of a pair has columns from the first half of the outputs, and the second has the matching
  * columns of the second half. So matching gate and up outputs are in the same panel. */
 
-/* These must match matmuls.py. BFLOAT16_DOT also rounds the activations to bfloat16, which the
+/* These must match formats.py. BFLOAT16_DOT also rounds the activations to bfloat16, which the
  * CPU's dot product instruction requires. */
-enum { FLOAT32, BFLOAT16, FLOAT16, FP8, BFLOAT16_DOT, INT8, INT4, Q4, Q5, Q6, Q8, FP4 };
+enum {
+    FLOAT32, BFLOAT16, FLOAT16, FP8, BFLOAT16_DOT, INT8,
+    INT4, Q2, Q3, Q4, Q5, Q6, Q8,
+    FP4, TABLE3, TABLE4, /* the codes of these index a table */
+};
 
 #define GROUP 32    /* inputs that share a scale */
-#define STRETCH 256 /* inputs that share two factors (second-level scales) */
+#define STRETCH 256 /* inputs whose scales are stored together: ggml's super-block */
 
+/* The description of a matrix, or of each matrix in a stack. formats.py writes it. */
 typedef struct {
-    const ints *words;
     i64 format, inputs, outputs;
+    /* The rest is for grouped formats. A weight is (code - middle) * scale + offset. */
+    i64 scaling, scale_words, span, middle;
+    int32_t table[4]; /* an unsigned byte for each code */
 } Matrix;
 
 INLINE int per_word(int format) {
@@ -28,24 +34,30 @@ INLINE int per_word(int format) {
 }
 INLINE int has_groups(int format) { return format >= INT4; }
 INLINE int code_bits(int format) {
-    return format == Q8 ? 8 : format == Q6 ? 6 : 4 + (format == Q5);
+    switch (format) {
+    case Q2: return 2;
+    case Q3: case TABLE3: return 3;
+    case Q5: return 5;
+    case Q6: return 6;
+    case Q8: return 8;
+    default: return 4;
+    }
 }
 /* One step of the inner loop covers a group, or one word if the format has no groups. */
-INLINE int step_words(int format) { return has_groups(format) ? 1 + code_bits(format) : 1; }
+INLINE int step_words(int format) { return has_groups(format) ? code_bits(format) : 1; }
 INLINE int step_inputs(int format) { return has_groups(format) ? GROUP : per_word(format); }
-INLINE i64 header_words(int format, i64 inputs) {
-    return format > INT4 ? 2 * CEIL_DIV(inputs, STRETCH) : format == INT8 ? 2 : format == FP8;
+INLINE i64 header_words(int format) { return format == INT8 ? 2 : format == FP8; }
+INLINE i64 stretch_words(const Matrix *m) {
+    return m->scale_words + STRETCH / GROUP * code_bits(m->format);
 }
-INLINE i64 column_words(int format, i64 inputs) {
-    return header_words(format, inputs) +
-           CEIL_DIV(inputs, step_inputs(format)) * step_words(format);
+INLINE i64 column_words(const Matrix *m) {
+    return header_words(m->format) + CEIL_DIV(m->inputs, STRETCH) * m->scale_words +
+           CEIL_DIV(m->inputs, step_inputs(m->format)) * step_words(m->format);
 }
 INLINE i64 half_of(i64 outputs) { return CEIL_DIV(outputs, 2); }
 INLINE i64 panels_of(i64 outputs) { return CEIL_DIV(half_of(outputs), LANES); }
 
-i64 packed_words(i64 format, i64 inputs, i64 outputs) {
-    return panels_of(outputs) * column_words(format, inputs) * 2 * LANES;
-}
+i64 packed_words(const Matrix *m) { return panels_of(m->outputs) * column_words(m) * 2 * LANES; }
 
 int has_bfloat16_dot(void) {
 #ifdef DOT_BFLOAT16
@@ -131,28 +143,27 @@ INLINE uint32_t interleaved(uint32_t codes) {
     return codes ^ (swap | swap << 4);
 }
 
-/* Build the packed column for one weight row, from the two or three fields of `QuantizedWeight`. */
-static void make_column(int format, const char *codes, const void *scales, const void *third,
-                        i64 row, i64 inputs, uint32_t *column) {
-    i64 header = header_words(format, inputs), bits = code_bits(format);
+/* Build the packed column for one weight row. `scales` is from `scale_words` in formats.py. */
+static void make_column(const Matrix *m, const char *codes, const uint32_t *scales, i64 row,
+                        uint32_t *column) {
+    i64 format = m->format, inputs = m->inputs, header = header_words(format);
     if (has_groups(format)) {
-        const uint16_t *offsets = third;
-        for (i64 i = 0; i < header; i++) *column++ = ((const uint32_t *)third)[row * header + i];
-        for (i64 group = row * inputs / GROUP; group < (row + 1) * inputs / GROUP; group++) {
-            *column++ = format == INT4
-                            ? ((const uint16_t *)scales)[group] | (uint32_t)offsets[group] << 16
-                            : ((const uint32_t *)scales)[group];
-            for (int word = 0; word < bits; word++) {
-                uint32_t value = ((const uint32_t *)codes)[group * bits + word];
-                *column++ = format == INT4 ? interleaved(value) : value;
-            }
+        i64 groups = inputs / GROUP, bits = code_bits(format);
+        const uint32_t *words = (const uint32_t *)codes + row * groups * bits;
+        scales += row * CEIL_DIV(inputs, STRETCH) * m->scale_words;
+        for (i64 left = groups; left > 0; left -= STRETCH / GROUP) {
+            i64 count = MIN(left, STRETCH / GROUP) * bits;
+            for (i64 i = 0; i < m->scale_words; i++) *column++ = *scales++;
+            for (i64 i = 0; i < count; i++)
+                column[i] = format == INT4 ? interleaved(words[i]) : words[i];
+            column += count, words += count;
         }
         return;
     }
     i64 size = inputs * 4 / per_word(format);
-    column[column_words(format, inputs) - 1] = 0; /* an odd row fills only half of this word */
+    column[column_words(m) - 1] = 0; /* an odd row fills only half of this word */
     memcpy(column + header, codes + row * size, size);
-    if (header) column[0] = ((const uint32_t *)scales)[row];
+    if (header) column[0] = scales[row];
     if (format == INT8) {
         int32_t sum = 0;
         for (i64 i = 0; i < inputs; i++) sum += ((const int8_t *)codes)[row * inputs + i];
@@ -161,13 +172,12 @@ static void make_column(int format, const char *codes, const void *scales, const
 }
 
 /* Pack `count` matrices that are stacked by rows. */
-void pack(const char *codes, const void *scales, const void *third, uint32_t *packed,
-          i64 format, i64 count, i64 inputs, i64 outputs) {
-    i64 words = column_words(format, inputs), panels = panels_of(outputs), half = half_of(outputs);
+void pack(const Matrix *m, const char *codes, const uint32_t *scales, uint32_t *packed, i64 count) {
+    i64 outputs = m->outputs, words = column_words(m);
+    i64 panels = panels_of(outputs), half = half_of(outputs);
 #ifdef MADV_HUGEPAGE /* A step reads every weight, and would miss the TLB at each small page. */
     uintptr_t huge = 2 << 20, start = CEIL_DIV((uintptr_t)packed, huge) * huge;
-    uintptr_t end =
-        (uintptr_t)(packed + count * packed_words(format, inputs, outputs)) / huge * huge;
+    uintptr_t end = (uintptr_t)(packed + count * packed_words(m)) / huge * huge;
     if (start < end) madvise((void *)start, end - start, MADV_HUGEPAGE);
 #endif
 #pragma omp parallel for if (count * outputs * words > THREADED)
@@ -177,8 +187,7 @@ void pack(const char *codes, const void *scales, const void *third, uint32_t *pa
             i64 within = panel % panels * LANES + slot % LANES,
                 output = slot / LANES * half + within;
             if (within < half && output < outputs)
-                make_column(format, codes, scales, third, panel / panels * outputs + output,
-                            inputs, column);
+                make_column(m, codes, scales, panel / panels * outputs + output, column);
             else memset(column, 0, sizeof column);
             for (i64 word = 0; word < words; word++) to[word * 2 * LANES] = column[word];
         }

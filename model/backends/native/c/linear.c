@@ -66,21 +66,40 @@ static void prepare_row(int format, const float *x, i64 inputs, char *to, i64 ap
         tiles(LAYOUT, rows, t);                                      \
     }
 #define TILES_OF(FORMAT) TILES(tiles_of_##FORMAT, FORMAT, Stretch)
-#define GROUP_TILES_OF(FORMAT)                     \
-    TILES(tiles_of_##FORMAT, FORMAT, GroupStretch) \
-    TILES(unpacked_##FORMAT, FORMAT | UNPACKED, GroupStretch)
+#define PACKED_TILES_OF(FORMAT) TILES(tiles_of_##FORMAT, FORMAT, GroupStretch)
+#define UNPACKED_TILES_OF(FORMAT) TILES(unpacked_##FORMAT, FORMAT | UNPACKED, GroupStretch)
 TILES_OF(FLOAT32)
 TILES_OF(BFLOAT16)
 TILES_OF(FLOAT16)
 TILES_OF(FP8)
 TILES_OF(BFLOAT16_DOT)
 TILES_OF(INT8)
-GROUP_TILES_OF(INT4)
-GROUP_TILES_OF(Q4)
-GROUP_TILES_OF(Q5)
-GROUP_TILES_OF(Q6)
-GROUP_TILES_OF(Q8)
-TILES(tiles_of_FP4, FP4, GroupStretch) /* once unpacked, FP4 uses the tiles of Q6 */
+PACKED_TILES_OF(INT4)
+PACKED_TILES_OF(Q2)
+PACKED_TILES_OF(Q3)
+PACKED_TILES_OF(Q4)
+PACKED_TILES_OF(Q5)
+PACKED_TILES_OF(Q6)
+PACKED_TILES_OF(Q8)
+PACKED_TILES_OF(FP4)
+PACKED_TILES_OF(TABLE3)
+PACKED_TILES_OF(TABLE4)
+
+/* Once they are unpacked, formats differ only in how they are summed. */
+UNPACKED_TILES_OF(INT4)
+UNPACKED_TILES_OF(Q6)
+UNPACKED_TILES_OF(Q8)
+#ifdef DOT
+#define unpacked_Q3 unpacked_Q6
+#define unpacked_Q4 unpacked_Q8
+#define unpacked_Q5 unpacked_Q8
+#define unpacked_TABLE3 unpacked_Q6
+#else
+UNPACKED_TILES_OF(Q3)
+UNPACKED_TILES_OF(Q4)
+UNPACKED_TILES_OF(Q5)
+UNPACKED_TILES_OF(TABLE3)
+#endif
 
 typedef void Tiles(int rows, const Tile *t);
 
@@ -88,13 +107,13 @@ typedef void Tiles(int rows, const Tile *t);
  * are dequantized once into an L1 buffer. The arithmetic is the same either way. */
 INLINE void widening(const int format, Tiles *stream, Tiles *from_l1, int rows, Tile t) {
     if (rows <= STREAMED_ROWS) return stream(rows, &t);
-    ints wide[2 * MAX(DEPTH, STRETCH / GROUP * (CODE_WORDS + 4))] ALIGNED;
-    const int count = 2 * (has_groups(format) ? unpacked_words(format) : per_word(format));
+    ints wide[2 * MAX(DEPTH, STRETCH / GROUP * CODE_WORDS)] ALIGNED;
+    const int count = 2 * (has_groups(format) ? CODE_WORDS : per_word(format));
     for (i64 step = 0; step < t.steps; step++)
         UNROLLED for (int i = 0; i < count; i++) {
             const ints *w = t.w + 2 * step * step_words(format) + i % 2;
             wide[step * count + i] = has_groups(format)
-                                         ? group_word(format, w, t.factors + i % 2, i / 2)
+                                         ? four_codes(format, w, i / 2, *t.table)
                                          : (ints)widened(format, *w, i / 2);
         }
     t.w = wide;
@@ -103,18 +122,23 @@ INLINE void widening(const int format, Tiles *stream, Tiles *from_l1, int rows, 
 }
 
 /* Multiply the prepared rows `x` by one panel, into sums[rows][2]. */
-static void multiply_panel(int format, const ints *panel, i64 inputs, const char *x, i64 apart,
-                           int rows, floats *sums) {
-    int pace = 2 * step_words(format) * sizeof *panel, depth = stretch_inputs(format);
-    int steps = depth / step_inputs(format);
-    Tile t = {.x = x, .sums = sums, .pace = pace, .factors = panel};
-    t.w = panel + 2 * header_words(format, inputs);
+static void multiply_panel(const Matrix *m, const ints *panel, const char *x, i64 apart, int rows,
+                           floats *sums) {
+    const int format = m->format, inputs = m->inputs;
+    int steps = stretch_inputs(format) / step_inputs(format);
+    int pace = 2 * (step_words(format) * steps + m->scale_words) * sizeof *panel / steps;
+    Scales scales[2 * STRETCH / GROUP] ALIGNED;
+    ints table ALIGNED = table_of(m);
+    Tile t = {.x = x, .sums = sums, .pace = pace, .scales = scales, .table = &table};
+    t.w = panel + 2 * header_words(format);
     for (int i = 0; i < 2 * rows; i++)
         sums[i] =
             (floats)(panel[2 * (format == INT8) + i % 2] * (format == INT8 ? -ZERO_POINT : 0));
     for (int left = CEIL_DIV((int)inputs, step_inputs(format)); left > 0; left -= steps) {
         t.steps = MIN(steps, left);
         t.ahead = (const char *)t.w + (rows <= STREAMED_ROWS ? STREAMED_LEAD : steps * pace);
+        if (has_groups(format)) decode_scales(m, t.w, scales);
+        t.w += 2 * m->scale_words;
         switch (format) {
         case FLOAT32: tiles_of_FLOAT32(rows, &t); break;
         case BFLOAT16: widening(BFLOAT16, tiles_of_BFLOAT16, tiles_of_FLOAT32, rows, t); break;
@@ -123,13 +147,17 @@ static void multiply_panel(int format, const ints *panel, i64 inputs, const char
         case BFLOAT16_DOT: tiles_of_BFLOAT16_DOT(rows, &t); break;
         case INT8: tiles_of_INT8(rows, &t); break;
         case INT4: widening(INT4, tiles_of_INT4, unpacked_INT4, rows, t); break;
+        case Q2: widening(Q2, tiles_of_Q2, unpacked_Q3, rows, t); break;
+        case Q3: widening(Q3, tiles_of_Q3, unpacked_Q3, rows, t); break;
         case Q4: widening(Q4, tiles_of_Q4, unpacked_Q4, rows, t); break;
         case Q5: widening(Q5, tiles_of_Q5, unpacked_Q5, rows, t); break;
         case Q6: widening(Q6, tiles_of_Q6, unpacked_Q6, rows, t); break;
         case Q8: widening(Q8, tiles_of_Q8, unpacked_Q8, rows, t); break;
-        default: widening(FP4, tiles_of_FP4, unpacked_Q6, rows, t);
+        case FP4: widening(FP4, tiles_of_FP4, unpacked_Q6, rows, t); break;
+        case TABLE3: widening(TABLE3, tiles_of_TABLE3, unpacked_TABLE3, rows, t); break;
+        default: widening(TABLE4, tiles_of_TABLE4, unpacked_Q8, rows, t);
         }
-        t.x = (const char *)t.x + apart, t.w += 2 * t.steps * step_words(format), t.factors += 4;
+        t.x = (const char *)t.x + apart, t.w += 2 * t.steps * step_words(format);
     }
     for (int i = 0; format == FP8 && i < 2 * rows; i++) sums[i] *= (floats)panel[i % 2];
     for (int i = 0; format == INT8 && i < 2 * rows; i++)
@@ -159,20 +187,20 @@ INLINE void write_sums(const floats *sums, i64 rows, i64 panel, i64 outputs, int
 
 /* Compute row n of y from row n of x, or from row `sources[n]` if `sources` is not NULL. The blocks
  * must cover y in order. */
-static int multiply(Matrix m, const float *x, const i64 *sources, const Block *blocks, i64 count,
-                    int epilogue, float *y) {
-    i64 rows = blocks[count - 1].first + blocks[count - 1].rows, bytes = stretch_bytes(m.format);
-    i64 panels = panels_of(m.outputs), words = column_words(m.format, m.inputs);
-    i64 width = epilogue >= SWIGLU ? half_of(m.outputs) : m.outputs, apart = rows * bytes;
+static int multiply(const Matrix *m, const ints *packed, const float *x, const i64 *sources,
+                    const Block *blocks, i64 count, int epilogue, float *y) {
+    i64 rows = blocks[count - 1].first + blocks[count - 1].rows, bytes = stretch_bytes(m->format);
+    i64 panels = panels_of(m->outputs), words = column_words(m);
+    i64 width = epilogue >= SWIGLU ? half_of(m->outputs) : m->outputs, apart = rows * bytes;
     char *prepared; /* [stretch][row] */
     if (posix_memalign((void **)&prepared, 64,
-                       CEIL_DIV(m.inputs, stretch_inputs(m.format)) * apart))
+                       CEIL_DIV(m->inputs, stretch_inputs(m->format)) * apart))
         return 0;
-#pragma omp parallel if ((rows + 8) * m.inputs * m.outputs > 256 * THREADED)
+#pragma omp parallel if ((rows + 8) * m->inputs * m->outputs > 256 * THREADED)
     {
 #pragma omp for
         for (i64 row = 0; row < rows; row++)
-            prepare_row(m.format, x + (sources ? sources[row] : row) * m.inputs, m.inputs,
+            prepare_row(m->format, x + (sources ? sources[row] : row) * m->inputs, m->inputs,
                         prepared + row * bytes, apart);
         /* A run of tasks is long enough for sequential reads, and short enough that a slow core
          * does not delay the others. */
@@ -182,22 +210,21 @@ static int multiply(Matrix m, const float *x, const i64 *sources, const Block *b
             floats sums[2 * ROW_BLOCK] ALIGNED;
             Block block = blocks[task / panels];
             i64 panel = task % panels;
-            multiply_panel(m.format, m.words + (block.matrix * panels + panel) * words * 2,
-                           m.inputs, prepared + block.first * bytes, apart, block.rows, sums);
-            write_sums(sums, block.rows, panel, m.outputs, epilogue, y + block.first * width);
+            multiply_panel(m, packed + (block.matrix * panels + panel) * words * 2,
+                           prepared + block.first * bytes, apart, block.rows, sums);
+            write_sums(sums, block.rows, panel, m->outputs, epilogue, y + block.first * width);
         }
     }
     free(prepared);
     return 1;
 }
 
-int linear(const float *x, const ints *packed, float *y, i64 format, i64 epilogue, i64 rows,
-           i64 inputs, i64 outputs) {
-    Matrix matrix = {packed, format, inputs, outputs};
-    i64 width = epilogue >= SWIGLU ? half_of(outputs) : outputs;
+int linear(const Matrix *m, const ints *packed, const float *x, float *y, i64 epilogue, i64 rows) {
+    i64 width = epilogue >= SWIGLU ? half_of(m->outputs) : m->outputs;
     for (i64 row = 0; row < rows; row += ROW_BLOCK) {
         Block block = {0, MIN(ROW_BLOCK, rows - row), 0};
-        if (!multiply(matrix, x + row * inputs, NULL, &block, 1, epilogue, y + row * width)) return 0;
+        if (!multiply(m, packed, x + row * m->inputs, NULL, &block, 1, epilogue, y + row * width))
+            return 0;
     }
     return 1;
 }

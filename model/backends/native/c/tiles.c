@@ -32,7 +32,8 @@ typedef struct {
     floats *sums;      /* [row][2], which the tile adds to; in int8 they are integers */
     const char *ahead; /* each step prefetches `pace` more bytes from here */
     i64 pace;
-    const ints *factors; /* [2][2], of this stretch */
+    const Scales *scales; /* of this stretch, by group or half */
+    const ints *table;    /* for `look_up` */
 } Tile;
 
 INLINE void fetch(const char *ahead, const int bytes) {
@@ -95,8 +96,12 @@ INLINE void int8_tile(const int rows, Tile t) {
 INLINE int run_words(int format) { return CODE_WORDS / parts_of(format); }
 INLINE int planes_of(int format) { return 1; }
 #else
-INLINE int run_words(int format) { return parts_of(format) == 2 ? 2 : format == Q5 ? 4 : 8; }
-INLINE int planes_of(int format) { return format == Q8 ? 2 : 1; }
+INLINE int run_words(int format) {
+    if (format == TABLE3) return 1;
+    if (format == Q6 || format == FP4) return 2;
+    return format == Q5 ? 4 : CODE_WORDS / parts_of(format);
+}
+INLINE int planes_of(int format) { return format == Q8 || format == TABLE4 ? 2 : 1; }
 #endif
 
 /* Accumulate the products of one run of a group, starting at word `first`. */
@@ -108,7 +113,7 @@ INLINE void add_run(const int layout, const int rows, Tile t, const ints *w, i64
     ints partial[MAX_TILE_ROWS][2] = {0}, codes[2];
     UNROLLED for (int k = first; k < first + run_words(format); k++) {
         UNROLLED for (int side = 0; side < 2; side++) {
-            codes[side] = group_word(layout, w + side, NULL, k);
+            codes[side] = four_codes(layout, w + side, k, *t.table);
             if (planes_of(format) == 2) codes[side] = codes[side] >> 4 * plane & 0x0f0f0f0f;
             PIN(codes[side]);
         }
@@ -122,8 +127,8 @@ INLINE void add_run(const int layout, const int rows, Tile t, const ints *w, i64
     }
     UNROLLED for (int i = 0; i < 2 * rows; i++) {
         const int r = i / 2, side = i % 2;
-        floats scale = (floats)group_word(layout, w + side, t.factors + side, SCALE + 2 * part);
-        floats lowest = (floats)group_word(layout, w + side, t.factors + side, LOWEST + 2 * part);
+        floats scale = t.scales[group * parts + part].scale[side];
+        floats lowest = t.scales[group * parts + part].lowest[side];
         floats sum = to_floats(whole(partial[r][side]) << 4 * plane);
         if (format != INT4) sum *= x[r].scales[group];
         sums[r][side] += sum * scale;
@@ -133,10 +138,10 @@ INLINE void add_run(const int layout, const int rows, Tile t, const ints *w, i64
 
 INLINE void group_tile(const int layout, const int rows, Tile t) {
     const int format = layout & ~UNPACKED;
-    const int words = layout & UNPACKED ? unpacked_words(format) : step_words(format);
+    const int words = layout & UNPACKED ? CODE_WORDS : step_words(format);
     floats sums[MAX_TILE_ROWS][2] = {0};
     for (i64 group = 0; group < t.steps; group++) {
-        fetch(t.ahead + group * t.pace, (layout & UNPACKED ? 2 : words) * 2 * sizeof(ints));
+        fetch(t.ahead + group * t.pace, (layout & UNPACKED ? 2 : words + 1) * 2 * sizeof(ints));
         UNROLLED for (int plane = 0; plane < planes_of(format); plane++)
             UNROLLED for (int first = 0; first < CODE_WORDS; first += run_words(format))
                 add_run(layout, rows, t, t.w + group * 2 * words, group, first, plane, sums);

@@ -98,6 +98,23 @@ INLINE ints add_two_dots(ints sums, ints u0, ints s0, ints u1, ints s1) {
 #endif
 }
 
+/* Replace each byte of `codes`, which is under 16, with that byte of the table. Every 16 bytes of
+ * `table` hold a copy of it. */
+INLINE ints look_up(ints table, ints codes) {
+#if LANES == 16
+    return (ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif defined(__AVX2__)
+    return (ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(__aarch64__)
+    return (ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+#else
+    bytes found;
+    _Pragma("GCC unroll 1") for (int i = 0; i < 4 * LANES; i++)
+        found[i] = ((bytes)table)[((bytes)codes)[i]];
+    return (ints)found;
+#endif
+}
+
 #ifdef __aarch64__
 #define VECTOR_REGISTER "+w"
 #else

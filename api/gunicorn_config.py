@@ -1,7 +1,8 @@
 """`gunicorn -c python:api.gunicorn_config 'api:create_app()'` gets its settings from UNMASK_*."""
 
 from api.cli.serve import gunicorn_settings
-from api.settings import ServerOptions, read_options
-from engine.params.options import EngineOptions
+from api.models_file import served_models
+from api.settings import ServedOptions, ServerOptions, read_options
 
-globals().update(gunicorn_settings(read_options(EngineOptions), read_options(ServerOptions)))
+_options = read_options(ServerOptions)
+globals().update(gunicorn_settings(served_models(read_options(ServedOptions), _options), _options))

@@ -39,6 +39,7 @@ class UnmaskLM(LM):
         seed: int = 0,
         num_concurrent: int = 16,
         api_key: str | None = None,
+        model: str = "",
         **decoding: Any,
     ) -> None:
         super().__init__()
@@ -47,6 +48,7 @@ class UnmaskLM(LM):
         key = api_key or os.environ.get("UNMASK_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._url = base_url.rstrip("/").removesuffix("/v1")
+        self._model = {"model": model}  # an empty name means the server's default
         self._threads = num_concurrent
         self._samples = samples
         self._seed = seed
@@ -71,7 +73,7 @@ class UnmaskLM(LM):
 
     def get_model_info(self) -> Json:
         """Return the metadata that the harness records in its results."""
-        health = requests.get(f"{self._url}/health").json()
+        health = requests.get(f"{self._url}/health", params=self._model).json()
         names = ("model", "fingerprint", "dtype", "device", "kernels", "version")
         decoding = health["defaults"] | {"seed": self._seed} | self._decoding
         served = {name: health[name] for name in names}
@@ -118,7 +120,7 @@ class UnmaskLM(LM):
         return self._post("/generate", _prompt(context) | body)["text"]
 
     def _post(self, path: str, body: Json) -> Json:
-        response = requests.post(self._url + path, json=body, headers=self._headers)
+        response = requests.post(self._url + path, json=body | self._model, headers=self._headers)
         if not response.ok:
             raise RuntimeError(
                 f"{self._url}{path} answered {response.status_code}: {response.text[:500]}"

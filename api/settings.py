@@ -23,7 +23,7 @@ from engine.params.kinds import (
     number,
     text,
 )
-from engine.params.options import Options
+from engine.params.options import SOURCES, EngineOptions, Options
 
 Table = TypeVar("Table", bound=Options)
 
@@ -42,7 +42,30 @@ API_KEY = Kind({}, _check_key)
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServedOptions(EngineOptions):
+    """The engine's flags as `serve` takes them, with any number of models."""
+
+    model: Any = column(
+        SOURCES,
+        EngineOptions.__dataclass_fields__["model"].metadata["about"]
+        + ". Repeat it to serve several; the first is the default",
+        (),
+        verbatim=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerOptions(Options):
+    models: str | None = column(
+        text(1, 4096),
+        "a TOML file with a table of engine flags for each model's name",
+        argparse={"metavar": "FILE"},
+    )
+    evict_after: float = column(
+        number(0, 86400),
+        "seconds that a model waits for memory before a busy one must drain and leave",
+        10.0,
+    )
     host: str = column(text(1, 255), "the address to listen on", "127.0.0.1")
     port: int = column(integer(0, 65535), "the port; 0 picks a free one", 8000)
     log_level: str = column(Kind(_LEVEL.schema, _LEVEL.check, str.lower), "how much to log", "info")

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from PIL import Image
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page, expect, sync_playwright
 
 from benchmarks.harness import Server, post
 
@@ -74,9 +74,10 @@ def main() -> None:
     with Server("serve", "--model", "demo") as server, sync_playwright() as playwright:
         post(server, {"prompt": "Hello"})  # the first request is slower than the rest
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1080, "height": 616}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1240, "height": 704}, device_scale_factor=1.5)
         page.clock.install(time=0)
         page.goto(f"http://localhost:{server.port}/")
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
         page.clock.pause_at(3600)
         film = perform(page)
     film.save(TARGET)

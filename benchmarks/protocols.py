@@ -46,6 +46,11 @@ def _message_event(event: Json) -> Answer:
     return Answer(delta.get("text", ""), delta.get("stop_reason"))
 
 
+def _ollama(event: Json) -> Answer:
+    text = event["message"]["content"] if "message" in event else event["response"]
+    return Answer(text, event.get("done_reason"))
+
+
 PROTOCOLS = {
     "/generate": Protocol(
         lambda prompt: {"prompt": prompt, "stream_mode": "block_append"}, _native, _native, "abort"
@@ -65,5 +70,9 @@ PROTOCOLS = {
         _message_event,
         "max_tokens",
         says_done=False,
+    ),
+    "/api/chat": Protocol(_chat, _ollama, _ollama, "length", says_done=False),
+    "/api/generate": Protocol(
+        lambda prompt: {"prompt": prompt}, _ollama, _ollama, "length", says_done=False
     ),
 }

@@ -29,6 +29,16 @@ class InvalidRequest(EngineError, ValueError):
     code = "invalid_value"
 
 
+class UnknownModel(InvalidRequest):
+    code = "model_not_found"
+
+
+class RequestAborted(EngineError):
+    """The request was aborted before it was admitted, so it has no reply."""
+
+    code = "aborted"
+
+
 class EngineUnavailable(EngineError):
     """The model is loading, restarting, failed or stopped."""
 

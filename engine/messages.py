@@ -12,6 +12,7 @@ from engine.params.fields import Decoding
 
 if TYPE_CHECKING:
     from engine.constraints.grammar import Constraint
+    from engine.text.tokenizer import ParsedTokenizer
 
 
 # ---- Parent to worker
@@ -63,7 +64,14 @@ class Stop:
     pass
 
 
-Command = Job | ScoreJob | Abort | Stop
+@dataclass(frozen=True)
+class Room:
+    """The answer to `NeedsRoom`."""
+
+    was_freed: bool
+
+
+Command = Job | ScoreJob | Abort | Stop | Room
 
 # ---- Worker to parent
 
@@ -123,6 +131,7 @@ class ModelInfo:
     fingerprint: str | None = None  # a hash of the weights, the config and the adapters
     # The tokenizer's folder, or its settings from a GGUF file.
     tokenizer: Path | Mapping[str, Any] | None = field(default=None, repr=False)
+    parsed_tokenizer: ParsedTokenizer | None = field(default=None, repr=False)  # for a restart
     chat_template: str | None = field(default=None, repr=False)  # overrides the model's own
     quantize: str = "none"  # what --quantize is, or has defaulted to
     weight_bytes: int = 0
@@ -147,6 +156,14 @@ class ModelInfo:
 @dataclass(frozen=True)
 class Loading:
     detail: str
+
+
+@dataclass(frozen=True)
+class NeedsRoom:
+    """Asks for another model to be unloaded. The worker waits for `Room`."""
+
+    device: str
+    is_required: bool  # False if the model could start as it is, but would be slower
 
 
 @dataclass(frozen=True)
@@ -275,4 +292,4 @@ class Tick:
     gauges: Gauges
 
 
-Report = Loading | LoadFailed | Ready | Started | Tick
+Report = Loading | NeedsRoom | LoadFailed | Ready | Started | Tick

@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if sys.platform == "win32":
         sys.exit("unmask does not run on Windows itself. Use WSL2: https://aka.ms/wsl")
     from api.cli import options as cli_options
-    from api.settings import ServerOptions, add_flags, read_options
+    from api.settings import ServedOptions, ServerOptions, add_flags, read_options
     from engine import EngineError, InvalidRequest
     from engine.params.options import EngineOptions, Options
     from engine.version import VERSION
@@ -21,10 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # For each command: its options classes, the module whose `main` takes them, and its help text.
     commands: dict[str, tuple[list[type[Options]], str, str]] = {
         "serve": (
-            [EngineOptions, ServerOptions],
+            [ServedOptions, ServerOptions],
             "api.cli.serve",
             "serve a model over HTTP (the default)",
         ),
+        "ps": ([cli_options.PsOptions], "api.cli.ps", "show which models a server has loaded"),
         "chat": (
             [cli_options.ClientOptions, cli_options.RequestOptions, EngineOptions],
             "api.cli.chat",
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "proposer": ([cli_options.ProposerOptions], "api.cli.proposer", "serve drafts over gRPC"),
     }
     titles: dict[type, str] = dict.fromkeys(
-        [EngineOptions, cli_options.BatchEngineOptions], "engine"
+        [EngineOptions, ServedOptions, cli_options.BatchEngineOptions], "engine"
     )
     titles |= dict.fromkeys([cli_options.DecodingOptions, cli_options.RequestOptions], "decoding")
     parser = argparse.ArgumentParser(

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from api.cli.canvas import Canvas
 from api.cli.client import Client, Json, connect, initial_messages
-from api.cli.console import note, printable, stderr, wait_for_model
+from api.cli.console import note, printable, stderr
 from api.cli.options import ClientOptions, explicit_fields
 from engine import EngineError
 from engine.params.options import EngineOptions, Options
@@ -67,7 +67,7 @@ def _interactive_lines() -> Iterator[str]:
 
 
 def _answer(client: Client, fields: Json, screen: Console) -> str:
-    wait_for_model(client.health)
+    client.load()
     canvas = Canvas()
     try:
         with Live(canvas, console=screen, transient=True, refresh_per_second=20):

@@ -7,10 +7,11 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
+from urllib.parse import urlencode
 
 import requests
 
-from api.cli.console import local_engine, note, wait_for_model
+from api.cli.console import local_engine, note, stderr, wait_for_model
 from api.cli.options import ClientOptions
 from engine import (
     EngineError,
@@ -26,7 +27,7 @@ Json = dict[str, Any]
 Events = Generator[Json, None, None]  # `/generate` events; closing the generator aborts
 
 _TIMEOUT_SECONDS = 60  # a healthy stream sends a keep-alive every few seconds
-_ERRORS = {400: InvalidRequest, 429: QueueFull, 503: EngineUnavailable}
+_ERRORS = {400: InvalidRequest, 404: InvalidRequest, 429: QueueFull, 503: EngineUnavailable}
 
 
 class Local:
@@ -35,6 +36,9 @@ class Local:
 
     def health(self) -> Json:
         return self._engine.health()
+
+    def load(self) -> None:
+        wait_for_model(self.health)
 
     def events(self, fields: Json) -> Events:
         request = self._engine.submit_request(None, SamplingParams(**fields, stream=True))
@@ -46,19 +50,43 @@ class Local:
 
 
 class Remote:
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, model: str | None = None) -> None:
         # Accept a URL that ends in /v1, since that is the form people use with OpenAI's clients.
         self._url = url.rstrip("/").removesuffix("/v1")
         self._api_key = api_key
+        self._model = {"model": model or ""}  # an empty name means the default
 
     def health(self) -> Json:
-        with self._call("GET", "/health") as response:
-            if "model_loaded" not in (report := _short_body(response)):
-                raise self._error_for(response.status_code, report)
-        return report
+        return self._fetch("model_loaded", "GET", "/health?" + urlencode(self._model))
+
+    def models(self) -> list[Json]:
+        return self._fetch("data", "GET", "/models")["data"]
+
+    def load(self) -> None:
+        """Wait until the model is in memory. That may take longer than a stream may be silent."""
+        report = self.health()
+        # A model that failed is tried again only when it is asked for.
+        if report["status"] in ("ok", "failed") and not report["model_loaded"]:
+            with stderr.status("loading the model"):
+                self._fetch("success", "POST", "/models/load", self._model, timeout=None)
+        wait_for_model(self.health)
+
+    def _fetch(
+        self,
+        key: str,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        timeout: float | None = _TIMEOUT_SECONDS,
+    ) -> Json:
+        """Return a reply, which must have this `key`."""
+        with self._call(method, path, body, timeout) as response:
+            if key not in (reply := _short_body(response)):
+                raise self._error_for(response.status_code, reply)
+        return reply
 
     def events(self, fields: Json) -> Events:
-        with self._call("POST", "/generate", fields | {"stream": True}) as response:
+        with self._call("POST", "/generate", fields | self._model | {"stream": True}) as response:
             if response.status_code != 200:
                 raise self._error_for(response.status_code, _short_body(response))
             for line in response.iter_lines(chunk_size=None):
@@ -74,7 +102,11 @@ class Remote:
 
     @contextmanager
     def _call(
-        self, method: str, path: str, body: Json | None = None
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        timeout: float | None = _TIMEOUT_SECONDS,
     ) -> Iterator[requests.Response]:
         try:
             with requests.request(
@@ -83,7 +115,7 @@ class Remote:
                 json=body,
                 auth=self._authorize,
                 stream=True,
-                timeout=_TIMEOUT_SECONDS,
+                timeout=timeout,
             ) as response:
                 yield response
         except requests.RequestException as error:
@@ -131,14 +163,17 @@ def connect_remote(
 
     `sent` names the engine options that the caller does forward.
     """
+    remote = Remote(options.url or "", options.api_key, engine_options.model)
+    report = remote.health()
+    if report["model"] == engine_options.model:
+        sent = [*sent, "model"]
     defaults = vars(type(engine_options)())
     changed = [name for name, value in vars(engine_options).items() if value != defaults[name]]
     if flags := ", ".join(f"--{name}".replace("_", "-") for name in changed if name not in sent):
         note(f"with --url the server's own settings apply, and not {flags}")
-    remote = Remote(options.url or "", options.api_key)
-    if (report := remote.health())["status"] in ("loading", "restarting"):
+    if report["status"] in ("loading", "restarting"):
         note(f"waiting for the server, which is {report['status']}")
-    wait_for_model(remote.health)
+    remote.load()
     return remote
 
 

@@ -80,6 +80,13 @@ class ClientOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PsOptions(Options):
+    url: str = column(_URL, "the server", "http://127.0.0.1:8000")
+    api_key: str | None = column(API_KEY, "that server's key")
+    json: bool = column(BOOLEAN, "print JSON instead of a table", False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GenerateOptions(ClientOptions):
     prompt: tuple[str, ...] = column(
         list_of(TEXT, most=2**20),

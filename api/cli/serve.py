@@ -15,12 +15,12 @@ from typing import Any
 from flask import Flask
 from gunicorn.app.base import BaseApplication
 
-from api.http.app import build_app, require_ray, start_engine
+from api.http.app import build_app, require_ray, start_models
 from api.http.guards import is_loopback
 from api.http.state import state_of
-from api.settings import ServerOptions
-from engine.frontend.base import Engine
-from engine.params.options import EngineOptions
+from api.models_file import Models, served_models
+from api.settings import ServedOptions, ServerOptions
+from engine.frontend.pool import ModelPool
 
 log = logging.getLogger("unmask.api")
 
@@ -28,10 +28,11 @@ _POLL_SECONDS = 0.1
 _SPARE_CONNECTIONS = 2048  # in addition to one per admitted request
 
 
-def main(engine_options: EngineOptions, options: ServerOptions) -> None:
+def main(flags: ServedOptions, options: ServerOptions) -> None:
+    models = served_models(flags, options)
     require_ray(options)
     listener = _listen(options.host, options.port)
-    settings = gunicorn_settings(engine_options, options) | {"bind": f"fd://{listener.detach()}"}
+    settings = gunicorn_settings(models, options) | {"bind": f"fd://{listener.detach()}"}
 
     class Application(BaseApplication):
         def load_config(self) -> None:
@@ -39,13 +40,13 @@ def main(engine_options: EngineOptions, options: ServerOptions) -> None:
                 self.cfg.set(name, value)
 
         def load(self) -> Flask:
-            return build_app(start_engine(engine_options, options), options)
+            return build_app(start_models(models, options), options)
 
     Application().run()
 
 
-def gunicorn_settings(engine_options: EngineOptions, options: ServerOptions) -> dict[str, Any]:
-    admitted = engine_options.request_limit * (options.replicas or 1)
+def gunicorn_settings(models: Models, options: ServerOptions) -> dict[str, Any]:
+    admitted = sum(model.request_limit for model in models.values()) * (options.replicas or 1)
     host = f"[{options.host}]" if ":" in options.host else options.host
     return {
         "bind": f"{host}:{options.port}",
@@ -80,11 +81,11 @@ def _after_start(worker: Any) -> None:
             print(f"unmask is listening on http://{host}:{address[1]}", flush=True)
             if not is_loopback(address[0]) and not state.options.api_key:
                 log.warning("anyone who can reach %s can use this server; set --api-key", host)
-    _stop_engine_with(worker, state.engine, state.options.drain_timeout)
+    _stop_models_with(worker, state.pool, state.options.drain_timeout)
 
 
-def _stop_engine_with(worker: Any, engine: Engine, drain: float) -> None:
-    """Stop the engine with gunicorn: up to `drain` seconds after SIGTERM, or at once on Ctrl-C."""
+def _stop_models_with(worker: Any, pool: ModelPool, drain: float) -> None:
+    """Stop the models with gunicorn: up to `drain` seconds after SIGTERM, or at once on Ctrl-C."""
 
     def skip_drain(*_: object) -> None:
         # Only set flags here. Ctrl-C arrives twice (directly, and forwarded by the master), and
@@ -96,13 +97,13 @@ def _stop_engine_with(worker: Any, engine: Engine, drain: float) -> None:
 
     def watch() -> None:
         drain_elapsed = 0.0
-        while worker.alive or (engine.has_requests() and drain_elapsed < drain):
+        while worker.alive or (pool.has_requests() and drain_elapsed < drain):
             if os.getppid() != worker.ppid:  # the master died, so nothing could cut a drain short
                 skip_drain()
             time.sleep(_POLL_SECONDS)
             if not worker.alive:
                 drain_elapsed += _POLL_SECONDS
-        engine.stop()
+        pool.stop()
         if os.getppid() != worker.ppid:  # gunicorn may have noticed first, and begun a long wait
             time.sleep(2)
             os._exit(1)

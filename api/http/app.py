@@ -1,4 +1,4 @@
-"""Builds the Flask app, and starts the engine that it serves."""
+"""Builds the Flask app, and starts the models that it serves."""
 
 from __future__ import annotations
 
@@ -16,24 +16,25 @@ from api.http.disconnects import DisconnectWatcher
 from api.http.groups import Groups
 from api.http.metrics import Metrics
 from api.http.response_store import ResponseStore
-from api.http.routes import native, playground, protocols
+from api.http.routes import models, native, ollama, playground, protocols
 from api.http.state import State
-from api.settings import ServerOptions, read_options, start_logging
-from engine import InvalidRequest, LLMEngine
+from api.models_file import Models, served_models
+from api.settings import ServedOptions, ServerOptions, read_options, start_logging
+from engine import InvalidRequest
 from engine.frontend.base import Engine
-from engine.params.options import EngineOptions
+from engine.frontend.pool import ModelPool
 
 
-def build_app(engine: Engine, options: ServerOptions) -> Flask:
+def build_app(pool: ModelPool, options: ServerOptions) -> Flask:
     app = Flask("unmask", root_path=os.path.dirname(__file__), static_folder=None)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
     app.extensions["unmask"] = State(
-        engine=engine,
+        pool=pool,
         options=options,
-        metrics=Metrics(engine),
+        metrics=Metrics(pool),
         disconnects=DisconnectWatcher(),
-        groups=Groups(engine),
+        groups=Groups(pool),
         responses=ResponseStore(options.response_ttl),
     )
     app.before_request(guards.check_request)
@@ -42,33 +43,39 @@ def build_app(engine: Engine, options: ServerOptions) -> Flask:
     app.register_error_handler(Exception, errors.respond)
     app.register_blueprint(playground.routes)
     app.register_blueprint(native.routes)
+    app.register_blueprint(models.routes)
     app.register_blueprint(protocols.routes)
+    app.register_blueprint(ollama.routes)
     return app
 
 
 def app_from_environment(engine: Engine | None) -> Flask:
     options = read_options(ServerOptions)
-    if engine is None:
-        _check_gunicorn_settings()
-        engine = start_engine(read_options(EngineOptions), options)
-    return build_app(engine, options)
+    if engine is not None:
+        return build_app(ModelPool([engine]), options)
+    _check_gunicorn_settings()
+    served = served_models(read_options(ServedOptions), options)
+    return build_app(start_models(served, options), options)
 
 
-def start_engine(engine_options: EngineOptions, options: ServerOptions) -> Engine:
+def start_models(served: Models, options: ServerOptions) -> ModelPool:
     start_logging(options.log_level)
     require_ray(options)
-    engine: Engine
     if options.replicas:
         from engine.frontend.replicas.engine import ReplicatedEngine
 
+        [(model_name, engine_options)] = served.items()
         # A killed server leaves its replicas running. The next server on the same port gets the
         # same name, and so replaces them.
         name = f"unmask-{socket.gethostname()}-{options.port or os.getpid()}"
-        engine = ReplicatedEngine(engine_options, options.replicas, options.ray_address, name)
+        engine = ReplicatedEngine(
+            engine_options, options.replicas, options.ray_address, name, model_name
+        )
+        pool = ModelPool([engine])
     else:
-        engine = LLMEngine(**vars(engine_options))
-    engine.start()
-    return engine
+        pool = ModelPool.local(served, options.evict_after)
+    pool.start()
+    return pool
 
 
 def require_ray(options: ServerOptions) -> None:

@@ -1,4 +1,4 @@
-"""Error responses. Anthropic's routes use Anthropic's format, and all others use OpenAI's."""
+"""Error responses. Anthropic's and Ollama's routes use their formats, and all others OpenAI's."""
 
 from __future__ import annotations
 
@@ -9,10 +9,18 @@ from flask import Response, jsonify, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from engine import EngineError, EngineUnavailable, InvalidRequest, QueueFull, RequestTimeout
+from engine.errors import RequestAborted, UnknownModel
 
 log = logging.getLogger("unmask.api")
 
-_STATUSES = {InvalidRequest: 400, QueueFull: 429, EngineUnavailable: 503, RequestTimeout: 504}
+_STATUSES = {
+    UnknownModel: 404,
+    InvalidRequest: 400,
+    QueueFull: 429,
+    RequestAborted: 499,
+    EngineUnavailable: 503,
+    RequestTimeout: 504,
+}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
     404: "not_found_error",
@@ -63,8 +71,12 @@ def respond(error: Exception) -> Response:
     status, body = describe(error)
     if error is request.routing_exception:
         body["message"] = f"there is no {request.method} {request.path[:100]}; see /openapi.json"
-    is_anthropic = request.path.startswith("/v1/messages")
-    response = jsonify(as_anthropic(status, body) if is_anthropic else {"error": body})
+    if request.path.startswith("/v1/messages"):
+        response = jsonify(as_anthropic(status, body))
+    elif request.path.startswith("/api/"):
+        response = jsonify(error=body["message"])
+    else:
+        response = jsonify(error=body)
     response.status_code = status
     response.headers.update(_HEADERS.get(status, {}))
     if isinstance(error, MethodNotAllowed):

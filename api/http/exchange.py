@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,31 +9,47 @@ from flask import Response
 from flask import request as http_request
 
 from api.http import bodies
+from api.http.framing import EVENTS, Framing, Json
 from api.http.state import state_of
 from engine import EngineError
+from engine.errors import RequestAborted
+from engine.frontend.base import Engine
 from engine.frontend.requests.replies import Event
 from engine.frontend.requests.request import merged_events
 
 KEEP_ALIVE_SECONDS = 5.0
 
-Json = dict[str, Any]
-
 
 class Exchange:
     """Submits one engine request per choice. If any is rejected, all are cancelled."""
 
-    def __init__(self, request_id: str | None, choices: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        request_id: str | None,
+        choices: Iterable[Any],
+        keep_alive: float | None = None,
+    ) -> None:
         self._state = state_of()
+        self._engine = engine
         self._connection = http_request.environ.get("gunicorn.socket")
         group = self._group = self._state.groups.open(request_id)
         self.requests = group.requests
         if self._connection:  # watch before submitting: a long prompt is slow to tokenize
             self._state.disconnects.watch(self._connection, group.cancel)
+
+        def is_cancelled() -> bool:
+            bodies.release_slot()  # waiting for one model must not hold up the others' requests
+            return group.is_cancelled
+
         try:
-            for index, params in enumerate(choices):
-                name = f"{self.requests[0].id[:120]}.{index}" if index else request_id
-                self.requests.append(self._state.engine.submit_request(name, params))
-        except Exception:
+            with engine.hold(keep_alive, is_cancelled):
+                group.awaits_model = False
+                for index, params in enumerate(choices):
+                    name = f"{self.requests[0].id[:120]}.{index}" if index else request_id
+                    self.requests.append(engine.submit_request(name, params))
+        except Exception as error:
+            group.awaits_model = isinstance(error, RequestAborted)
             self._release()
             raise
         group.is_admitting = False
@@ -53,20 +68,14 @@ class Exchange:
         self,
         format_event: Callable[[int, Event], Iterable[Json]],
         format_error: Callable[[Exception], Iterable[Json]],
-        named_events: bool = False,
+        framing: Framing = EVENTS,
         opening: Iterable[Json] = (),
         heartbeat: Callable[[], Iterable[Json]] = tuple,
     ) -> Response:
-        """Return a server-sent events (SSE) response.
-
-        `format_event` gets the choice index and the event. With `named_events`, each payload's
-        `type` is also sent as its SSE event name, and the stream does not end with [DONE].
-        """
+        """Return a streamed response. `format_event` gets the choice index and the event."""
 
         def encode(payloads: Iterable[Json]) -> str:
-            return "".join(
-                _event(payload, payload["type"] if named_events else None) for payload in payloads
-            )
+            return "".join(map(framing.encode, payloads))
 
         def lines() -> Iterator[str]:
             # This also flushes the headers, so a queued client has the request id to abort with.
@@ -76,13 +85,13 @@ class Exchange:
                     if item:
                         yield encode(format_event(*item))
                     else:
-                        yield encode(heartbeat()) or ": keep-alive\n\n"
+                        yield encode(heartbeat()) or framing.filler
             except EngineError as error:
                 yield encode(format_error(error))
-            if not named_events:
-                yield "data: [DONE]\n\n"
+            if framing.ending:
+                yield framing.ending
 
-        response = Response(lines(), content_type="text/event-stream; charset=utf-8")
+        response = Response(lines(), content_type=framing.content_type)
         response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         response.call_on_close(self._close)
         return response
@@ -97,10 +106,4 @@ class Exchange:
     def _close(self) -> None:
         self._release()
         for request in self.requests:
-            self._state.metrics.observe(request)
-
-
-def _event(payload: Json, name: str | None) -> str:
-    # ASCII only, because some clients also split lines at U+0085 and U+2028.
-    data = f"data: {json.dumps(payload, ensure_ascii=True)}\n\n"
-    return f"event: {name}\n{data}" if name else data
+            self._state.metrics.observe(self._engine, request)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine import InvalidRequest, Request
-from engine.frontend.base import Engine
+from engine.frontend.pool import ModelPool
 
 _MAX_ENDED_GROUPS = 1024  # finished groups whose status can still be queried
 # A group reports the lowest-ranked status among its choices. Any running status has rank 0.
@@ -21,6 +21,7 @@ class RequestGroup:
 
     id: str | None
     is_admitting: bool = True  # more requests may still be added
+    awaits_model: bool = True
     is_cancelled: bool = False
     requests: list[Request[Any]] = field(default_factory=list)
 
@@ -35,16 +36,18 @@ class RequestGroup:
 
     def status(self) -> dict[str, Any]:
         statuses = ["waiting"] if self.is_admitting else []
+        if self.awaits_model and self.is_cancelled:
+            statuses = ["cancelled"]
         statuses += [request.status for request in self.requests]
         status = min(statuses, key=lambda status: _RANKS.get(status, 0))
         return {"id": self.id, "status": status, "nfe": sum(r.nfe for r in self.requests)}
 
 
 class Groups:
-    """Looks up and aborts groups by id. An id with no group is passed on to the engine."""
+    """Looks up and aborts groups by id. An id with no group is passed on to the engines."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool = pool
         self._lock = threading.Lock()
         self._open: dict[str, RequestGroup] = {}
         self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()
@@ -66,7 +69,8 @@ class Groups:
             del self._open[group.id]
             if group.requests:
                 self._ended.pop(group.id, None)
-            if len(group.requests) > 1:  # the engine remembers a single request by itself
+            # The engine remembers a single request by itself.
+            if len(group.requests) > 1 or (group.awaits_model and group.is_cancelled):
                 self._ended[group.id] = group.status()
             if len(self._ended) > _MAX_ENDED_GROUPS:
                 self._ended.popitem(last=False)
@@ -75,11 +79,11 @@ class Groups:
         with self._lock:
             group = self._open.get(request_id)
             ended = self._ended.get(request_id)
-        if group and group.requests:
+        if group and (group.requests or group.awaits_model):
             return group.status()
-        return ended or self._engine.request_status(request_id)
+        return ended or self._pool.request_status(request_id)
 
     def cancel(self, request_id: str) -> None:
         if group := self._open.get(request_id):
             group.cancel()
-        self._engine.cancel_request(request_id)
+        self._pool.cancel_request(request_id)

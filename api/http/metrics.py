@@ -16,10 +16,13 @@ from prometheus_client.registry import Collector
 
 from engine import EngineError, Request
 from engine.frontend.base import Engine
+from engine.frontend.pool import ModelPool
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-# Each maps a key of `LLMEngine.stats` to the metric's name and help text.
+# Each maps a key of `_stats` to the metric's name and help text.
 _GAUGES = {
+    "ready": ("ready", "1 while the model is serving, or would load for a request."),
+    "loaded": ("model_loaded", "1 while the model is in memory."),
     "waiting": ("requests_waiting", "Requests that have had no pass yet."),
     "running": ("requests_running", "Requests that have started and not ended."),
     "cache_used": ("cache_used_tokens", "Pages of the K/V cache that requests hold."),
@@ -41,18 +44,24 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    """With several models, every metric of a model has its name as the label `model`."""
+
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool = pool
+        labels = self._label_names = ["model"] if pool.has_several else []
         registry = self._registry = CollectorRegistry()
         registry.register(self)
         self._requests = Counter(
             "unmask_requests",
             "Admitted requests, by how they ended.",
-            ["outcome"],
+            [*labels, "outcome"],
             registry=registry,
         )
         self._tokens = Counter(
-            "unmask_tokens", "Tokens of prompts and completions.", ["kind"], registry=registry
+            "unmask_tokens",
+            "Tokens of prompts and completions.",
+            [*labels, "kind"],
+            registry=registry,
         )
         self._responses = Counter(
             "unmask_http_responses", "HTTP responses, by status.", ["status"], registry=registry
@@ -60,7 +69,7 @@ class Metrics(Collector):
 
         def histogram(name: str, about: str) -> Histogram:
             metric = f"unmask_{name}_seconds"
-            return Histogram(metric, about, buckets=_LATENCY_BUCKETS, registry=registry)
+            return Histogram(metric, about, labels, buckets=_LATENCY_BUCKETS, registry=registry)
 
         self._queue = histogram("queue", "From admission to the first pass.")
         self._first_text = histogram(
@@ -70,21 +79,26 @@ class Metrics(Collector):
             "request_latency", "From admission until the response is complete."
         )
 
-    def observe(self, request: Request) -> None:
+    def _labels(self, engine: Engine) -> list[str]:
+        return [str(engine.name)] if self._label_names else []
+
+    def observe(self, engine: Engine, request: Request) -> None:
+        labels = self._labels(engine)
         outcome = request.outcome
         if isinstance(outcome, EngineError):
-            self._requests.labels(outcome.code).inc()
+            self._requests.labels(*labels, outcome.code).inc()
         elif outcome:
-            self._requests.labels(outcome.finish_reason).inc()
+            self._requests.labels(*labels, outcome.finish_reason).inc()
             for kind in ("prompt", "completion"):
-                self._tokens.labels(kind).inc(outcome.usage[f"{kind}_tokens"])
+                self._tokens.labels(*labels, kind).inc(outcome.usage[f"{kind}_tokens"])
         for histogram, timestamp in (
             (self._queue, request.started_at),
             (self._first_text, request.first_text_at),
             (self._latency, time.monotonic()),
         ):
             if timestamp is not None:
-                histogram.observe(timestamp - request.submitted_at)
+                series = histogram.labels(*labels) if labels else histogram
+                series.observe(timestamp - request.submitted_at)
 
     def count_response(self, status: int) -> None:
         self._responses.labels(status).inc()
@@ -93,13 +107,20 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
-        ready = self._engine.health()["model_loaded"]
-        yield GaugeMetricFamily("unmask_ready", "1 while the model is serving.", ready)
-        for key, (name, about) in _GAUGES.items():
-            yield GaugeMetricFamily(f"unmask_{name}", about, stats[key])
-        for key, (name, about) in _COUNTERS.items():
-            yield CounterMetricFamily(f"unmask_{name}", about, stats[key])
-        yield SummaryMetricFamily(
-            "unmask_batch_size", "Requests in a pass.", int(stats["passes"]), stats["lane_passes"]
-        )
+        names = self._label_names
+        models = [(self._labels(engine), _stats(engine)) for engine in self._pool.engines]
+        for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for key, (name, about) in table.items():
+                family = family_type(f"unmask_{name}", about, labels=names)
+                for labels, stats in models:
+                    family.add_metric(labels, stats[key])
+                yield family
+        batch_size = SummaryMetricFamily("unmask_batch_size", "Requests in a pass.", labels=names)
+        for labels, stats in models:
+            batch_size.add_metric(labels, int(stats["passes"]), stats["lane_passes"])
+        yield batch_size
+
+
+def _stats(engine: Engine) -> dict[str, float]:
+    health = engine.health()
+    return engine.stats() | {"ready": health["status"] == "ok", "loaded": health["model_loaded"]}

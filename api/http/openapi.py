@@ -12,9 +12,11 @@ from pydantic import BaseModel, TypeAdapter
 
 from api.http.protocols.adapter import GenerationRequest
 from api.http.protocols.anthropic import CountRequest, MessagesRequest
+from api.http.protocols.ollama_requests import OllamaChat, OllamaGenerate, ShowRequest
 from api.http.protocols.openai_requests import ChatRequest, CompletionRequest
 from api.http.protocols.responses_requests import ResponsesRequest
 from api.http.protocols.tokens import DetokenizeRequest, TokenizeRequest
+from api.http.routes.models import LOAD_FIELDS, UNLOAD_FIELDS
 from engine import Reply, Score, Scores
 from engine.messages import Round
 from engine.params.fields import ALIASES, DECODING_FIELDS, FIELDS, REQUEST_ID, SCORE_FIELDS
@@ -63,7 +65,7 @@ def _dataclass(declared: type, **overrides: Schema) -> Schema:
     return object_of(**schemas)
 
 
-def _body(model: type[BaseModel], components: Schema, **example: Any) -> Schema:
+def _body(model: type[BaseModel], components: Schema, /, **example: Any) -> Schema:
     """Return a request model's schema, and add its nested models to `components`."""
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
     components |= schema.pop("$defs", {})
@@ -77,7 +79,17 @@ _USAGE = object_of(prompt_tokens=_INTEGER, completion_tokens=_INTEGER, total_tok
 _ERROR = object_of(
     error=object_of(message=_STRING, type=_STRING, param=_nullable(_STRING), code=_STRING)
 )
-_MODEL = object_of(id=_STRING, object=_STRING, created=_INTEGER, owned_by=_STRING)
+_STATES = "unloaded queued loading loaded draining unloading restarting failed stopped"
+_MODEL = object_of(
+    id=_STRING,
+    object=_STRING,
+    created=_INTEGER,
+    owned_by=_STRING,
+    state={"enum": _STATES.split()},
+    detail=_nullable(_STRING),
+    requests=_INTEGER,
+    unloads_in=_nullable(_NUMBER),
+)
 _STATUSES = "waiting running completed cancelled failed prefill drafting verifying"
 _STATUS = object_of(id=_STRING, status={"enum": _STATUSES.split()}, nfe=_INTEGER)
 _HEALTH = object_of(
@@ -94,6 +106,7 @@ _HEALTH = object_of(
     **dict.fromkeys(("chat_template", "reasoning"), _nullable(_BOOLEAN)),
     defaults=_nullable({"type": "object"}),
 )
+_HEALTH["properties"]["models"] = array_of({"type": "object"})
 _HEALTH["properties"]["rules"] = _nullable({"type": "object"})
 _HEALTH["properties"]["memory"] = _nullable(object_of(weights_bytes=_INTEGER, cache_bytes=_INTEGER))
 _HEALTH["properties"]["offload"] = _nullable(
@@ -155,11 +168,64 @@ def _operation(summary: str, content: Schema, *errors: int, **extra: Any) -> Sch
 def _generation(summary: str, body: Schema, reply: Schema, streams: bool = True) -> Schema:
     content: Schema = _json(reply) | ({"text/event-stream": {}} if streams else {})
     request = {"required": True, "content": _json(body)}
-    return {"post": _operation(summary, content, 400, 413, 429, 500, 503, 504, requestBody=request)}
+    return {
+        "post": _operation(summary, content, 400, 404, 413, 429, 500, 503, 504, requestBody=request)
+    }
 
 
 def _path_parameter(name: str, schema: Schema) -> list[Schema]:
     return [{"name": name, "in": "path", "required": True, "schema": schema}]
+
+
+def _residency(summary: str, fields: Mapping[str, Any]) -> Schema:
+    body = {
+        "type": "object",
+        "properties": _fields(fields, fields),
+        "additionalProperties": False,
+        "examples": [{"model": "demo"}],
+    }
+    reply = object_of(success=_BOOLEAN, model=_nullable(_STRING))
+    return _generation(summary, body, reply, streams=False)
+
+
+def _ollama_paths(components: Schema, question: str) -> Schema:
+    def generation(summary: str, body: Schema, **content: Schema) -> Schema:
+        reply = object_of(model=_STRING, done=_BOOLEAN, done_reason=_STRING, **content)
+        body.pop("required", None)  # without a prompt, it loads the model
+        item = _generation(summary, body, reply, streams=False)
+        item["post"]["responses"]["200"]["content"]["application/x-ndjson"] = {}
+        return item
+
+    chat = [{"role": "user", "content": question}]
+    models = _json(object_of(models=array_of(object_of(model=_STRING, size=_INTEGER))))
+    paths = {
+        "/api/chat": generation(
+            "Ollama's chat",
+            _body(OllamaChat, components, messages=chat, stream=False),
+            message=object_of(role=_STRING, content=_STRING),
+        ),
+        "/api/generate": generation(
+            "Ollama's completion",
+            _body(OllamaGenerate, components, prompt=question, stream=False),
+            response=_STRING,
+        ),
+        "/api/show": _generation(
+            "A model's description, for Ollama's clients",
+            _body(ShowRequest, components, model="demo"),
+            object_of(capabilities=array_of(_STRING), model_info={"type": "object"}),
+            streams=False,
+        ),
+        "/api/tags": {"get": _operation("The models, for Ollama's clients", models, 503)},
+        "/api/ps": {"get": _operation("Those of them that are loaded", models)},
+        "/api/version": {
+            "get": _operation("The version of Ollama's protocol", _json(object_of(version=_STRING)))
+        },
+    }
+    for item in paths.values():
+        [operation] = item.values()
+        for status in operation["responses"].keys() - {"200"}:
+            operation["responses"][status]["content"] = _json(object_of(error=_STRING))
+    return paths
 
 
 @functools.cache
@@ -193,7 +259,9 @@ def document() -> Schema:
         _body(CompletionRequest, components, prompt=question),
         _completion(text=_STRING),
     )
-    health = _operation("Whether the model is serving", _json(_HEALTH), security=[])
+    health = _operation("Whether the model is serving", _json(_HEALTH), 404, security=[])
+    health["parameters"] = [{"name": "model", "in": "query", "schema": _STRING}]
+    models = {"get": _operation("The served models", _json(object_of(data=array_of(_MODEL))), 503)}
     health["responses"]["503"] = {"description": "Why it is not", "content": _json(_HEALTH)}
     paths = {
         "/generate": _generation("Generate, with every decoding setting", generate, _REPLY),
@@ -237,12 +305,14 @@ def document() -> Schema:
         ),
         "/v1/completions": completions,
         "/completions": completions,
-        "/v1/models": {
-            "get": _operation("The served model", _json(object_of(data=array_of(_MODEL))), 503)
-        },
+        **_ollama_paths(components, question),
+        "/models/unload": _residency("Unload a model once its requests end", UNLOAD_FIELDS),
+        "/models/load": _residency("Load a model, and wait for it", LOAD_FIELDS),
+        "/models": models,
+        "/v1/models": models,
         "/v1/models/{name}": {
             "parameters": _path_parameter("name", _STRING),
-            "get": _operation("The served model, by any name", _json(_MODEL), 404, 503),
+            "get": _operation("One served model", _json(_MODEL), 404, 503),
         },
         "/requests/{request_id}": {
             "parameters": _path_parameter("request_id", REQUEST_ID.schema),

@@ -11,12 +11,12 @@ from api.http.groups import Groups
 from api.http.metrics import Metrics
 from api.http.response_store import ResponseStore
 from api.settings import ServerOptions
-from engine.frontend.base import Engine
+from engine.frontend.pool import ModelPool
 
 
 @dataclass(frozen=True)
 class State:
-    engine: Engine
+    pool: ModelPool
     options: ServerOptions
     metrics: Metrics
     disconnects: DisconnectWatcher

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, overload
 
 from engine.errors import EngineError, EngineUnavailable
@@ -21,14 +22,20 @@ from engine.version import VERSION
 class Engine:
     """Tracks the status and the requests. Subclasses run the requests."""
 
-    def __init__(self, options: EngineOptions, replicas: int = 1) -> None:
+    def __init__(self, options: EngineOptions, replicas: int = 1, name: str | None = None) -> None:
         self.options = options
+        self._given_name = name
         self.request_limit = replicas * options.request_limit
         self.batch_limit = replicas * options.batch_limit
         self._status = Status()
         self._keys = itertools.count()
         self._requests: Registry[Any] = Registry(self._status, options, self.request_limit)
         self.ready_event = self._status.ready_event
+
+    @property
+    def name(self) -> str | None:
+        """The name that the model is served under. A default model has none until it has loaded."""
+        return self._given_name or self._describe().get("model", self.options.model)
 
     def start(self) -> None:
         """Start loading the model in the background. `ready_event` is set while it is serving."""
@@ -39,6 +46,30 @@ class Engine:
         self._status.set("stopped", "the engine was shut down")
         for request in self._requests.unfinished():
             request.end(EngineUnavailable("the engine was shut down before the request ended"))
+
+    def hold(
+        self, keep_alive: float | None = None, is_cancelled: Callable[[], bool] = bool
+    ) -> AbstractContextManager[None]:
+        """Load the model if it is unloaded, and keep it loaded within a `with` block.
+
+        `keep_alive` replaces the idle timeout until the model is next unloaded.
+        """
+        self._status.require_serving()
+        return nullcontext()
+
+    def unload(self) -> None:
+        """Let the running requests end, then free the model's memory until the next request."""
+        raise NotImplementedError
+
+    def residence(self) -> dict[str, Any]:
+        """Return whether the model is in memory, its requests, and when it will be unloaded."""
+        status = self._status.name
+        return {
+            "state": "loaded" if status == "ok" else status,
+            "detail": self._status.cause or None,
+            "requests": len(self._requests.unfinished()),
+            "unloads_in": None,
+        }
 
     def wait_until_ready(self, timeout: float | None = None) -> None:
         """Wait for the model. Raise `EngineUnavailable` if the load fails or `timeout` passes."""
@@ -67,16 +98,17 @@ class Engine:
         params: SamplingParams | ScoreParams,
     ) -> Request[Any]:
         """Validate and enqueue a request. With no id here or in `params`, one is generated."""
-        self._requests.require_capacity()
         if request_id is None:
             request_id = params.request_id or f"req-{uuid.uuid4().hex}"
         request_id = REQUEST_ID.check("request_id", request_id)
-        try:
-            return self._submit(request_id, next(self._keys), params)
-        except EngineError:
-            raise
-        except Exception as error:
-            raise as_engine_error(request_id, error) from error
+        with self.hold():
+            self._requests.require_capacity()
+            try:
+                return self._submit(request_id, next(self._keys), params)
+            except EngineError:
+                raise
+            except Exception as error:
+                raise as_engine_error(request_id, error) from error
 
     def generate(self, batch: Iterable[SamplingParams]) -> list[Reply]:
         """Run any number of requests together, and return their replies in the same order.
@@ -111,6 +143,9 @@ class Engine:
         """Return the status of an unfinished or recently finished request, or else None."""
         return self._requests.summary(request_id)
 
+    def submitted_at(self, request_id: str) -> float:
+        return self._requests.submitted_at(request_id)
+
     def cancel_request(self, request_id: str) -> None:
         """Abort the request with this id, if it has not finished."""
         if request := self._requests.by_id(request_id):
@@ -120,8 +155,8 @@ class Engine:
         with self._status.lock:
             status = self._status
             serving = self._status.name == "ok"
-            report = {"status": status.name, "model_loaded": serving, "model": self.options.model}
-            report |= self._describe() | {"version": VERSION}
+            report = {"status": status.name, "model_loaded": serving, "model": None}
+            report |= self._describe() | {"model": self.name, "version": VERSION}
             if not serving:
                 report["error"] = status.cause
             return report

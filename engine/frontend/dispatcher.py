@@ -5,14 +5,16 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from engine.errors import EngineError, EngineUnavailable
+from engine.frontend.logs import ModelLog
 from engine.frontend.process import WorkerProcess
 from engine.frontend.registry import Registry
 from engine.frontend.requests.local import LocalRequest
 from engine.frontend.served import ServedModel
-from engine.frontend.status import Status
+from engine.frontend.status import STARTING, Status
 from engine.messages import Abort, Counters, Failed, Gauges, ModelInfo, Started, Tick
 from engine.params.options import EngineOptions
 
@@ -28,8 +30,14 @@ class Dispatcher:
     """
 
     def __init__(
-        self, options: EngineOptions, status: Status, requests: Registry[LocalRequest[Any, Any]]
+        self,
+        options: EngineOptions,
+        status: Status,
+        requests: Registry[LocalRequest[Any, Any]],
+        name: str | None,
     ) -> None:
+        self._name = name
+        self.log = ModelLog(log, name)
         self._options = options
         self._status = status
         self._lock = status.lock
@@ -42,7 +50,7 @@ class Dispatcher:
     def send(self, request: LocalRequest[Any, Any]) -> None:
         with self._lock:
             self.requests.add(request)
-            assert self.worker, "there is one while the status is ok"
+            assert self.worker, "there is one while the status is ok and the model is held"
             self.worker.send(request.job)
 
     def forget(self, request: LocalRequest[Any, Any]) -> None:
@@ -73,8 +81,8 @@ class Dispatcher:
             }
 
     def worker_ready(self, worker: WorkerProcess, info: ModelInfo) -> None:
-        model = ServedModel(info, self._options, self.model)
-        model.announce()
+        model = ServedModel(replace(info, name=self._name or info.name), self._options, self.model)
+        model.announce(self.log)
         with self._lock:
             self.worker = worker
             self.model = model
@@ -83,12 +91,17 @@ class Dispatcher:
                 worker.send(request.job)
             self._status.set("ok")
 
-    def worker_absent(self, detail: str) -> None:
+    def worker_loading(self, detail: str) -> None:
+        """A load on demand leaves the status ok, and "failed" stays until a load succeeds."""
+        with self._lock:
+            if self._status.name in STARTING:
+                self._status.set(self._status.name, detail)
+
+    def worker_absent(self, status: str, cause: str = "") -> None:
         with self._lock:
             self.worker = None
             self._gauges = Gauges()
-            if self._status.name != "failed":  # "failed" and its cause stay until a load succeeds
-                self._status.set("restarting" if self.model else "loading", detail)
+            self._status.set(status, cause)
 
     def worker_lost(self, cause: str, *, while_loading: bool) -> None:
         with self._lock:
@@ -99,9 +112,9 @@ class Dispatcher:
             lost_requests = [r for r in self.jobs_in_worker() if while_loading or r.started_at]
         if while_loading:
             level = logging.ERROR if is_new_failure else logging.DEBUG
-            load_log.log(level, "cannot load the model: %s", cause)
+            ModelLog(load_log, self._name).log(level, "cannot load the model: %s", cause)
         else:
-            log.error("%s; starting another", cause)
+            self.log.error("%s; starting another", cause)
         for request in lost_requests:
             request.end(EngineUnavailable(f"{cause}; send the request again", code="worker_lost"))
 

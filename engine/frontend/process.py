@@ -7,7 +7,8 @@ import multiprocessing
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from engine.children import isolated_spawn
@@ -35,6 +36,7 @@ class WorkerProcess:
         excluded: frozenset[str],
         on_report: Callable[[Report], None],
         on_exit: Callable[[], None],
+        log_prefix: str,
     ) -> None:
         # Typed as Any, since we use the private ends of its queues.
         context: Any = multiprocessing.get_context("spawn")
@@ -55,12 +57,22 @@ class WorkerProcess:
         self._commands = CommandWriter(commands)
         self._readers = [
             _start_reader("unmask-reports", reports, on_report, on_exit),
-            _start_reader("unmask-logs", logs, _handle_log_record, lambda: None),
+            _start_reader(
+                "unmask-logs", logs, partial(_handle_log_record, log_prefix), lambda: None
+            ),
         ]
 
     @property
     def is_alive(self) -> bool:
         return self._readers[0].is_alive() and self._process.is_alive()
+
+    @property
+    def is_suspended(self) -> bool:
+        import psutil
+
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def send(self, command: Command) -> None:
         self._commands.send(command)
@@ -105,7 +117,8 @@ def _start_reader(
     return thread
 
 
-def _handle_log_record(record: logging.LogRecord) -> None:
+def _handle_log_record(prefix: str, record: logging.LogRecord) -> None:
+    record.msg = prefix + record.msg  # the worker has formatted it
     logger = logging.getLogger(record.name)
     if not logger.isEnabledFor(record.levelno) or record.getMessage() in _logged_notices:
         return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import OrderedDict
 from itertools import takewhile
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from engine.errors import InvalidRequest, QueueFull, RequestTimeout
 from engine.frontend.requests.request import Request
@@ -15,6 +15,11 @@ from engine.params.options import EngineOptions
 _MAX_ENDED = 1024  # finished requests whose status can still be queried
 
 RequestT = TypeVar("RequestT", bound=Request[Any])
+
+
+class _Ended(NamedTuple):
+    summary: dict[str, Any]
+    submitted_at: float
 
 
 class Registry(Generic[RequestT]):
@@ -27,7 +32,7 @@ class Registry(Generic[RequestT]):
         self._limit = limit
         self._requests: dict[int, RequestT] = {}  # the oldest first
         self._keys: dict[str, int] = {}
-        self._ended: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self._ended: OrderedDict[str, _Ended] = OrderedDict()
 
     def unfinished(self) -> list[RequestT]:
         with self._lock:
@@ -41,8 +46,15 @@ class Registry(Generic[RequestT]):
 
     def summary(self, request_id: str) -> dict[str, Any] | None:
         with self._lock:
-            request = self.by_id(request_id)
-            return _summary(request) if request else self._ended.get(request_id)
+            if request := self.by_id(request_id):
+                return _summary(request)
+            ended = self._ended.get(request_id)
+            return ended.summary if ended else None
+
+    def submitted_at(self, request_id: str) -> float:
+        with self._lock:
+            known = self.by_id(request_id) or self._ended.get(request_id)
+            return known.submitted_at if known else 0.0
 
     def require_capacity(self) -> None:
         self._status.require_serving()
@@ -63,7 +75,7 @@ class Registry(Generic[RequestT]):
         with self._lock:
             del self._requests[self._keys.pop(request.id)]
             self._ended.pop(request.id, None)
-            self._ended[request.id] = _summary(request)
+            self._ended[request.id] = _Ended(_summary(request), request.submitted_at)
             if len(self._ended) > _MAX_ENDED:
                 self._ended.popitem(last=False)
 

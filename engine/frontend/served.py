@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
+from engine.frontend.logs import ModelLog
 from engine.messages import ModelInfo
 from engine.params.options import EngineOptions
 from engine.params.resolution import default_values, unused_fields
 from engine.text.mock import MockPrompter
 from engine.text.prompter import Prompter
 from engine.text.tokenizer import Tokenizer
-
-log = logging.getLogger("unmask.engine")
 
 _INFO_FIELDS = (
     "family fingerprint attention device dtype kernels threads cache_tokens draft".split()
@@ -50,7 +48,7 @@ class ServedModel:
             "kernel_choices": list(info.kernel_choices),
         }
 
-    def announce(self) -> None:
+    def announce(self, log: ModelLog) -> None:
         info = self.info
         if not self._is_restart:
             for setting in self._ignored_settings():
@@ -61,9 +59,9 @@ class ServedModel:
             info.device,
             info.dtype,
             info.kernels,
-            _format_bytes(info.weight_bytes),
+            format_bytes(info.weight_bytes),
             info.cache_tokens,
-            _format_bytes(info.cache_bytes),
+            format_bytes(info.cache_bytes),
         )
 
     def _ignored_settings(self) -> list[str]:
@@ -89,5 +87,5 @@ def _prompter_for(info: ModelInfo) -> Prompter | MockPrompter:
     return Prompter(tokenizer, info.vocab_size, info.is_toy)
 
 
-def _format_bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

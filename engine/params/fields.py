@@ -333,7 +333,7 @@ class SamplingParams(_DecodingFields):
         BOOLEAN, "End the prompt with the tokens that start an assistant message.", True
     )
     raw: bool | None = _request(BOOLEAN, "Tokenize prompt without the chat template.", False)
-    model: str | None = _request(TEXT, "Accepted for compatibility; any value is allowed.")
+    model: str | None = _request(TEXT, "Which model answers. On a server with one, any name does.")
     request_id: str | None = _request(REQUEST_ID, "An id for looking up or aborting the request.")
     stream: bool | None = _request(BOOLEAN, "Stream events while decoding.", False)
     stream_mode: str | None = _request(

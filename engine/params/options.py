@@ -78,7 +78,7 @@ def _check_draft_length(name: str, value: Any) -> str:
     return str(DRAFT_LENGTH.check(name, DRAFT_LENGTH.parse(str(value))))
 
 
-_SOURCES = replace(list_of(Kind(_NAME.schema, _check_source), most=64), parse=str)
+SOURCES = replace(list_of(Kind(_NAME.schema, _check_source), most=64), parse=str)
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -103,14 +103,14 @@ class EngineOptions(Options):
     )
     revision: str | None = column(_NAME, "the branch, tag or commit of a hub model")
     lora: Sequence[str] = column(
-        _SOURCES,
+        SOURCES,
         "a PEFT adapter's folder or hub id, merged while loading (repeatable); "
         "'none' ignores an adapter in the model's own folder",
         (),
         verbatim=True,
     )
     plugin: Sequence[str] = column(
-        _SOURCES,
+        SOURCES,
         "a Python file or module that registers decoding rules (repeatable)",
         (),
         verbatim=True,
@@ -120,6 +120,9 @@ class EngineOptions(Options):
     )
     mock: bool = column(BOOLEAN, "echo the prompt, with no model and no torch", False)
     mock_delay: float = column(number(0, 3600), "seconds that each step of --mock takes", 0.0)
+    mock_size: int = column(
+        integer(0, 1000), "the percentage of an imaginary card that the model takes, for tests", 0
+    )
     device: str = column(
         matching(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", "auto, cpu, cuda, cuda:N or mps"),
         "auto, cpu, cuda, cuda:N or mps",
@@ -175,6 +178,9 @@ class EngineOptions(Options):
     )
     eager: bool = column(BOOLEAN, "disable CUDA graphs, and make --kernels auto mean torch", False)
     timeout: float = column(_SECONDS, "the request timeout, in seconds", 600.0)
+    idle_timeout: float | None = column(
+        _SECONDS, "unload a model after this many seconds with no request (default: never)"
+    )
     max_batch: int | None = column(
         integer(1, 1024), f"requests that run at once (default: by memory, at most {MAX_BATCH})"
     )

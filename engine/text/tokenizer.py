@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import EngineError, InvalidRequest
 from engine.text.formats import TAGS
@@ -26,6 +26,13 @@ class TemplateError(InvalidRequest):
     """The chat template raised an exception."""
 
 
+class ParsedTokenizer(NamedTuple):
+    """What transformers made of a tokenizer's files. With this, it need not be imported again."""
+
+    serialized: str
+    special_tokens: Mapping[str, str | None]  # mask, eos and bos
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -36,6 +43,7 @@ class Tokenizer:
         chat_template: str | None = None,
         context: float = math.inf,
         needs_bos: bool = False,
+        parsed: ParsedTokenizer | None = None,
     ) -> None:
         """Load a tokenizer from `source`: a folder, or the settings from a GGUF file.
 
@@ -45,20 +53,31 @@ class Tokenizer:
         """
         self._context = context
         self._needs_bos = needs_bos
-        self._hf_tokenizer = _load(source)
+        self._source = source
         self._template_options = template_options or {}
-        if chat_template:
-            self._use_template(chat_template)
-        self._backend = self._hf_tokenizer.backend_tokenizer
+        self._chat_template = chat_template
+        if parsed:
+            import tokenizers
+
+            self._backend = tokenizers.Tokenizer.from_str(parsed.serialized)
+            self._special_tokens = parsed.special_tokens
+        else:
+            self._backend = self._hf_tokenizer.backend_tokenizer
+            self._special_tokens = {
+                name: getattr(self._hf_tokenizer, f"{name}_token")
+                for name in ("mask", "eos", "bos")
+            }
+            if chat_template:
+                self._check_template()
         self._encode_cached = lru_cache(maxsize=8)(partial(_encode, self._backend))
         self._backend.no_truncation()
         self._backend.no_padding()
         self.mask_id = self._id_of(
-            (self._hf_tokenizer.mask_token or mask) if isinstance(mask, str) else mask
+            (self._special_tokens["mask"] or mask) if isinstance(mask, str) else mask
         )
         if mask is not None and self.mask_id is None:
             raise EngineError(f"the model's tokenizer has no {mask}. Download its files again")
-        stops = map(self._id_of, [*stop_tokens, self._hf_tokenizer.eos_token])
+        stops = map(self._id_of, [*stop_tokens, self._special_tokens["eos"]])
         self.stop_ids = tuple(sorted({id_ for id_ in stops if id_ is not None}))
         # The tokenizer's own files may not mark the mask and stop tokens as special.
         special_ids = (id_ for id_ in (self.mask_id, *self.stop_ids) if id_ is not None)
@@ -75,8 +94,17 @@ class Tokenizer:
         self._special = _any_of(specials)
         self._special_or_tag = _any_of([*specials, *filter(self.is_added, TAGS)])
 
-    def _use_template(self, template: str) -> None:
-        self._hf_tokenizer.chat_template = template
+    @cached_property
+    def _hf_tokenizer(self) -> Any:
+        tokenizer = _load(self._source)
+        if self._chat_template:
+            tokenizer.chat_template = self._chat_template
+        return tokenizer
+
+    def parsed(self) -> ParsedTokenizer:
+        return ParsedTokenizer(self._backend.to_str(), self._special_tokens)
+
+    def _check_template(self) -> None:
         try:
             self.render([{"role": "user", "content": "a"}])
         except InvalidRequest as error:
@@ -136,7 +164,7 @@ class Tokenizer:
 
     def _with_one_bos(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         """Drop a BOS that both the text and the tokenizer supplied, or add a required one."""
-        bos = self._id_of(self._hf_tokenizer.bos_token)
+        bos = self._id_of(self._special_tokens["bos"])
         if ids[:2] == (bos, bos) and _encode(self._backend, "", framed=True)[:1] == (bos,):
             return ids[1:]
         is_missing = self._needs_bos and bos is not None and ids[:1] != (bos,)
@@ -149,7 +177,7 @@ class Tokenizer:
         at = framed.index(self._anchor[0])
         ids = self._with_one_bos((*framed[:at], *_encode(self._backend, text)))
         if not ids:  # some models predict a position from the one before it
-            first = self._id_of(self._hf_tokenizer.bos_token)
+            first = self._id_of(self._special_tokens["bos"])
             ids = self.stop_ids[:1] if first is None else (first,)
         return ids, framed[at + len(self._anchor) :]
 

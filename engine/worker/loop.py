@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import select
@@ -25,8 +26,9 @@ from engine.messages import (
 from engine.params.adaptive_config import DEFAULT_ADAPTIVE_CONFIG, SELF_DRAFT_CONFIG
 from engine.params.options import EngineOptions
 from engine.worker.loaded import LoadedModel
-from engine.worker.mock import load_mock
+from engine.worker.mock import load_mock, take_mock_memory
 from engine.worker.plugins import load_plugins
+from engine.worker.room import RoomRequests, load_with_room
 from engine.worker.scheduler import Scheduler
 from engine.worker.speculation.controller import AdaptiveController, Controller, FixedController
 from model.errors import LoadError
@@ -49,7 +51,11 @@ def serve(
 ) -> None:
     try:
         rules = load_plugins(options.plugin)  # first, so that a typo fails before any download
-        model = _load(options, previous, excluded, lambda detail: send(Loading(detail)), heartbeat)
+        room = RoomRequests(commands, send)
+        take_mock_memory(options.mock_size, room)
+        model = _load(
+            options, previous, excluded, lambda detail: send(Loading(detail)), heartbeat, room
+        )
     except LoadError as error:
         heartbeat.set_suspect("")  # the cause is known, so do not blame a kernel
         return send(LoadFailed(str(error)))
@@ -112,19 +118,27 @@ def _load(
     excluded: frozenset[str],
     report: Callable[[str], None],
     heartbeat: Heartbeat,
+    room: RoomRequests,
 ) -> LoadedModel:
     if options.mock:
         if options.draft:
             log.warning("--mock has no model to draft for, so --draft is not used")
         return load_mock(options, heartbeat.beat)
+    gc.disable()  # the imports make many objects, and none of them is garbage
     try:
         from engine.worker.startup import Startup  # the first import of torch
     except ModuleNotFoundError as error:
         raise LoadError(
             f"{error.name} is not installed. Install unmask with its dependencies, or use --mock"
         ) from error
+    gc.freeze()
+    gc.enable()
     # These libraries install their own handlers. Remove them so that each line is logged once.
     for name in ("transformers", "huggingface_hub"):
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).propagate = True
-    return Startup(options, previous, report, heartbeat, excluded).load()
+    return load_with_room(
+        lambda: Startup(options, previous, report, heartbeat, excluded),
+        device=previous.device if previous else options.device,
+        room=room,
+    )

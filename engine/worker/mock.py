@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from engine.messages import Job, ModelInfo
 from engine.params.options import EngineOptions
@@ -13,8 +16,12 @@ from engine.worker.factory import LaneFactory
 from engine.worker.lanes.rules import Block, Predictions, Rule
 from engine.worker.loaded import LoadedModel
 from engine.worker.methods.masked import MaskedDiffusion
+from engine.worker.room import RoomRequests
+from model.errors import NotEnoughMemory
 from model.families.family import Family
 from model.spans import Prediction, Span
+
+_CARD_SIZE = 100
 
 
 class _MockMethod(MaskedDiffusion):
@@ -88,3 +95,26 @@ def load_mock(options: EngineOptions, heartbeat: Callable[[], None]) -> LoadedMo
 
     runner = MockRunner(options.mock_delay, heartbeat)
     return LoadedModel(info, runner, LaneFactory(method), token_budget=2**20)
+
+
+def take_mock_memory(size: int, room: RoomRequests) -> None:
+    """Take `size` percent of an imaginary card, which all of one server's workers share.
+
+    Each percent is a lock on one byte of /dev/zero. Like a real card's memory, it is freed when its
+    process exits, however that happens.
+    """
+    if not size:
+        return
+    card = os.open("/dev/zero", os.O_WRONLY)
+    start = os.getppid() * _CARD_SIZE
+    while True:
+        free = 0
+        for place in range(start, start + _CARD_SIZE):
+            with suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(card, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                free += 1
+            if free == size:
+                return
+        fcntl.lockf(card, fcntl.LOCK_UN)
+        if size > _CARD_SIZE or not room.ask("cpu", is_required=True):
+            raise NotEnoughMemory(f"not enough memory: --mock-size is {size}, but {free} is free")

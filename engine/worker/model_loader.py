@@ -12,7 +12,7 @@ import torch
 
 from engine.errors import EngineError
 from engine.params.options import EngineOptions
-from engine.text.tokenizer import Tokenizer
+from engine.text.tokenizer import ParsedTokenizer, Tokenizer
 from engine.worker.calibration import calibration_spans
 from engine.worker.methods import method_of
 from engine.worker.methods.base import Method
@@ -47,6 +47,7 @@ class ModelLoader:
     guard: Guard
     target: ModelLoader | None = None  # the model that this one drafts for
     chat_template: str | None = None
+    parsed_tokenizer: ParsedTokenizer | None = None
     is_serving: bool = True  # False if the model is only being saved, so it need not fit in memory
     suits_card: bool = False  # whether to choose --quantize, as for the default model
 
@@ -63,6 +64,7 @@ class ModelLoader:
                 mask=self.family.mask,
                 stop_tokens=self.family.stop_tokens,
                 chat_template=self.chat_template,
+                parsed=self.parsed_tokenizer,
             )
         except EngineError as error:
             raise LoadError(str(error)) from error

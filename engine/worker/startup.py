@@ -19,7 +19,7 @@ from engine.worker.loaded import LoadedModel
 from engine.worker.model_loader import ModelLoader
 from engine.worker.speculation.startup import ProposerStartup
 from model.checkpoint.locate import NO_ADAPTER, Locator
-from model.errors import LoadError
+from model.errors import LoadError, NotEnoughMemory
 from model.runtime import hardware
 from model.runtime.budget import cpu_rows_per_pass, make_budget
 from model.runtime.choices import EVERY_KERNEL, Guard
@@ -90,6 +90,7 @@ class Startup:
             heartbeat=heartbeat.beat,
             guard=guard,
             chat_template=template,
+            parsed_tokenizer=previous.parsed_tokenizer if previous else None,
             is_serving=is_serving,
             suits_card=has_no_model and self.device.type == "cuda",
         )
@@ -128,7 +129,7 @@ class Startup:
         if any(backend.name == "triton" for backend in backends):
             loader.guard.suspect(EVERY_KERNEL)
         cache_tokens, rows = make_budget(network, plans, self.options.batch_limit)
-        if self.previous:
+        if self.previous and self.previous.cache_tokens:
             cache_tokens = self.previous.cache_tokens
 
         plan = loader.plan
@@ -204,6 +205,7 @@ class Startup:
             fingerprint=loader.checkpoint.fingerprint(),
             adapters=tuple(str(adapter.path) for adapter in loader.checkpoint.adapters),
             tokenizer=loader.checkpoint.tokenizer,
+            parsed_tokenizer=loader.parsed_tokenizer or loader.tokenizer.parsed(),
             chat_template=loader.chat_template,
             device=str(self.device),
             threads=torch.get_num_threads(),
@@ -233,7 +235,7 @@ def enough_memory(device: torch.device) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not hardware.is_out_of_memory(error):
             raise
-        raise LoadError(
+        raise NotEnoughMemory(
             f"{device} ran out of memory after the plan was made. Close other programs that use "
             "it, lower --cache-tokens, or try --quantize int4"
         ) from error

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from model.errors import LoadError
+from model.errors import NotEnoughMemory
 from model.kv_cache import KVCache
 from model.networks.decoder import Decoder
 from model.runtime import hardware
@@ -57,7 +57,7 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
         rows = cpu_rows_per_pass(arch.sizes.total())
 
     if (wanted := plan.cache_tokens or 1) > max_tokens:
-        raise LoadError(
+        raise NotEnoughMemory(
             f"not enough memory: --cache-tokens {wanted} needs "
             f"{as_size(wanted * token_bytes)}, but the weights leave room for {max_tokens} tokens. "
             "Lower it, or free some"

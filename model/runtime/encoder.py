@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from model.backends.torch.sampler import TorchSampler
 from model.checkpoint.files import Checkpoint
 from model.checkpoint.stored import Stored
-from model.errors import LoadError
+from model.errors import LoadError, NotEnoughMemory
 from model.runtime import hardware
 from model.runtime.runner import Hidden, Runner
 from model.sampling import Head
@@ -38,9 +38,10 @@ def load_encoder(
     needed = empty.num_parameters() * dtype.itemsize
     free = hardware.free_bytes(device)
     if needed > free:
-        raise LoadError(
+        raise NotEnoughMemory(
             f"not enough memory: the weights need {as_size(needed)}, but {device} has "
-            f"{as_size(free)} free. Free some, or try --dtype bfloat16"
+            f"{as_size(free)} free. Free some, or try --dtype bfloat16",
+            needed,
         )
     checkpoint.open(report)
     transformers_logging.disable_progress_bar()

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from model.errors import LoadError
+from model.errors import LoadError, NotEnoughMemory
 from model.runtime import hardware, quotas
 from model.runtime.footprint import Footprint
 from model.runtime.plan import Plan
@@ -34,7 +34,7 @@ def make_plan(
 ) -> Plan:
     """Return the fastest variant of `wanted` that fits, with `taken` bytes used by its target.
 
-    If none fits, raise a LoadError that suggests a command that would.
+    If none fits, raise an error that suggests a command that would.
     """
     check_options(source, wanted)
     if plan := best_fit(wanted, dtype, hardware.free_bytes(wanted.device) - taken):
@@ -50,10 +50,11 @@ def make_plan(
         flags = next(_flags_that_fit(source, wanted, other_files()), "--model demo")
         way_out = f"run: unmask serve {flags}"
     needed = Footprint(smallest).needed_bytes + taken
-    raise LoadError(
+    raise NotEnoughMemory(
         f"not enough memory: {source} needs {as_size(needed)} in {description}, "
         f"but {smallest.device} has {as_size(hardware.free_bytes(smallest.device))} free. "
-        f"{_host_limit(smallest)}Free some, or {way_out}"
+        f"{_host_limit(smallest)}Free some, or {way_out}",
+        needed,
     )
 
 
@@ -76,8 +77,7 @@ def format_for_card(wanted: Plan, dtype: str) -> str:
 
     This goes by the card's total memory, so that every start makes the same choice.
     """
-    _, total = torch.cuda.mem_get_info(wanted.device)
-    room = total - _NEVER_FREE
+    room = hardware.total_bytes(wanted.device) - _NEVER_FREE
     wanted = replace(wanted, cache_tokens=wanted.cache_tokens or Footprint(wanted).useful_tokens)
     fitting = (each for each in _FORMATS if best_fit(replace(wanted, quantize=each), dtype, room))
     return next(fitting, _FORMATS[-1])

@@ -41,6 +41,15 @@ def replicas(tmp_path_factory):
 
 
 @needs_ray
+def test_replicas_keep_their_model_loaded(replicas):
+    response = replicas.post({}, "/models/unload")
+    assert response.status_code == 400 and "--replicas" in response.text
+    asked = {"prompt": "Count from 3 to 5.", "stream": False, "keep_alive": 0}
+    assert replicas.post(asked, "/api/generate").json()["response"] == "3, 4, 5"
+    assert len(replicas.call("GET", "/api/ps").json()["models"]) == 1
+
+
+@needs_ray
 def test_two_replicas_share_the_load_and_give_one_engines_replies(replicas, demo, threads):
     bodies = [
         {"prompt": f"Count from {n} to {n + 20}.", "seed": n, "temperature": 0.5}

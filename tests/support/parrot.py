@@ -15,6 +15,7 @@ from api.settings import ServerOptions
 from engine import SamplingParams
 from engine.constraints.vocabulary import Vocabulary
 from engine.frontend.base import Engine
+from engine.frontend.pool import ModelPool
 from engine.frontend.requests.admission import make_job
 from engine.frontend.requests.generation import Generation
 from engine.frontend.requests.local import Host
@@ -125,7 +126,7 @@ class ParrotEngine(Engine):
         self.seconds_for_a_step = 0.001  # so that a stream reads each
         self.prompts = []
         self._one_at_a_time = threading.Lock()
-        app = build_app(self, ServerOptions(**server_options))
+        app = build_app(ModelPool([self]), ServerOptions(**server_options))
         self._server = make_server("127.0.0.1", 0, app, threaded=True)
         self.url = f"http://127.0.0.1:{self._server.port}"
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr, create_model
 
+from api.http.framing import EVENTS, Framing
 from api.http.protocols.client_tools import ClientTools
 from api.http.protocols.spellings import TranslatedFields
 from api.http.protocols.validation import Body, Json, checked
@@ -41,6 +42,7 @@ def from_table(model_name: str, base: type[Body], names: Iterable[str]) -> Any:
     return create_model(model_name, __base__=base, **fields)
 
 
+ModelField: Any = from_table("ModelField", Body, ["model"])
 _CommonFields: Any = from_table("CommonFields", Body, (*_COMMON, "request_id"))
 
 
@@ -103,7 +105,7 @@ class Adapter:
     """Formats the replies to one request, as a single response or as a stream."""
 
     id_prefix: ClassVar[str]
-    has_named_events: ClassVar[bool] = False  # SSE `event:` lines, and no final [DONE]
+    framing: ClassVar[Framing] = EVENTS
 
     def __init__(self, request: Any, model: str) -> None:
         self.request = request

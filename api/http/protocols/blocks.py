@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from api.http.framing import NAMED_EVENTS
 from api.http.protocols.adapter import Adapter, logprobs_of
 from api.http.protocols.validation import Json
 from engine import Reply
@@ -32,7 +33,7 @@ class ContentBlock:
 class BlockAdapter(Adapter):
     """Splits a stream into content blocks. Subclasses format each block's events."""
 
-    has_named_events = True
+    framing = NAMED_EVENTS
 
     def __init__(self, request: Any, model: str) -> None:
         super().__init__(request, model)

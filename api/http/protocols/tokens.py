@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from api.http.protocols.adapter import from_table
+from api.http.protocols.adapter import ModelField, from_table
 from api.http.protocols.spellings import require_neutral
-from api.http.protocols.validation import Body, Json, checked
+from api.http.protocols.validation import Json, checked
 from engine import SamplingParams
 from engine.params.kinds import BOOLEAN, TEXT, list_of
 from engine.params.prompts import TOKEN_ID
@@ -19,7 +19,7 @@ _CHAT_FIELDS = (
     "add_generation_prompt",
     "continue_final_message",
 )
-_ChatFields: Any = from_table("TokenizedChat", Body, _CHAT_FIELDS)
+_ChatFields: Any = from_table("TokenizedChat", ModelField, _CHAT_FIELDS)
 
 
 class TokenizeRequest(_ChatFields):
@@ -41,7 +41,7 @@ class TokenizeRequest(_ChatFields):
         return SamplingParams(prompt=self.prompt, raw=self.prompt is not None, **chat)
 
 
-class DetokenizeRequest(Body):
+class DetokenizeRequest(ModelField):
     """Special tokens are spelled out."""
 
     tokens: Annotated[tuple[int, ...], checked(list_of(TOKEN_ID, most=2**20))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flask import Blueprint, Response, jsonify
+from flask import Blueprint, Response, jsonify, request
 from prometheus_client import CONTENT_TYPE_LATEST
 from werkzeug.exceptions import NotFound
 
@@ -32,14 +32,14 @@ def infill() -> Response:
 @routes.post("/score")
 def score() -> Response:
     params = ScoreParams(**check_fields(read_object(), SCORE_FIELDS))
-    exchange = Exchange(params.request_id, [params])
+    exchange = Exchange(state_of().pool.find(params.model), params.request_id, [params])
     response = jsonify(exchange.results()[0])
     response.headers["X-Request-Id"] = exchange.requests[0].id
     return response
 
 
 def _answer(params: SamplingParams) -> Response:
-    exchange = Exchange(params.request_id, [params])
+    exchange = Exchange(state_of().pool.find(params.model), params.request_id, [params])
     request_id = exchange.requests[0].id
     if params.stream:
         response = exchange.stream(
@@ -70,8 +70,10 @@ def abort_request(request_id: str) -> Response:
 
 @routes.get("/health")
 def health() -> tuple[Response, int]:
-    report = state_of().engine.health()
-    return jsonify(report), 200 if report["model_loaded"] else 503
+    pool = state_of().pool
+    name = request.args.get("model")
+    report = pool.health() if name is None else pool.find(name).health()
+    return jsonify(report), 200 if report["status"] == "ok" else 503
 
 
 @routes.get("/metrics")

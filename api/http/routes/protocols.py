@@ -5,33 +5,19 @@ Each route imports its adapter lazily, so that importing pydantic does not delay
 
 from __future__ import annotations
 
-import time
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from flask import Blueprint, Response, jsonify
 
 from api.http.bodies import read_object
-from api.http.exchange import Exchange, Json
+from api.http.exchange import Exchange
 from api.http.state import state_of
-from engine import EngineUnavailable, InvalidRequest
+from engine import InvalidRequest
 
 if TYPE_CHECKING:
     from api.http.protocols.adapter import Adapter, GenerationRequest
 
 routes = Blueprint("protocols", __name__)
-
-_STARTED_AT = int(time.time())
-
-
-@routes.get("/v1/models")
-def models() -> Response:
-    return jsonify(object="list", data=[_model()], has_more=False)
-
-
-@routes.get("/v1/models/<path:name>")
-def model(name: str) -> Response:
-    return jsonify(_model())  # as in a request, any name refers to the served model
 
 
 @routes.post("/v1/chat/completions")
@@ -79,16 +65,17 @@ def count_tokens() -> Response:
     from api.http.protocols.anthropic import CountRequest
 
     request = CountRequest.read(read_object())
+    engine = state_of().pool.find(request.model)
     with request.client_field_names():
-        return jsonify(input_tokens=len(state_of().engine.tokenize(*request.choices())))
+        return jsonify(input_tokens=len(engine.tokenize(*request.choices())))
 
 
 @routes.post("/tokenize")
 def tokenize() -> Response:
     from api.http.protocols.tokens import TokenizeRequest
 
-    engine = state_of().engine
     request = TokenizeRequest.parse(read_object())
+    engine = state_of().pool.find(request.model)
     is_empty = request.prompt == "" and not request.messages
     ids = [] if is_empty else engine.tokenize(request.params(), request.add_special_tokens)
     token_strs = None
@@ -107,35 +94,19 @@ def tokenize() -> Response:
 def detokenize() -> Response:
     from api.http.protocols.tokens import DetokenizeRequest
 
-    ids = DetokenizeRequest.parse(read_object()).tokens
-    return jsonify(prompt=state_of().engine.detokenize(ids))
-
-
-def _model() -> Json:
-    health = state_of().engine.health()
-    if health["model"] is None:
-        raise EngineUnavailable(
-            f"the model is not known yet: {health['error']}", code=health["status"]
-        )
-    return {
-        "id": health["model"],
-        "object": "model",
-        "created": _STARTED_AT,
-        "owned_by": "unmask",
-        "max_model_len": health["context_length"],
-        # Anthropic's clients read these.
-        "type": "model",
-        "display_name": health["model"],
-        "created_at": datetime.fromtimestamp(_STARTED_AT, UTC).isoformat(),
-        "lifecycle": "active",
-        "max_input_tokens": health["context_length"],
-    }
+    request = DetokenizeRequest.parse(read_object())
+    return jsonify(prompt=state_of().pool.find(request.model).detokenize(request.tokens))
 
 
 def _generate(request_type: type[GenerationRequest], adapter_type: type[Adapter]) -> Response:
-    engine = state_of().engine
-    request = request_type.read(read_object())
-    adapter = adapter_type(request, engine.health()["model"])
+    return answer(request_type.read(read_object()), adapter_type)
+
+
+def answer(
+    request: GenerationRequest, adapter_type: type[Adapter], keep_alive: float | None = None
+) -> Response:
+    engine = state_of().pool.find(request.model)
+    adapter = adapter_type(request, engine.name or "")
     if len(adapter.choices) > engine.request_limit:  # on a 429, the client would retry forever
         problem = f"n times the prompts is more than this server admits ({engine.request_limit})"
         raise InvalidRequest(problem, "n")
@@ -143,12 +114,12 @@ def _generate(request_type: type[GenerationRequest], adapter_type: type[Adapter]
         problem = "trajectory needs one choice and no stream on this route"
         raise InvalidRequest(problem, "trajectory", "unsupported_value")
     with request.client_field_names():
-        exchange = Exchange(adapter.request_id, adapter.choices)
+        exchange = Exchange(engine, adapter.request_id, adapter.choices, keep_alive)
     if request.stream:
         response = exchange.stream(
             adapter.chunks,
             adapter.failure,
-            named_events=adapter.has_named_events,
+            framing=adapter.framing,
             opening=adapter.started(exchange.requests[0].prompt_tokens),
             heartbeat=adapter.heartbeat,
         )

@@ -14,9 +14,14 @@ export class Canvas {
     node.addEventListener("pointerover", ({ target }) => {
       onPoint(this.#cells.find((cell) => cell.word === target && cell.isShown)?.token ?? null);
     });
-    node.addEventListener("pointerleave", (event) => event.pointerType === "touch" || onPoint(null));
+    node.addEventListener(
+      "pointerleave",
+      (event) => event.pointerType === "touch" || onPoint(null),
+    );
     // Touch has no hover to end, so a tap elsewhere clears the selected token.
-    node.closest("article").addEventListener("pointerdown", ({ target }) => node.contains(target) || onPoint(null));
+    node
+      .closest("article")
+      .addEventListener("pointerdown", ({ target }) => node.contains(target) || onPoint(null));
   }
 
   draw(tokens, step) {
@@ -36,9 +41,11 @@ class Cell {
 
   draw(token, isShown) {
     const isSame = this.token?.text === token.text && this.isShown === isShown;
+    const confidence = token.confidence ?? 1;
+    if (confidence !== this.confidence) this.word.style.setProperty("--confidence", confidence);
     this.token = token;
     this.isShown = isShown;
-    this.word.style.setProperty("--confidence", token.confidence ?? 1);
+    this.confidence = confidence;
     if (isSame) return;
 
     // The spaces around a word are left untinted.

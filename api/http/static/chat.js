@@ -5,27 +5,43 @@ import { examplesFor, isChatModel } from "./examples.js";
 import { Panel } from "./panel.js";
 import { load, save } from "./storage.js";
 
-export function createChat(settings, onError) {
-  const panel = new Panel(byId("chat"), { describe, onError });
+export function createChat(settings, handlers) {
+  const panel = new Panel(byId("chat"), { ...handlers, describe });
   const { message, history } = panel.inputs;
   let model;
 
-  function describe({ message: text }, turns) {
+  function describe({ message: question }, earlier, continued) {
     if (!settings.check()) return null;
     const { system, ...fields } = settings.fields(null);
-    const request = { ...asPrompt(text, system, turns), ...fields };
-    return { path: "generate", request, question: text };
+    const asked = { path: "generate", question };
+    if (!continued)
+      return { ...asked, request: { ...asPrompt(question, system, earlier), ...fields } };
+
+    // A format binds a reply from its first token, so it cannot apply to the rest of one.
+    const { json_schema, show_schema, regex, ...unbound } = fields;
+    // Chat templates trim a message, which may split a token such as ", ". So go back to the word.
+    const given = isChatModel(model)
+      ? continued.text.replace(/[\s\p{P}]*\s$/u, "")
+      : continued.text;
+    const request = { ...asPrompt(question, system, earlier, given), ...unbound };
+    return { ...asked, request, given, text: given, reasoning: continued.reasoning };
   }
 
-  function asPrompt(text, system, turns) {
-    if (!isChatModel(model)) return { prompt: text, raw: true };
-    const answered = history.checked ? turns.filter(({ reply }) => reply.state.result?.text) : [];
-    const earlier = answered.flatMap(({ question, reply }) => [
-      { role: "user", content: question },
-      { role: "assistant", content: reply.state.result.text },
+  function asPrompt(question, system, earlier, given = "") {
+    if (!isChatModel(model)) return { prompt: question + given, raw: true };
+    const answered = history.checked ? earlier.filter(({ text }) => text) : [];
+    const messages = answered.flatMap((turn) => [
+      { role: "user", content: turn.question },
+      { role: "assistant", content: turn.text },
     ]);
-    if (system) earlier.unshift({ role: "system", content: system });
-    return earlier.length ? { messages: [...earlier, { role: "user", content: text }] } : { prompt: text };
+    if (system) messages.unshift({ role: "system", content: system });
+    messages.push({ role: "user", content: question });
+    if (given)
+      return {
+        messages: [...messages, { role: "assistant", content: given }],
+        continue_final_message: true,
+      };
+    return messages.length > 1 ? { messages } : { prompt: question };
   }
 
   function setModel(health) {
@@ -34,9 +50,15 @@ export function createChat(settings, onError) {
     history.checked = load(`history of ${model.model}`, !isSingleTurn);
     history.parentElement.hidden = !isChatModel(model);
     message.placeholder = isChatModel(model) ? "Write a message" : "Write the start of a text";
-    panel.introduce(about, chat.map((text) => ({ label: text, draft: { message: text } })));
+    panel.introduce(
+      about,
+      chat.map((text) => ({ label: text, draft: { message: text } })),
+    );
   }
 
-  history.addEventListener("change", () => model && save(`history of ${model.model}`, history.checked));
+  history.addEventListener(
+    "change",
+    () => model && save(`history of ${model.model}`, history.checked),
+  );
   return { panel, setModel, gapTokens: () => null, suits: () => true };
 }

@@ -1,8 +1,10 @@
 // The settings that a model supports, and their valid values. Mirrors engine/params/resolution.py.
 
-import { isChatModel } from "./examples.js";
+import { examplesFor, isChatModel } from "./examples.js";
+import { parseExactly } from "./json.js";
 
 const LONGEST = 2048;
+const NO_LIMIT = 2 ** 31; // the last stop of Max tokens, which is sent as `open_ended`
 const RULES = {
   steps: ["Steps", "An equal share of the block in each step."],
   threshold: ["Threshold", "Every token that is at least this sure."],
@@ -89,10 +91,20 @@ export function resolve(model, wishes, gapTokens) {
   const blockLengths = [4, 8, 16, 32, 64, 128].filter((length) => length <= room);
   const block = has("block_length") ? slider("block_length", "Block length", blockLengths) : 16;
   const usualLength = defaults.max_tokens ?? 128;
-  const lengths = multiples(block, Math.min(room, Math.max(LONGEST, usualLength)));
-  const length = isInfill
-    ? Math.max(1, gapTokens)
-    : exactSlider("max_tokens", "Max tokens", lengths, wishes.max_tokens ?? usualLength);
+  let length = Math.max(1, gapTokens);
+  if (!isInfill) {
+    const { longest } = examplesFor(model);
+    const lengths = multiples(block, Math.min(room, longest ?? Math.max(LONGEST, usualLength)));
+    // A model with no chat template may never stop.
+    const wanted = wishes.max_tokens ?? (isChatModel(model) ? NO_LIMIT : usualLength);
+    const names = { [NO_LIMIT]: "Until it stops" };
+    length = exactSlider("max_tokens", "Max tokens", [...lengths, NO_LIMIT], wanted, { names });
+    if (length === NO_LIMIT) {
+      delete fields.max_tokens;
+      fields.open_ended = true;
+      if (longest && has("suffix_window")) fields.suffix_window = longest - block;
+    }
+  }
   controls.reverse();
 
   let isGreedyByDefault = false;
@@ -105,8 +117,16 @@ export function resolve(model, wishes, gapTokens) {
     if (rule === "steps") {
       // The choice is stored as steps per token, so that it survives a change of length.
       const share = wishes.steps ?? (defaults.steps ?? usualLength) / usualLength;
-      const counts = multiples(isInfill ? 1 : length / block, length);
-      exactSlider("steps", "Steps", counts, share * length, { per: length });
+      if (fields.open_ended) {
+        const each = exactSlider("steps", "Steps per block", multiples(1, block), share * block, {
+          per: block,
+        });
+        // With no max_tokens, the server spreads `steps` over its default length.
+        fields.steps = Math.ceil((each * usualLength) / block);
+      } else {
+        const counts = multiples(isInfill ? 1 : length / block, length);
+        exactSlider("steps", "Steps", counts, share * length, { per: length });
+      }
     } else {
       const [label, values, usual] = LIMITS[rule];
       slider(rule, label, values, defaults[rule] ?? usual);
@@ -152,10 +172,21 @@ export function resolve(model, wishes, gapTokens) {
     if (format === "json_schema" && isChatModel(model)) fields.show_schema = true;
   }
   if (!isInfill && isChatModel(model)) {
-    const thinking = model.reasoning && choice("segments", "thinking", "Reasoning", THINKING, "usual").value;
-    if (thinking && thinking !== "usual") fields.chat_template_kwargs = { enable_thinking: thinking === "on" };
+    const thinking =
+      model.reasoning && choice("segments", "thinking", "Reasoning", THINKING, "usual").value;
+    if (thinking && thinking !== "usual")
+      fields.chat_template_kwargs = { enable_thinking: thinking === "on" };
     fields.system = wishes.system?.trim();
-    controls.push({ kind: "prose", name: "system", label: "System message", value: wishes.system ?? "" });
+    const placeholder = examplesFor(model).isSingleTurn
+      ? "This model was trained without one"
+      : "None";
+    controls.push({
+      kind: "prose",
+      name: "system",
+      label: "System message",
+      value: wishes.system ?? "",
+      placeholder,
+    });
   }
   return { controls, fields };
 }
@@ -163,10 +194,7 @@ export function resolve(model, wishes, gapTokens) {
 function readFormat(format, text) {
   if (format === "regex") return { field: text, problem: text ? "" : "Write a pattern." };
   try {
-    // Send a large integer exactly as it was typed, since a double would round it.
-    const exact = (_, value, { source } = {}) =>
-      source && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value;
-    const field = JSON.parse(text, exact);
+    const field = parseExactly(text);
     return { field, problem: field?.constructor === Object ? "" : "A schema is a JSON object." };
   } catch (error) {
     return { problem: `This is not JSON: ${error.message}` };

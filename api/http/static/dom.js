@@ -17,3 +17,21 @@ export function say(node, text) {
 export function paintTrack(slider) {
   slider.style.setProperty("--filled", slider.value / (Number(slider.max) || 1));
 }
+
+/** Makes `nodes` the children. Those that stay are not moved, which would end a drag or a focus. */
+export function arrange(parent, nodes) {
+  for (const node of [...parent.children]) if (!nodes.includes(node)) node.remove();
+  nodes.forEach((node, index) => {
+    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+  });
+}
+
+/** Calls `act()` on Enter in a text box. Shift+Enter still starts a new line. */
+export function onEnter(node, act) {
+  node.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    if (!event.target.matches("textarea")) return;
+    event.preventDefault();
+    act();
+  });
+}

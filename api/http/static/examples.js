@@ -7,8 +7,9 @@ const PLAIN_INFILL = [
 ];
 
 const DEMO = {
-  about: "This is demo, a tiny bundled model. It knows a few tasks, like those below.",
+  about: "This is a tiny bundled model. It knows a few tasks, like those below.",
   isSingleTurn: true, // it was trained only on single turns
+  longest: 256, // on a canvas longer than it was trained on, it writes nonsense
   chat: [
     "Tell me a story about a fox.",
     "Count from 3 to 30.",
@@ -61,6 +62,6 @@ export const isChatModel = (model) => model.chat_template || model.model === "mo
 
 export function examplesFor(model) {
   if (model.model === "mock") return MOCK;
-  if (model.model === "demo") return DEMO;
+  if (["demo", "demo-causal"].includes(model.model)) return DEMO;
   return isChatModel(model) ? INSTRUCT : BASE;
 }

@@ -1,6 +1,6 @@
 // The infill tab: turns a text with gaps into a request to /infill.
 
-import { byId } from "./dom.js";
+import { byId, say } from "./dom.js";
 import { examplesFor } from "./examples.js";
 import { Panel } from "./panel.js";
 
@@ -20,14 +20,21 @@ function tokensIn(text) {
   return gaps.reduce((sum, gap) => sum + (gap.tokens ?? UNSIZED), 0);
 }
 
-export function createInfill(settings, onError, onEdit) {
-  const panel = new Panel(byId("infill"), { describe, onError, onEdit: edited, keepsDraft: true });
+export function createInfill(settings, { onEdit, ...handlers }) {
+  const panel = new Panel(byId("infill"), {
+    ...handlers,
+    describe,
+    onEdit: edited,
+    keepsDraft: true,
+  });
   const { message, gap } = panel.inputs;
   const suits = (model) => model.attention === "full";
   const gapTokens = () => tokensIn(message.value);
 
   function check() {
-    message.setCustomValidity(gapTokens() ? "" : `Mark a gap for the model to fill: ___ or ${NEW_GAP}.`);
+    message.setCustomValidity(
+      gapTokens() ? "" : `Mark a gap for the model to fill: ___ or ${NEW_GAP}.`,
+    );
   }
 
   function edited() {
@@ -44,8 +51,12 @@ export function createInfill(settings, onError, onEdit) {
   function setModel(model) {
     panel.form.hidden = !suits(model);
     const examples = examplesFor(model).infill.map(({ label, ...draft }) => ({ label, draft }));
-    const refusal = `${model.model} cannot infill: its tokens do not see all of the text after them.`;
-    panel.introduce(suits(model) ? "" : refusal, examples);
+    const refusal = `${model.model} cannot infill: it cannot see the text after a gap.`;
+    say(
+      byId("no-infill"),
+      suits(model) ? "" : `${refusal} Use Chat, or a model such as LLaDA or Dream.`,
+    );
+    panel.introduce("", examples);
   }
 
   gap.addEventListener("click", () => {

@@ -1,50 +1,77 @@
-// Puts the page together: the server's status, the settings and the two tabs.
+// Puts the page together: the server's status, the conversations, the settings and the two modes.
 
 import { createChat } from "./chat.js";
 import { byId } from "./dom.js";
 import { createInfill } from "./infill.js";
+import { Library } from "./library.js";
+import { migrate } from "./migration.js";
 import { Settings } from "./settings.js";
 import { watchStatus } from "./status.js";
 import { load, save } from "./storage.js";
 
-const settings = new Settings(() => showSettings(true));
-const checkStatus = watchStatus(onStatus);
-const tabs = {
-  chat: createChat(settings, checkStatus),
-  infill: createInfill(settings, checkStatus, adaptSettings),
-};
+const DRAWERS = ["library", "settings"];
+
 let current = "chat";
 let chosenEarly = null; // a tab that was selected before the model was known
 let model = null;
 let wasReady = false;
 
-function onStatus(health, isReady) {
-  if (health.status === "ok" && JSON.stringify(health) !== JSON.stringify(model)) {
-    const isAnother = health.model !== model?.model;
+await migrate();
+const settings = new Settings(() => showDrawer("settings"));
+const handlers = { onError: () => checkStatus(), onOpen: markOpen };
+const tabs = {
+  chat: createChat(settings, handlers),
+  infill: createInfill(settings, { ...handlers, onEdit: adaptSettings }),
+};
+const panels = { chat: tabs.chat.panel, infill: tabs.infill.panel };
+const library = new Library(panels, ({ mode, id }) => open(mode, id));
+await Promise.all(Object.values(panels).map((panel) => panel.resume()));
+const checkStatus = watchStatus(onStatus);
+
+function onStatus(health, isOnline) {
+  if (health && JSON.stringify(health) !== JSON.stringify(model)) {
+    // A masked LM, which has no cache, was trained to fill gaps and never to chat.
+    const usual = !health.cache_tokens ? "infill" : model ? current : "chat";
+    // A change of model in the middle of a conversation stays in it, if the model can.
+    const stays = model && usual === current && tabs[current].suits(health);
+    if (health.model !== model?.model && !stays)
+      show(load(`tab of ${health.model}`, chosenEarly ?? usual));
     model = health;
     for (const tab of Object.values(tabs)) tab.setModel(model);
-    // A masked LM, which has no cache, was trained to fill gaps and never to chat.
-    if (isAnother) show(load(`tab of ${model.model}`, chosenEarly ?? (model.cache_tokens ? "chat" : "infill")));
     adaptSettings();
   }
-  for (const tab of Object.values(tabs)) tab.panel.setReady(isReady && tab.suits(model));
-  // On a phone, the focus would bring up the keyboard over the examples.
-  const hasKeys = matchMedia("(pointer: fine)").matches;
-  if (isReady && !wasReady && hasKeys && document.activeElement.matches("body, #key-form *")) {
-    tabs[current].panel.inputs.message.focus();
-  }
+  const isReady = Boolean(health) && isOnline;
+  for (const tab of Object.values(tabs))
+    tab.panel.setServer(isReady && tab.suits(model) ? model : null, isOnline);
+  if (isReady && !wasReady && document.activeElement.matches("body, #key-form *")) focusMessage();
   wasReady = isReady;
+}
+
+/** On a phone, the focus would bring up the keyboard over the examples. */
+function focusMessage() {
+  if (matchMedia("(pointer: fine)").matches) panels[current].inputs.message.focus();
 }
 
 function adaptSettings() {
   settings.adapt(model, tabs[current].gapTokens());
 }
 
+function markOpen() {
+  library.mark(panels[current].conversation.id);
+}
+
+/** Shows a conversation, or with no `id` a new one. */
+async function open(mode, id) {
+  await panels[mode].open(id);
+  select(mode);
+  focusMessage();
+}
+
 function select(chosen) {
   if (model) save(`tab of ${model.model}`, chosen);
   else chosenEarly = chosen;
   show(chosen);
-  showSettings(false);
+  showDrawer("");
   adaptSettings();
 }
 
@@ -55,20 +82,24 @@ function show(chosen) {
     byId(`${name}-tab`).ariaSelected = name === chosen;
     byId(`${name}-tab`).tabIndex = name === chosen ? 0 : -1;
   }
+  markOpen();
 }
 
-/** Opens or closes the settings, which are hidden only in the narrow layout. */
-function showSettings(isOpen) {
-  byId("settings-toggle").ariaExpanded = isOpen;
-  document.body.classList.toggle("settings-open", isOpen);
+/** Opens one of the side panels, or with "" closes them. They are hidden only in narrow layouts. */
+function showDrawer(chosen) {
+  document.body.dataset.drawer = chosen;
+  for (const name of DRAWERS) byId(`${name}-toggle`).ariaExpanded = name === chosen;
 }
 
-function closeSettings() {
-  showSettings(false);
-  byId("settings-toggle").focus();
+function closeDrawer() {
+  byId(`${document.body.dataset.drawer}-toggle`)?.focus();
+  showDrawer("");
 }
 
-for (const [name, other] of [["chat", "infill"], ["infill", "chat"]]) {
+for (const [name, other] of [
+  ["chat", "infill"],
+  ["infill", "chat"],
+]) {
   byId(`${name}-tab`).addEventListener("click", () => select(name));
   byId(`${name}-tab`).addEventListener("keydown", ({ key }) => {
     if (key !== "ArrowLeft" && key !== "ArrowRight") return;
@@ -76,12 +107,16 @@ for (const [name, other] of [["chat", "infill"], ["infill", "chat"]]) {
     byId(`${other}-tab`).focus();
   });
 }
-byId("settings-toggle").addEventListener("click", () => {
-  showSettings(!document.body.classList.contains("settings-open"));
-});
-byId("close-settings").addEventListener("click", closeSettings);
+for (const name of DRAWERS) {
+  byId(`${name}-toggle`).addEventListener("click", () =>
+    showDrawer(document.body.dataset.drawer === name ? "" : name),
+  );
+}
+byId("new").addEventListener("click", () => open(current));
+byId("close-settings").addEventListener("click", closeDrawer);
+document.querySelector("main").addEventListener("pointerdown", () => showDrawer(""));
 document.addEventListener("keydown", ({ key, isComposing }) => {
-  if (key !== "Escape" || isComposing) return;
-  if (byId("close-settings").offsetParent) closeSettings();
-  else tabs[current].panel.stop();
+  if (key !== "Escape" || isComposing || document.querySelector("dialog[open]")) return;
+  if (byId(`${document.body.dataset.drawer}-toggle`)?.offsetParent) closeDrawer();
+  else panels[current].stop();
 });

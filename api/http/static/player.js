@@ -31,12 +31,16 @@ export class Player {
       this.#pointed = token;
       this.#draw();
     });
-    this.button.addEventListener("click", () => (this.#isPlaying ? this.#go(this.#step) : this.#play()));
+    this.button.addEventListener("click", () =>
+      this.#isPlaying ? this.#go(this.#step) : this.#play(),
+    );
     this.slider.addEventListener("input", () => this.#go(Number(this.slider.value)));
     card.querySelector(".previous").addEventListener("click", () => {
       this.#go(this.#stops.findLast((step) => step < this.#step) ?? 0);
     });
-    card.querySelector(".next").addEventListener("click", () => this.#go(this.#ahead[0] ?? this.#last));
+    card
+      .querySelector(".next")
+      .addEventListener("click", () => this.#go(this.#ahead[0] ?? this.#last));
   }
 
   get hasTokens() {

@@ -2,19 +2,23 @@
 
 import { byId, element } from "./dom.js";
 
-const TAGS = /^(p|h[1-6]|[uo]l|li|blockquote|[bh]r|em|strong|s|code|table|thead|tbody|t[rhd])$/;
+const TAGS = /^(p|h[1-6]|[uo]l|li|blockquote|hr|em|strong|s|code|table|thead|tbody|t[rhd])$/;
 const COPIED_MS = 1500;
 
 /** Builds DOM nodes from a Markdown tree, using only allowlisted tags and attributes. */
 export function build(tree) {
   if (typeof tree === "string") return tree;
-  const { tag, children, language, href, start } = tree;
+  const { tag, children, language, href, value } = tree;
   if (tag === "pre") return codeBlock(children.join(""), language);
   const inside = children.map(build);
   if (tag === "a" && /^(https?:\/\/|mailto:)/i.test(href)) {
     return element("a", { href, title: href, target: "_blank", rel: "noreferrer" }, ...inside);
   }
-  const node = element(TAGS.test(tag) ? tag : "span", start === undefined ? {} : { start }, ...inside);
+  const node = element(
+    TAGS.test(tag) ? tag : "span",
+    value === undefined ? {} : { value },
+    ...inside,
+  );
   return tag === "table" ? element("div", { className: "wide", tabIndex: 0 }, node) : node;
 }
 

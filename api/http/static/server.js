@@ -11,9 +11,10 @@ try {
 
 export class ServerError extends Error {
   /** `status` is 0 when there was no answer, or the error came within a stream. */
-  constructor(message, status = 0) {
+  constructor(message, status = 0, code = undefined) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -40,7 +41,9 @@ async function call(path, options = {}) {
 
 export async function health() {
   try {
-    const report = await (await call("health", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+    const report = await (
+      await call("health", { signal: AbortSignal.timeout(PATIENCE_MS) })
+    ).json();
     if (typeof report.status === "string") return report;
   } catch {
     // No answer, or a proxy's own error page.
@@ -54,26 +57,44 @@ export async function isLocked() {
   return response?.status === 401;
 }
 
+async function post(path, body, signal) {
+  const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
+  if (response.ok) return response;
+  const { error } = (await response.json().catch(() => null)) ?? {};
+  throw new ServerError(error?.message ?? "the request was refused", response.status, error?.code);
+}
+
 /** Returns a text's parsed Markdown, or undefined on failure, in which case it stays plain. */
-export async function markdown(text) {
-  const options = { method: "POST", body: JSON.stringify({ text }), signal: AbortSignal.timeout(PATIENCE_MS) };
-  const response = await call("playground/markdown", options).catch(() => null);
-  return response?.ok ? response.json().catch(() => undefined) : undefined;
+export async function markdown(text, signal) {
+  const signals = [AbortSignal.timeout(PATIENCE_MS), signal].filter(Boolean);
+  try {
+    return await (await post("playground/markdown", { text }, AbortSignal.any(signals))).json();
+  } catch {
+    return undefined;
+  }
+}
+
+/** Returns once the model is in memory. */
+export const load = (model) => post("models/load", { model });
+
+export async function countTokens(model, messages, signal) {
+  return (await (await post("tokenize", { model, messages }, signal)).json()).count;
 }
 
 /** Yields a request's events, up to and including `final`. */
 export async function* stream(path, request, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_mode: "denoise_changes", token_details: true });
-  const response = await call(path, { method: "POST", body, signal });
-  if (!response.ok) {
-    const refusal = await response.json().catch(() => null);
-    throw new ServerError(refusal?.error?.message ?? "the request was refused", response.status);
-  }
+  const streamed = {
+    ...request,
+    stream: true,
+    stream_mode: "denoise_changes",
+    token_details: true,
+  };
+  const response = await post(path, streamed, signal);
   let isComplete = false;
   for await (const line of lines(response.body)) {
     if (!line.startsWith("data: {")) continue;
     const event = JSON.parse(line.slice("data: ".length));
-    if (event.event === "error") throw new ServerError(event.message);
+    if (event.event === "error") throw new ServerError(event.message, 0, event.code);
     isComplete ||= event.event === "final";
     yield event;
   }
@@ -92,11 +113,10 @@ async function* lines(body) {
   }
 }
 
-/** Returns whether the server accepted the abort. If so, the stream still sends its final event. */
-export async function abort(id) {
-  const path = `requests/${encodeURIComponent(id)}`;
-  const response = await call(path, { method: "DELETE" }).catch(() => null);
-  return Boolean(response?.ok);
+/** Asks the server to end a request. Its stream then sends the final event. */
+export function abort(id) {
+  const options = { method: "DELETE", signal: AbortSignal.timeout(PATIENCE_MS) };
+  call(`requests/${encodeURIComponent(id)}`, options).catch(() => null);
 }
 
 /** Returns the request as a curl command, with $UNMASK_API_KEY in place of the key itself. */

@@ -1,7 +1,7 @@
 // Draws the controls that decoding.js offers, and remembers the user's choices.
 
 import { resolve } from "./decoding.js";
-import { byId, element, paintTrack } from "./dom.js";
+import { arrange, byId, element, paintTrack } from "./dom.js";
 import { load, save } from "./storage.js";
 
 export class Settings {
@@ -47,7 +47,7 @@ export class Settings {
   #draw() {
     if (!this.#model) return;
     const nodes = resolve(this.#model, this.#wishes, this.#gapTokens).controls.map((control) => {
-      const key = [control.name, ...Object.keys(control.options ?? {})].join();
+      const key = [control.name, control.label, ...Object.keys(control.options ?? {})].join();
       if (!this.#widgets.has(key)) {
         const wish = (value) => this.#wish({ ...this.#wishes, [control.name]: value });
         this.#widgets.set(key, WIDGETS[control.kind](control, wish));
@@ -56,12 +56,7 @@ export class Settings {
       widget.show(control);
       return widget.node;
     });
-    // Do not move the nodes that stay: moving one would end a drag and lose the focus.
-    const parent = byId("controls");
-    for (const node of [...parent.children]) if (!nodes.includes(node)) node.remove();
-    nodes.forEach((node, index) => {
-      if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
-    });
+    arrange(byId("controls"), nodes);
   }
 }
 
@@ -83,7 +78,7 @@ const WIDGETS = {
         control = now;
         input.max = now.values.length - 1;
         input.value = now.values.indexOf(now.value);
-        input.ariaValueText = shown.textContent = String(now.value);
+        input.ariaValueText = shown.textContent = now.names?.[now.value] ?? String(now.value);
         paintTrack(input);
       },
     };
@@ -127,10 +122,15 @@ const WIDGETS = {
   },
 
   prose(control, wish) {
-    const input = element("textarea", { dir: "auto", placeholder: "None" });
+    const input = element("textarea", { dir: "auto" });
     input.addEventListener("input", () => wish(input.value));
-    const show = (now) => input.value === now.value || (input.value = now.value);
-    return { node: labelled(control, input), show };
+    return {
+      node: labelled(control, input),
+      show(now) {
+        if (input.value !== now.value) input.value = now.value;
+        input.placeholder = now.placeholder;
+      },
+    };
   },
 
   digits(control, wish) {

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from engine.errors import EngineError, EngineUnavailable
+from engine.errors import EngineError, EngineUnavailable, InvalidRequest
 from engine.frontend import locks
 from engine.frontend.base import Engine
 from engine.frontend.replicas import cluster
@@ -32,9 +32,15 @@ _SUMMED_GAUGES = ("running", "waiting", "cache_used", "cache_tokens")
 
 class ReplicatedEngine(Engine):
     def __init__(
-        self, options: EngineOptions, replicas: int, address: str | None, name: str
+        self,
+        options: EngineOptions,
+        replicas: int,
+        address: str | None,
+        name: str,
+        model_name: str | None = None,
     ) -> None:
-        super().__init__(options, replicas)
+        """`name` is that of the application on Ray Serve."""
+        super().__init__(options, replicas, model_name)
         self._replicas = replicas
         self._address = address
         self._name = name
@@ -54,6 +60,10 @@ class ReplicatedEngine(Engine):
         super().stop()
         self._stopping.set()
         self._thread.join(8 if self._handle else 0)
+
+    def unload(self) -> None:
+        problem = "a server with --replicas keeps its model loaded, and cannot unload it"
+        raise InvalidRequest(problem, code="unsupported_value")
 
     def stats(self) -> dict[str, float]:
         with self._status.lock:
@@ -143,7 +153,9 @@ class ReplicatedEngine(Engine):
         )
         self._status.set("loading", f"loading the model on {self._replicas} replicas")
         serve.start(proxy_location="Disabled", logging_config=quiet)  # Flask is the only ingress
-        application = deployment.bind(_with_absolute_paths(self.options), log.getEffectiveLevel())
+        application = deployment.bind(
+            _with_absolute_paths(self.options), log.getEffectiveLevel(), self._given_name
+        )
         return serve.run(application, name=self._name, route_prefix=None)
 
     def _deployment_messages(self) -> str:

@@ -29,12 +29,12 @@ class RequestStatus(NamedTuple):
 
 
 class Replica:
-    def __init__(self, options: EngineOptions, log_level: int) -> None:
+    def __init__(self, options: EngineOptions, log_level: int, name: str | None) -> None:
         logging.basicConfig(format="%(levelname)s %(message)s")
         logging.getLogger("unmask").setLevel(log_level)
         self._threads = ThreadPoolExecutor(2 * options.request_limit)
         self._requests: dict[str, Request[Any]] = {}  # by ticket
-        self._engine = LLMEngine(**vars(options))
+        self._engine = LLMEngine(name=name, **vars(options))
         try:
             self._engine.__enter__()  # Serve sends nothing here until this returns
         except EngineError as error:

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from engine.errors import EngineError
+from engine.frontend.logs import ModelLog
 from engine.frontend.requests.replies import Reply, Scores
 from engine.frontend.requests.request import Request, Result, as_engine_error
 from engine.messages import Job, Progress, Scored, ScoreJob
 
-log = logging.getLogger("unmask.requests")
+request_log = logging.getLogger("unmask.requests")
 
 Report = TypeVar("Report", Progress, Scored)
 
@@ -25,6 +26,7 @@ class Host(NamedTuple):
     on_end: Callable[[Any], None]
     run_in_pool: Callable[[Callable[[], None]], None]
     is_drafting: Callable[[], bool]
+    log: ModelLog = ModelLog(request_log)
 
 
 class LocalRequest(Request[Result], Generic[Result, Report]):
@@ -74,7 +76,7 @@ class LocalRequest(Request[Result], Generic[Result, Report]):
         else:
             result = f"failed ({outcome})"
         super()._finalize()
-        log.info(
+        self._host.log.info(
             "request %s: %s from a prompt of %d, %d passes, %.3f s",
             self.id,
             result,

@@ -4,102 +4,32 @@ import json
 import os
 import random
 import re
-import shutil
+import signal
 import subprocess
 
 import pytest
 
 from engine.params.fields import DECODING_FIELDS, FIELDS
+from tests.api.playground.page import (
+    COUNT,
+    COUNTED,
+    HTML,
+    KEY,
+    WORDS,
+    button,
+    chat,
+    clipboard,
+    expect,
+    last_reply,
+    message_box,
+    said,
+    send,
+    unlock,
+)
 from tests.support.fixtures import GEMMA
 from tests.support.server import Server, wait_for
 
-try:
-    from playwright.sync_api import expect, sync_playwright
-except ImportError:
-    sync_playwright = None
-
-COUNT, COUNTED = "Count from 3 to 12.", "3, 4, 5, 6, 7, 8, 9, 10, 11, 12"
-HTML = """<img src=x onerror="document.title='ran'"><script>alert(1)</script> <b>it's</b> &amp;"""
-KEY = {"Authorization": "Bearer secret"}
-WORDS = " ".join(["word"] * 120)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if sync_playwright is None:
-        pytest.skip("the playground's browser tests need playwright: pip install playwright")
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
-    if path is None:
-        pytest.skip("the playground's browser tests need chromium on PATH, or its path in CHROMIUM")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture(scope="module")
-def slow():
-    with Server("--mock", "--mock-delay", 0.25, env={"UNMASK_API_KEY": "secret"}) as server:
-        yield server
-
-
-@pytest.fixture
-def visit(browser):
-    """Open a page. Any console error fails the test, but for the HTTP statuses it `expects`."""
-    contexts = []
-    faults = []
-
-    def open_page(server, expects=(), prepare=None, path="/", **options):
-        def note(message):
-            status = re.search(r"responded with a status of (\d+)", message.text)
-            if message.type == "error" and not (status and int(status[1]) in expects):
-                faults.append((message.text, message.location["url"]))  # as a broken policy gives
-
-        options = {"reduced_motion": "reduce"} | options  # which shows a reply without pacing it
-        contexts.append(browser.new_context(**options))
-        contexts[-1].grant_permissions(["clipboard-read", "clipboard-write"])
-        page = contexts[-1].new_page()
-        page.on("console", note)
-        page.on("pageerror", faults.append)
-        if prepare:
-            prepare(page)
-        page.goto(server.url + path)
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert faults == []
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def message_box(page):
-    return page.get_by_role("textbox", name="Message", exact=True)
-
-
-def send(page, text):
-    message_box(page).fill(text)
-    button(page, "Send").click()
-
-
-def last_reply(page):
-    card = page.get_by_role("article").last
-    expect(card).to_have_attribute("aria-busy", "false")
-    return card
-
-
-def unlock(page, key="secret"):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def clipboard(page, name):
-    button(page, name).last.click()
-    expect(button(page, "Copied").last).to_be_visible()
-    return page.evaluate("navigator.clipboard.readText()")
+OPEN_ENDED = {"open_ended": True, "suffix_window": 224, "threshold": 0.9, "token_details": True}
 
 
 def test_the_page_and_its_files_need_no_key_and_carry_a_strict_policy(slow):
@@ -119,7 +49,7 @@ def test_a_chat_shows_the_servers_tokens_and_figures(visit, demo):
     page.get_by_role("radio", name="Threshold").check()
     send(page, COUNT)
     card = last_reply(page)
-    reply = demo.generate(prompt=COUNT, threshold=0.9, token_details=True)
+    reply = demo.generate(prompt=COUNT, **OPEN_ENDED)
     assert card.locator(".canvas").text_content() == reply["text"] == COUNTED
     tokens = reply["usage"]["completion_tokens"]
     expect(card.locator(".figures")).to_have_text(
@@ -129,7 +59,7 @@ def test_a_chat_shows_the_servers_tokens_and_figures(visit, demo):
 
 def test_the_slider_replays_each_step_with_its_tints(visit, demo):
     prompt = "Tell me a story about a fox."
-    tokens = demo.generate(prompt=prompt, threshold=0.9, token_details=True)["tokens"]
+    tokens = demo.generate(prompt=prompt, **OPEN_ENDED)["tokens"]
     words = [token for token in tokens if token["text"].strip()]
     page = visit(demo)
     page.get_by_role("radio", name="Threshold").check()
@@ -161,6 +91,7 @@ def test_the_slider_replays_each_step_with_its_tints(visit, demo):
 
 def test_a_fast_reply_is_paced_and_can_be_played_again(visit, demo):
     page = visit(demo, prepare=lambda page: page.clock.install(), reduced_motion="no-preference")
+    expect(button(page, "Send")).to_be_enabled()
     page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3600)
     send(page, COUNT)
     card = last_reply(page)
@@ -241,17 +172,6 @@ def test_a_format_binds_the_reply_and_a_broken_one_is_refused(visit, demo):
     expect(last_reply(page)).to_contain_text("ran out of room")
 
 
-def test_an_error_shows_the_servers_message_and_can_be_retried(visit, mock):
-    page = visit(mock, expects=[400])
-    send(page, "a " * 4000)
-    expect(page.get_by_role("alert")).to_contain_text(re.compile("Error 400.*model's context"))
-    expect(message_box(page)).to_have_value("a " * 4000)
-    page.get_by_role("slider", name="Max tokens").press("Home")
-    button(page, "Try again").click()
-    expect(last_reply(page)).to_contain_text("Mock response")
-    expect(page.get_by_role("alert")).to_have_count(0)
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -326,8 +246,7 @@ def test_it_works_under_a_prefix_by_keyboard_on_a_phone(visit, mock):
         with page.expect_request("**/generate") as request:
             page.keyboard.press("Enter")
         expect(last_reply(page)).to_contain_text(text)
-    said = [message["content"] for message in request.value.post_data_json["messages"]]
-    assert said == ["first", "Mock response for: 'first'", "x" * 60]
+    assert said(request) == ["first", "Mock response for: 'first'", "x" * 60]
     for box in page.locator("html, #chat .scroller").all():
         assert box.evaluate("node => node.scrollWidth <= node.clientWidth")
 
@@ -345,7 +264,7 @@ def test_any_setting_of_the_controls_is_a_valid_request(visit, mock):
     expect(button(page, "Send")).to_be_enabled()
     scramble = """draws => {
         for (const [which, where] of draws) {
-            const inputs = document.querySelectorAll("aside input:not([name=format]), select");
+            const inputs = document.querySelectorAll("aside :is(input:not([name=format]), select)");
             const input = inputs[Math.floor(which * inputs.length)];
             if (input.type === "radio") input.checked = true;
             else if (input.options) input.selectedIndex = Math.floor(where * input.length);
@@ -361,11 +280,12 @@ def test_any_setting_of_the_controls_is_a_valid_request(visit, mock):
         assert response.value.status == 200, response.value.text()
         sent |= set(response.value.request.post_data_json)
         last_reply(page)
+    assert sent >= {"max_tokens", "open_ended"}
     assert sent >= {"steps", "threshold", "factor", "entropy_bound", "top_p", "seed", "cfg_scale"}
 
 
 def test_a_causal_model_gets_no_diffusion_settings_and_no_infill(visit, mock):
-    applies = [name for name in DECODING_FIELDS if "causal" in FIELDS[name]["methods"]]
+    applies = [name for name in DECODING_FIELDS if not FIELDS[name]["by_method"]]
     health = mock.health()
     health |= {"attention": "causal", "defaults": {n: health["defaults"][n] for n in applies}}
     page = visit(
@@ -373,7 +293,7 @@ def test_a_causal_model_gets_no_diffusion_settings_and_no_infill(visit, mock):
     )
     with page.expect_request("**/generate") as request:
         send(page, "hello")
-    assert set(request.value.post_data_json) & set(DECODING_FIELDS) == {"max_tokens", "temperature"}
+    assert set(request.value.post_data_json) & set(DECODING_FIELDS) == {"temperature"}
     page.get_by_role("tab", name="Infill").click()
     expect(page.get_by_role("tabpanel")).to_contain_text("cannot infill")
     expect(button(page, "Fill")).to_be_hidden()
@@ -407,105 +327,6 @@ def test_a_model_with_no_masks_gets_its_own_settings(visit):
         page.close()  # which would go on asking for the server's health
 
 
-MARKDOWN = """
-# Plan
-3. **one** and `a < b`
-4. two
-
-```python
-print("<b>hi</b>")
-```
-
-| a | b |
-|---|---|
-| 1 | 2 |
-
-"""
-ELSEWHERE = "http://elsewhere.invalid"
-HOSTILE = f"""
-{HTML}
-
-<iframe src="{ELSEWHERE}"></iframe><style>@import "{ELSEWHERE}";</style><svg onload="alert(1)">
-
-![picture]({ELSEWHERE}/a.png) [script](javascript:alert(1)) [data](data:text/html,a) [own](/metrics)
-<javascript:alert(1)> [page]({ELSEWHERE} "a\\" onclick=\\"alert(1)")
-
-```"><img src=x>
-code
-```
-"""
-
-
-def test_markdown_is_read_and_copied_with_the_reasoning_folded_away(visit, mock):
-    page = visit(mock)
-    page.get_by_role("radio", name="On", exact=True).check()
-    send(page, MARKDOWN)
-    card = last_reply(page)
-    expect(card.get_by_role("heading", name="Plan")).to_be_visible()
-    assert card.locator("ol[start='3'] li").all_text_contents() == ["one and a < b", "two"]
-    assert card.get_by_role("cell").all_text_contents() == ["1", "2"]
-    assert clipboard(page, "Copy code") == 'print("<b>hi</b>")'
-    assert clipboard(page, "Copy") == f"Mock response for: '{MARKDOWN}'"
-    expect(card.locator(".thought")).to_be_hidden()
-    card.get_by_text("Reasoning", exact=True).click()
-    expect(card.locator(".thought")).to_have_text("Mock reasoning.")
-    button(page, "Show denoising").click()
-    expect(card.locator(".canvas")).to_be_visible()
-
-
-def test_a_reply_full_of_html_runs_nothing_and_fetches_nothing(visit, mock):
-    fetched = []
-    page = visit(mock, prepare=lambda page: page.on("request", lambda r: fetched.append(r.url)))
-    send(page, HOSTILE)
-    reading = last_reply(page).locator(".reading")
-    expect(reading).to_contain_text(HTML.replace("&amp;", "&"))
-    tags = reading.locator("*").evaluate_all("nodes => nodes.map(node => node.localName)")
-    assert set(tags) == {"p", "br", "a", "figure", "figcaption", "span", "button", "pre"}
-    links = reading.locator("a").evaluate_all("nodes => nodes.map(node => node.href)")
-    assert links == [f"{ELSEWHERE}/a.png", f"{ELSEWHERE}/"]
-    assert all(url.startswith(mock.url) for url in fetched) and page.title() == "unmask playground"
-
-
-def test_nothing_typed_is_lost(visit, mock):
-    page = visit(mock)
-    send(page, "**first**")
-    last_reply(page)
-    message_box(page).fill("a draft")
-    button(page, "Hello, mock!").click()
-    expect(last_reply(page)).to_contain_text("Hello, mock!")
-    page.get_by_role("textbox", name="System message").fill("Be brief.")
-    page.get_by_role("radio", name="JSON Schema").check()
-    page.get_by_role("textbox", name="JSON Schema").fill('{"const": 12345678901234567891}')
-    button(page, "Reset").click()
-    page.get_by_role("radio", name="Factor").check()
-    button(page, "Clear").click()
-    button(page, "Undo clear").click()
-    for leave in (page.reload, lambda: (page.goto(f"{mock.url}/health"), page.go_back())):
-        leave()
-        expect(page.get_by_role("radio", name="Factor")).to_be_checked()
-        expect(page.locator(".reading strong")).to_have_text("first")
-        expect(message_box(page)).to_have_value("a draft")
-    page.get_by_role("radio", name="JSON Schema").check()
-    with page.expect_request("**/generate") as request:
-        button(page, "Send").click()
-    roles = [message["role"] for message in request.value.post_data_json["messages"]]
-    assert roles == ["system", *["user", "assistant"] * 2, "user"]
-    expect(last_reply(page).locator("pre")).to_have_text("12345678901234567891")
-
-
-def test_a_double_click_sends_once_and_a_reload_keeps_the_question(visit, slow):
-    page = visit(slow, expects=[401])
-    unlock(page)
-    message_box(page).fill("one two")
-    button(page, "Send").dblclick(delay=40)
-    expect(last_reply(page).locator(".reading")).to_have_text("Mock response for: 'one two'")
-    assert page.get_by_role("article").count() == 1
-    send(page, WORDS)
-    page.reload()
-    expect(page.locator(".question").last).to_have_text(WORDS)
-    expect(button(page, "Try again")).to_be_visible()
-
-
 def test_a_server_that_goes_or_changes_is_noticed_with_no_click(visit, mock):
     page = visit(mock, expects=[502])
     expect(button(page, "Send")).to_be_enabled()
@@ -532,3 +353,79 @@ def test_a_phone_on_its_side_has_room_for_the_reply_its_seed_and_a_tapped_token(
     expect(card.locator(".detail")).to_contain_text("sure, in step")
     card.locator(".figures").tap()
     expect(card.locator(".detail")).to_contain_text("This step")
+
+
+def test_a_chat_runs_until_the_model_stops(visit, mock):
+    page = visit(mock)
+    long = " ".join(["word"] * 300)
+    card = chat(page, long)
+    expect(card.locator(".reading")).to_have_text(f"Mock response for: '{long}'")
+    expect(card.locator(".figures")).to_contain_text("303 tokens")
+    expect(card.locator(".note")).to_be_hidden()
+
+
+def test_the_demo_is_right_at_the_end_of_the_slider(visit, demo):
+    page = visit(demo)
+    page.get_by_role("radio", name="Threshold").check()
+    slider = page.get_by_role("slider", name="Max tokens")
+    for key, limit in (("End", "Until it stops"), ("ArrowLeft", "256")):
+        slider.press(key)
+        expect(slider).to_have_attribute("aria-valuetext", limit)
+        card = chat(page, "Count from 3 to 30.")
+        assert card.locator(".canvas").text_content() == ", ".join(map(str, range(3, 31)))
+
+
+def test_stop_does_not_wait_for_a_frozen_server(visit, slow):
+    page = visit(slow, expects=[401])
+    unlock(page)
+    send(page, WORDS)
+    expect(page.locator(".canvas .token").first).to_be_visible()
+    os.killpg(slow.process.pid, signal.SIGSTOP)
+    try:
+        button(page, "Stop").click()
+        card = last_reply(page)
+    finally:
+        os.killpg(slow.process.pid, signal.SIGCONT)
+    expect(card.locator(".note")).to_have_text("Stopped.")
+    expect(card.locator(".canvas")).to_contain_text("Mock")
+
+
+def test_a_model_that_cannot_infill_says_so_above_earlier_fills(visit, mock):
+    page = visit(mock)
+    page.get_by_role("tab", name="Infill").click()
+    button(page, "A fact").click()
+    last_reply(page)
+    causal = mock.health() | {"model": "llama", "attention": "causal"}
+    page.route("**/health", lambda route: route.fulfill(json=causal))
+    page.reload()
+    expect(page.locator("#model-name")).to_have_text("llama")
+    page.get_by_role("tab", name="Infill").click()
+    expect(page.get_by_text("llama cannot infill")).to_be_visible()
+    expect(page.locator(".author")).to_have_text("mock")
+
+
+def test_a_chosen_model_is_loaded_and_answers_and_each_turn_names_its_own(visit, tmp_path):
+    (tmp_path / "models.toml").write_text('[first]\n["org/second"]\ncache-tokens = 192\n')
+    with Server("--mock", "--models", tmp_path / "models.toml") as server:
+        page = visit(server)
+        menu = page.get_by_role("combobox", name="Model")
+        expect(menu.get_by_role("option")).to_have_text(["first", "org/second"])
+        expect(chat(page, WORDS).locator(".note")).to_be_hidden()
+        menu.select_option("org/second")
+        expect(chat(page, WORDS)).to_contain_text("Cut off at the end of the model's context")
+
+        assert server.post({"model": "org/second"}, "/models/unload").ok
+        page.reload()
+        expect(menu).to_have_value("org/second")
+        expect(chat(page, "back").locator(".reading")).to_have_text("Mock response for: 'back'")
+        expect(page.locator(".author")).to_have_text(["first", "org/second", "org/second"])
+        page.close()
+
+
+def test_a_double_click_sends_once(visit, slow):
+    page = visit(slow, expects=[401])
+    unlock(page)
+    message_box(page).fill("one two")
+    button(page, "Send").dblclick(delay=40)
+    expect(last_reply(page).locator(".reading")).to_have_text("Mock response for: 'one two'")
+    assert page.get_by_role("article").count() == 1

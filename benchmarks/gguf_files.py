@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-perplexity", action="store_true")
+    parser.add_argument("--windows", type=int, default=WINDOWS, help="of text, for the perplexity")
     options = parser.parse_args()
     peer = LlamaCpp(options.llama_cpp)
     original = Tokenizer(smol("135M"))
@@ -79,12 +80,11 @@ def main() -> None:
         )
         compare_speed(file, peer, options.rounds)
         if not options.no_perplexity:
-            ids = list(tokenizer.encode(prose()))
-            ours, exact = (score(file, ids, kernels=each)[0] for each in ("auto", "torch"))
-            theirs = peer.perplexity(file, "", prose(), WINDOW, WINDOWS)
+            ids = list(tokenizer.encode(prose()))[: options.windows * WINDOW]
+            ours, _ = score(file, ids)
+            theirs = peer.perplexity(file, "", prose(), WINDOW, options.windows)
             print(
-                f"  perplexity {ours:.3f}, llama.cpp {theirs:.3f} ({ours / theirs - 1:+.2%}); "
-                f"{exact:.3f} with no rounding of activations",
+                f"  perplexity {ours:.3f}, llama.cpp {theirs:.3f} ({ours / theirs - 1:+.2%})",
                 flush=True,
             )
 

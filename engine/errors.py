@@ -59,3 +59,7 @@ class RemoteProposerError(EngineError):
 
 class RuleError(EngineError):
     """A plugin's rule failed in the worker. Only the request that uses the rule fails."""
+
+
+class UnreadableImage(Exception):
+    """Its message completes a sentence that begins with the image's name."""

@@ -18,6 +18,20 @@ if TYPE_CHECKING:
 # ---- Parent to worker
 
 
+class Picture(NamedTuple):
+    """An image, decoded and resized for the model."""
+
+    size: tuple[int, int]  # width, height
+    pixels: bytes  # RGB
+    digest: int  # of the size and the pixels
+    tokens: int
+
+
+class PlacedPicture(NamedTuple):
+    positions: range  # its placeholder tokens in the prompt
+    picture: Picture
+
+
 @dataclass(frozen=True)
 class Job:
     """A tokenized generation request, with the sizes computed at admission."""
@@ -37,9 +51,12 @@ class Job:
     vocab_size: int = 2**31  # bounds the token ids that a plugin's rule may write
     template: tuple[int, ...] = ()  # for infill, the canvas after the prompt, OPEN in its gaps
     unsized: tuple[range, ...] = ()  # the template's gaps whose size the worker chooses
+    fits_cache: bool = True  # whether the KV cache could hold it, even if it asks for no cache
     top_logprobs: int | None = None
     constraint: Constraint | None = None  # the schema, regex or tools that the reply must follow
     script: tuple[int, ...] = ()  # the tokens that the mock model outputs
+    prediction: tuple[int, ...] = ()  # what the reply is expected to resemble
+    pictures: tuple[PlacedPicture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,6 +117,16 @@ class MethodInfo(NamedTuple):
     block_unit: int = 1  # `block_length` must be a multiple of this
 
 
+class VisionInfo(NamedTuple):
+    """What the parent needs in order to put an image in a prompt."""
+
+    placeholder: int  # the token that stands for each part of an image
+    opener: int
+    closer: int
+    side: int  # one token stands for a square of pixels with this side
+    max_tokens: int  # for one image
+
+
 class RuleInfo(NamedTuple):
     """What the parent knows of a rule that a plugin has registered."""
 
@@ -122,6 +149,8 @@ class ModelInfo:
     cache_tokens: int  # 0 if the model cannot use a cache
     method: MethodInfo
     rules: Mapping[str, RuleInfo] = field(default_factory=dict)  # by name
+    vision: VisionInfo | None = None
+    no_vision_reason: str = "this model reads only text"
     kernels: str = "none"
     kernel_choices: tuple[Mapping[str, str], ...] = ()  # each has an operation, kernel and reason
     threads: int = 0  # CPU compute threads
@@ -220,6 +249,11 @@ class Round(NamedTuple):
     verifying_s: float
 
 
+class GapSize(NamedTuple):
+    tokens: int
+    is_cut: bool = False  # whether the model had more to write than the gap's limit allows
+
+
 @dataclass(frozen=True)
 class Progress:
     key: int
@@ -232,7 +266,8 @@ class Progress:
     cached_tokens: int = 0  # prompt tokens served from the prefix cache
     details: tuple[TokenDetail | None, ...] = ()  # one for each of `tokens`, with `token_details`
     rounds: tuple[Round, ...] = ()  # since the last report
-    gap_sizes: tuple[int, ...] = ()  # the sizes chosen for the unsized gaps
+    gap_sizes: tuple[GapSize, ...] = ()  # the sizes chosen for the unsized gaps
+    predicted_tokens: int = 0  # how many tokens so far came from the job's prediction
     is_whole: bool = False  # whether a constraint leaves nothing more to write
     is_cut: bool = False  # whether the reply ended before the model completed its constraint
     steps: tuple[Step, ...] = ()  # since the last report, with `trajectory`

@@ -36,6 +36,7 @@ class CacheShape(NamedTuple):
     capacity: int
     window_capacity: int | None = None  # if some layers use a sliding window
     has_step_state: bool = False  # if the network carries state between denoising steps
+    window: int = 0  # the sliding window's size
 
 
 class Extent(NamedTuple):
@@ -81,6 +82,7 @@ class Batch:
     window_extents: list[Extent]
     keeps: bool  # whether any row may write its K/V to the cache
     embedded: Tensor | None = None  # [rows, width], if the embedding is not on the device
+    images: Sequence[tuple[int, Tensor]] = ()  # each image's first row, and its embeddings
     # Per-pass cache for values derived from the batch.
     memo: dict[Any, Any] = field(default_factory=dict)
 
@@ -122,7 +124,7 @@ class Description:
         self.window_extents: list[Extent] = []
         self.keeps = bucket is not None or any(span.keep and span.pages for span in spans)
         tables = _words()
-        by_row = _describe_rows(spans, self.extents, tables)
+        by_row = _describe_rows(spans, cache.window, self.extents, tables)
         row_count = len(by_row[0])
         wanted_count = len(by_row[-1])
         _check_pages(tables, cache.capacity)
@@ -207,7 +209,7 @@ class Description:
 
 
 def _describe_rows(
-    spans: Sequence[Span], extents: list[Extent], tables: array[int]
+    spans: Sequence[Span], window: int, extents: list[Extent], tables: array[int]
 ) -> list[array[int]]:
     """Return the first six columns of a batch, and append to `extents` and `tables`."""
     columns = [_words() for _ in range(6)]
@@ -237,6 +239,10 @@ def _describe_rows(
             block_start += _words(start, rows)
             kv_end += _words(keys, rows)
         row_offset = row - start
+        for image in span.images:  # each row sees the whole image, even beyond its window
+            for position in image.positions:
+                kv_end[position + row_offset] = image.positions.stop
+                block_start[position + row_offset] = min(position, image.positions[0] + window - 1)
         wanted.fromlist([position + row_offset for position in span.wanted])
         extent = Extent(
             row=row,

@@ -14,7 +14,7 @@ from model.spans import BLANK_PAGE, FIRST_PAGE, window_capacity
 
 def cache_shape(architecture: Architecture, capacity: int) -> CacheShape:
     windows = window_capacity(capacity, architecture.window) if architecture.window else None
-    return CacheShape(capacity, windows, architecture.step_state_width > 0)
+    return CacheShape(capacity, windows, architecture.step_state_width > 0, architecture.window)
 
 
 class KVCache:

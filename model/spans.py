@@ -74,6 +74,14 @@ class Grid(NamedTuple):
         return position + -(position + self.offset) % self.size
 
 
+class Image(NamedTuple):
+    """An image in a span. Its rows come from the vision tower, and all attend to each other."""
+
+    positions: range
+    size: tuple[int, int]  # width, height
+    pixels: bytes  # RGB
+
+
 @dataclass(slots=True)  # not frozen, which would make each one several times slower to build
 class Span:
     """Consecutive tokens of one sequence, to be run through the model.
@@ -96,12 +104,14 @@ class Span:
     # The page table for sliding-window layers. It may be shorter than `pages`, and holds BLANK_PAGE
     # for positions outside the window.
     window_pages: Sequence[int] = ()
-    is_context: bool = False  # whether this is a prefill that runs separately from the next block
+    # Whether its rows are context, and not being denoised. They read and save no step state.
+    is_context: bool = False
     reads_step_state: bool = False  # whether to read the state that the previous step saved
     # Classifier-free guidance. If nonzero, the next span is this one's unconditional span.
     cfg_scale: float = 0.0
     adjustment: Adjustment | None = None
     top_logprobs: int | None = None  # how many top logprobs to return; None for no logprobs at all
+    images: Sequence[Image] = ()  # each lies wholly within the span
 
     @property
     def stop(self) -> int:

@@ -35,6 +35,20 @@ def mock():
         yield server
 
 
+@pytest.fixture(scope="session")
+def seeing_gemma(tmp_path_factory):
+    from tests.support.vision import make_seeing_gemma
+
+    return make_seeing_gemma(tmp_path_factory.mktemp("seeing-gemma"))
+
+
+@pytest.fixture(scope="session")
+def seeing(seeing_gemma):
+    defaults = '{"max_denoising_steps": 2, "temperature": 0, "max_tokens": 16}'
+    with Server("--model", seeing_gemma, "--default-params", defaults, *EXACT) as server:
+        yield server
+
+
 @pytest.fixture(scope="session", params=["tuned", "eager"])
 def runner(request):
     from tests.support.models import load_runner  # torch must be imported after that is set

@@ -43,9 +43,7 @@ def main(options: ClientOptions, decoding: Options, engine_options: EngineOption
                     answer = _answer(client, fields | {"messages": with_question}, screen)
                     messages = [*with_question, {"role": "assistant", "content": answer}]
                 except (KeyboardInterrupt, EngineError) as error:
-                    if (
-                        not is_interactive
-                    ):  # the remaining piped lines assume that this turn succeeded
+                    if not is_interactive:  # the remaining piped lines assume this turn's answer
                         raise
                     _explain(error)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import threading
 from contextlib import nullcontext
 from tempfile import SpooledTemporaryFile
@@ -15,7 +16,11 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from engine import InvalidRequest
 from engine.params.kinds import reject_conflicting_keys, show
 
-MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 4 * 2**20  # not counting the data of images
+MAX_BYTES_WITH_IMAGES = 128 * 2**20
+# How a PNG, JPEG, GIF or WebP file begins in base64, plain or URL-safe. JSON may escape a slash.
+_IMAGE_START = re.compile(rb'[",](?:data:image|iVBORw0KGg|\\?/9j\\?/|_9j_|R0lGOD|UklGR)')
+_BYTES_PER_IMAGE = 256  # each image counts as this much text, which bounds their number
 _SMALL_BYTES = 2**16
 _LARGE_BYTES = 2**18
 _MAX_DIGITS = 4000
@@ -49,21 +54,39 @@ def release_slot(_: object = None) -> None:
 
 def _read() -> bytes:
     """Read the body, spooling it to disk as it arrives. A large body then waits for a slot."""
-    too_large = RequestEntityTooLarge(f"the body is larger than {MAX_BODY_BYTES} bytes")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
+    too_large = RequestEntityTooLarge(
+        f"the body is larger than {MAX_BODY_BYTES} bytes apart from its images, or than "
+        f"{MAX_BYTES_WITH_IMAGES} with them"
+    )
+    if (request.content_length or 0) > MAX_BYTES_WITH_IMAGES:
         raise too_large
     with SpooledTemporaryFile(_SMALL_BYTES) as file:
         with request.environ.get("unmask.awaiting_body", nullcontext)():
             while chunk := _read_chunk():
                 file.write(chunk)
-                if file.tell() > MAX_BODY_BYTES:  # a chunked body declares no length
+                if file.tell() > MAX_BYTES_WITH_IMAGES:  # a chunked body declares no length
                     raise too_large
         if file.tell() < (request.content_length or 0):
             raise _invalid("did not arrive whole")
         if file.tell() > _LARGE_BYTES:
             request.environ["unmask.has_large_body_slot"] = _LARGE_BODY_SLOTS.acquire()
         file.seek(0)
-        return file.read()
+        body = file.read()
+    if len(body) > MAX_BODY_BYTES and not _is_small_without_images(body):
+        raise too_large
+    return body
+
+
+def _is_small_without_images(body: bytes) -> bool:
+    """Stop at the limit, so that a large body of text is not searched to its end."""
+    position = 0
+    allowance = MAX_BODY_BYTES
+    while found := _IMAGE_START.search(body, position, position + allowance):
+        allowance -= found.start() - position + _BYTES_PER_IMAGE
+        position = body.find(b'"', found.end())
+        if position < 0 or allowance < 0:
+            return False
+    return len(body) - position <= allowance
 
 
 def _read_chunk() -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator
 
@@ -51,6 +52,8 @@ class Metrics(Collector):
         labels = self._label_names = ["model"] if pool.has_several else []
         registry = self._registry = CollectorRegistry()
         registry.register(self)
+        # `labels` validates and locks on every call, which is slow beside a short request.
+        self._series = functools.cache(lambda metric, *values: metric.labels(*values))
         self._requests = Counter(
             "unmask_requests",
             "Admitted requests, by how they ended.",
@@ -86,22 +89,22 @@ class Metrics(Collector):
         labels = self._labels(engine)
         outcome = request.outcome
         if isinstance(outcome, EngineError):
-            self._requests.labels(*labels, outcome.code).inc()
+            self._series(self._requests, *labels, outcome.code).inc()
         elif outcome:
-            self._requests.labels(*labels, outcome.finish_reason).inc()
+            self._series(self._requests, *labels, outcome.finish_reason).inc()
             for kind in ("prompt", "completion"):
-                self._tokens.labels(*labels, kind).inc(outcome.usage[f"{kind}_tokens"])
+                self._series(self._tokens, *labels, kind).inc(outcome.usage[f"{kind}_tokens"])
         for histogram, timestamp in (
             (self._queue, request.started_at),
             (self._first_text, request.first_text_at),
             (self._latency, time.monotonic()),
         ):
             if timestamp is not None:
-                series = histogram.labels(*labels) if labels else histogram
+                series = self._series(histogram, *labels) if labels else histogram
                 series.observe(timestamp - request.submitted_at)
 
     def count_response(self, status: int) -> None:
-        self._responses.labels(status).inc()
+        self._series(self._responses, status).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -12,6 +12,8 @@ from pydantic import BaseModel, TypeAdapter
 
 from api.http.protocols.adapter import GenerationRequest
 from api.http.protocols.anthropic import CountRequest, MessagesRequest
+from api.http.protocols.inception import EditRequest, FimRequest
+from api.http.protocols.llama_cpp import InfillRequest
 from api.http.protocols.ollama_requests import OllamaChat, OllamaGenerate, ShowRequest
 from api.http.protocols.openai_requests import ChatRequest, CompletionRequest
 from api.http.protocols.responses_requests import ResponsesRequest
@@ -103,7 +105,7 @@ _HEALTH = object_of(
     **dict.fromkeys(
         ("threads", "context_length", "cache_tokens", "worker_pid"), _nullable(_INTEGER)
     ),
-    **dict.fromkeys(("chat_template", "reasoning"), _nullable(_BOOLEAN)),
+    **dict.fromkeys(("chat_template", "reasoning", "vision"), _nullable(_BOOLEAN)),
     defaults=_nullable({"type": "object"}),
 )
 _HEALTH["properties"]["models"] = array_of({"type": "object"})
@@ -121,7 +123,9 @@ _REPLY = _dataclass(
     Reply,
     finish_reason={"enum": ["stop", "length", "abort"]},
     usage=_USAGE,
-    timings=object_of(queue_s=_NUMBER, generate_s=_NUMBER, tokens_per_second=_NUMBER),
+    timings=object_of(
+        queue_s=_NUMBER, first_token_s=_NUMBER, generate_s=_NUMBER, tokens_per_second=_NUMBER
+    ),
     params=object_of(**_fields(DECODING_FIELDS)),
     tokens=_nullable(array_of(_TOKEN)),
     speculation=_nullable(object_of(**_ROUNDS, accepted_lengths=array_of(_INTEGER))),
@@ -244,7 +248,7 @@ def document() -> Schema:
         "anyOf": [object_of(parts=FIELDS["parts"]["kind"].schema)],
         "examples": [{"parts": ["The capital of ", {"tokens": 1}, " is Paris."]}],
     }
-    generate["anyOf"] = [*generate["anyOf"], *infill["anyOf"]]
+    generate["anyOf"] = [*generate["anyOf"], *infill["anyOf"], object_of(suffix=_STRING)]
     score = {
         "type": "object",
         "properties": _fields(SCORE_FIELDS, SCORE_FIELDS),
@@ -254,6 +258,9 @@ def document() -> Schema:
     }
     components = {"Error": _ERROR}
     chat = [{"role": "user", "content": question}]
+    region = "<|code_to_edit|>\n3, 4, <|cursor|>, 7\n<|/code_to_edit|>"
+    llama_cpp_infill = _body(InfillRequest, components, input_prefix="3, 4, ", input_suffix=", 7")
+    llama_cpp_infill["required"] = ["input_prefix"]
     completions = _generation(
         "Continue a text",
         _body(CompletionRequest, components, prompt=question),
@@ -265,7 +272,22 @@ def document() -> Schema:
     health["responses"]["503"] = {"description": "Why it is not", "content": _json(_HEALTH)}
     paths = {
         "/generate": _generation("Generate, with every decoding setting", generate, _REPLY),
-        "/infill": _generation("Fill the gaps in a text", infill, _REPLY),
+        "/infill": _generation(
+            "Fill the gaps in a text, or answer llama.cpp's request for a fill",
+            {"anyOf": [infill, llama_cpp_infill], "examples": infill["examples"]},
+            {"anyOf": [_REPLY, object_of("content", content=_STRING)]},
+        ),
+        "/v1/fim/completions": _generation(
+            "Inception's fill between a prompt and a suffix",
+            _body(FimRequest, components, prompt="3, 4, ", suffix=", 7"),
+            _completion(text=_STRING),
+        ),
+        "/v1/edit/completions": _generation(
+            "Inception's edit of a region, here by a fill at its cursor",
+            _body(EditRequest, components, messages=[{"role": "user", "content": region}]),
+            _completion(message=_MESSAGE),
+            streams=False,
+        ),
         "/score": _generation("The log-likelihood of continuations", score, _SCORES, streams=False),
         "/v1/chat/completions": _generation(
             "Answer a chat",

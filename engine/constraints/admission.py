@@ -30,8 +30,8 @@ _PYTHON_TYPES = {"string": str, "integer": int, "number": int, "boolean": bool}
 def checked_schema(json: Mapping[str, Any], field: str, tool: str = "") -> Schema:
     """Validate a schema and check that some value satisfies it.
 
-    `field` is the request field to name in errors. `tool` is the tool's name, if the schema
-    describes a tool's parameters.
+    `field` is the request field to name in errors. If the schema describes a tool's parameters,
+    `tool` names that tool in them.
     """
     try:
         schema = read_schema(json)

@@ -48,10 +48,10 @@ class Evictor:
         if self._machine.departures > self._departures:
             return True
         neighbours = self._model.neighbours
-        rivals = [model for model in neighbours if model.memory == memory_of(need.device)]
-        loaded = [model for model in rivals if model.state == "loaded"]
+        on_device = [model for model in neighbours if model.memory == memory_of(need.device)]
+        loaded = [model for model in on_device if model.state == "loaded"]
         idle = [model for model in loaded if not model.is_busy]
-        if any(m.state == "unloading" for m in rivals) or any(m.is_leaving for m in idle):
+        if any(m.state == "unloading" for m in on_device) or any(m.is_leaving for m in idle):
             return None
         if not loaded:
             is_unsettled = any(n.is_taking_memory and not n.is_asking_for_room for n in neighbours)

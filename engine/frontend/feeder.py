@@ -133,9 +133,7 @@ class Feeder:
             and self._has_queued
             and item.concurrency > batch_limit
         ):
-            self._concurrency = (
-                batch_limit  # it may have timed out from waiting in the engine's queue
-            )
+            self._concurrency = batch_limit  # it may have timed out in the engine's queue
             return True
         if not isinstance(error, EngineUnavailable) or (
             item.tries > _TRIES and item.concurrency == 1

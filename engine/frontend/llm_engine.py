@@ -12,7 +12,7 @@ from typing import Any
 from engine.frontend.base import Engine
 from engine.frontend.dispatcher import Dispatcher
 from engine.frontend.logs import ModelLog
-from engine.frontend.requests.admission import check_ids, make_job, make_score_job
+from engine.frontend.requests.admission import check_ids, length_limit, make_job, make_score_job
 from engine.frontend.requests.generation import Generation
 from engine.frontend.requests.local import Host, request_log
 from engine.frontend.requests.request import Request
@@ -147,7 +147,8 @@ class LLMEngine(Engine):
             request = Scoring(id_, self._host, score_job, info.name)
         else:
             params, decoding = resolve(params, model.defaults, info)
-            prompt = prompter.encode(params, decoding)
+            limit, _ = length_limit(decoding.cache, info, decoding.sequences)
+            prompt = prompter.encode(params, decoding, limit)
             job = make_job(key, params, decoding, prompt, info)
             request = Generation(id_, self._host, job, params, prompt, info)
         self._dispatcher.send(request)

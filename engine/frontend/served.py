@@ -18,7 +18,8 @@ _INFO_FIELDS = (
 EMPTY_DESCRIPTION = dict.fromkeys(
     [
         *_INFO_FIELDS,
-        *"context_length chat_template reasoning defaults memory kernel_choices rules".split(),
+        *"context_length chat_template reasoning vision defaults memory".split(),
+        *"offload kernel_choices rules".split(),
     ]
 )
 
@@ -41,6 +42,7 @@ class ServedModel:
             "context_length": info.context,
             "chat_template": self.prompter.has_chat_template,
             "reasoning": self.prompter.has_reasoning,
+            "vision": bool(info.vision),
             "defaults": default_values(self.defaults, info),
             "memory": {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes},
             "offload": info.offload,
@@ -84,7 +86,8 @@ def _prompter_for(info: ModelInfo) -> Prompter | MockPrompter:
         context=info.context,
         needs_bos=info.needs_bos,
     )
-    return Prompter(tokenizer, info.vocab_size, info.is_toy)
+    has_gaps = "parts" in info.method.fields
+    return Prompter(tokenizer, info.vocab_size, info.is_toy, has_gaps, info.vision)
 
 
 def format_bytes(count: int) -> str:

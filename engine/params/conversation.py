@@ -6,12 +6,14 @@ import json
 from typing import Any
 
 from engine.errors import InvalidRequest
+from engine.params.content import CONTENT_SCHEMA, content_of, history_text
 from engine.params.kinds import (
     JSON_OBJECT,
     TEXT,
     Kind,
     choice,
     encode_json_object,
+    entries,
     object_of,
     refuse,
     text,
@@ -22,7 +24,6 @@ Json = dict[str, Any]
 MAX_TOOLS = 256
 _ROLE = choice("system", "developer", "user", "assistant", "tool")
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 NAME = text(1, 128)
 # These are arguments of `apply_chat_template` itself, and not variables of a template.
 _RESERVED = """
@@ -34,17 +35,6 @@ _RESERVED = """
 
 def _field(name: str) -> str:
     return name.partition("[")[0].partition(".")[0]
-
-
-def entries(name: str, value: Any, expected: str, least: int = 0) -> list[tuple[str, Json]]:
-    """Validate a list of objects, and return each with its path for error messages."""
-    if not isinstance(value, list | tuple) or len(value) < least:
-        items = f"at least one {expected}" if least else f"{expected}s"
-        refuse(name, f"a list of {items}", value)
-    for index, entry in enumerate(value):
-        if not isinstance(entry, dict):
-            refuse(f"{name}[{index}]", f"an object, which is a {expected}", entry)
-    return [(f"{name}[{index}]", entry) for index, entry in enumerate(value)]
 
 
 def _check_messages(name: str, value: Any) -> tuple[Json, ...]:
@@ -67,7 +57,7 @@ def _check_message(name: str, raw: Json, is_last: bool) -> Json:
     content = raw.get("content")
     if content is None and not is_new:  # e.g. a message with only tool calls
         content = raw.get("refusal") or ""
-    message: Json = {"role": role, "content": text_of(f"{name}.content", content, is_new)}
+    message: Json = {"role": role, "content": content_of(f"{name}.content", role, content, is_new)}
     if role == "tool":
         keys = (key for key in ("tool_call_id", "name") if raw.get(key) is not None)
         message |= {key: history_text(f"{name}.{key}", raw[key]) for key in keys}
@@ -80,40 +70,6 @@ def _check_message(name: str, raw: Json, is_last: bool) -> Json:
         listed = entries(f"{name}.tool_calls", calls, "call")
         message["tool_calls"] = [_check_call(path, call) for path, call in listed]
     return message
-
-
-def history_text(name: str, value: Any) -> str:
-    """Validate text from the history, replacing any lone surrogates.
-
-    Clients truncate long tool results, which can split a character.
-    """
-    if isinstance(value, str) and not value.isascii():
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return TEXT.check(name, value)
-
-
-def text_of(name: str, content: Any, is_new: bool = False) -> str:
-    """Return the text of a string or a list of parts. Non-text parts are an error if `is_new`."""
-    if isinstance(content, list):
-        parts = entries(name, content, "text part")
-        return "\n".join(part_text(path, part, is_new) for path, part in parts)
-    return TEXT.check(name, content) if is_new else history_text(name, content)
-
-
-def part_text(name: str, part: Json, is_new: bool = False) -> str:
-    kind = part.get("type")
-    if kind in _TEXT_PARTS:
-        key = "refusal" if kind == "refusal" else "text"
-        return (TEXT.check if is_new else history_text)(f"{name}.{key}", part.get(key))
-    if is_new or not isinstance(kind, str):
-        refuse(f"{name}.type", '"text" (this model reads only text)', kind)
-    return placeholder(kind)
-
-
-def placeholder(kind: str) -> str:
-    """Return the text that replaces unsupported content, such as an image, in the history."""
-    noun = "image" if "image" in kind else history_text("type", kind[:40])
-    return f"[{noun}: left out, since this model reads only text]"
 
 
 def _function_of(name: str, entry: Json) -> tuple[str, Json]:
@@ -204,7 +160,6 @@ def _function_wrapper_schema(function: Json, **more: Any) -> Json:
     return object_of("type", *more, type={"const": "function"}, function=function, **more)
 
 
-_PARTS = {"type": "array", "items": object_of(type={"const": "text"}, text=TEXT.schema)}
 _CALL = _function_wrapper_schema(
     object_of(name=NAME.schema, arguments={"type": ["string", "object"]}), id=TEXT.schema
 )
@@ -213,7 +168,7 @@ _MESSAGE = object_of(
     "tool_call_id",
     "reasoning_content",
     role=_ROLE.schema,
-    content={"anyOf": [TEXT.schema, _PARTS]},
+    content=CONTENT_SCHEMA,
     tool_calls={"type": "array", "items": _CALL},
     tool_call_id=TEXT.schema,
     reasoning_content=TEXT.schema,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.errors import InvalidRequest
 from engine.params import kinds
+from engine.params.content import IMAGES
 from engine.params.conversation import JSON_SCHEMA, MESSAGES, TOOL_CHOICE, TOOLS, VARIABLES
 from engine.params.kinds import (
     BOOLEAN,
@@ -22,7 +23,7 @@ from engine.params.kinds import (
     number,
     show,
 )
-from engine.params.prompts import CONTINUATIONS, PARTS, PROMPT, TOKEN_ID
+from engine.params.prompts import CONTINUATIONS, FILES, GAP, PARTS, PREDICTION, PROMPT, TOKEN_ID
 
 COUNT = integer(1, 2**31 - 1)
 REQUEST_ID = matching(
@@ -304,6 +305,25 @@ class SamplingParams(_DecodingFields):
     messages: Sequence[Mapping[str, Any]] | None = _request(
         MESSAGES, "Chat messages, instead of prompt."
     )
+    images: Sequence[str] | None = _request(IMAGES, "Images in base64, shown before prompt.")
+    suffix: str | None = _request(
+        TEXT, "The text after the cursor. The reply is what belongs between prompt and this."
+    )
+    input_extra: Sequence[Mapping[str, str]] | None = _request(
+        FILES, "With suffix: other files for the model to read, the most relevant last."
+    )
+    gap_tokens: int | None = _request(
+        GAP, "With suffix: the exact size of the fill.", by_method=True
+    )
+    n_indent: int | None = _request(
+        integer(0, 2**16), "With suffix: end the fill before a line that is indented less."
+    )
+    t_max_predict_ms: int | None = _request(
+        integer(0, 2**31 - 1), "With suffix: this long after the first token, end at a line's end."
+    )
+    prediction: str | Mapping[str, Any] | None = _request(
+        PREDICTION, "Text that the reply should resemble. It saves passes, and changes no token."
+    )
     parts: Sequence[str | Mapping[str, int]] | None = _request(
         PARTS, "Text with gaps to fill.", by_method=True
     )
@@ -390,6 +410,7 @@ class SamplingParams(_DecodingFields):
 
 
 FIELDS = _table(SamplingParams)
+FILL_FIELDS = ("input_extra", "gap_tokens", "n_indent", "t_max_predict_ms")  # they need a suffix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -435,6 +456,8 @@ def check_fields(values: Mapping[str, Any], known: Mapping[str, Any] = FIELDS) -
             nearest = [ALIASES[name]]
         hint = f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(known)}"
         raise InvalidRequest(f"unknown field {show(name)}; {hint}", name[:100], "unknown_field")
+    if values.get("suffix") is not None and values.get("prompt") == "":  # the start of a file
+        values = {**values, "prompt": None}
     return {
         name: known[name]["kind"].check(name, value)
         for name, value in values.items()

@@ -53,6 +53,19 @@ def refuse(name: str, expected: str, value: Any) -> NoReturn:
     raise InvalidRequest(f"{name} must be {expected}, not {show(value)}", field)
 
 
+def entries(
+    name: str, value: Any, expected: str, least: int = 0
+) -> list[tuple[str, dict[str, Any]]]:
+    """Validate a list of objects, and return each with its path for error messages."""
+    if not isinstance(value, list | tuple) or len(value) < least:
+        items = f"at least one {expected}" if least else f"{expected}s"
+        refuse(name, f"a list of {items}", value)
+    for index, entry in enumerate(value):
+        if not isinstance(entry, dict):
+            refuse(f"{name}[{index}]", f"an object, which is a {expected}", entry)
+    return [(f"{name}[{index}]", entry) for index, entry in enumerate(value)]
+
+
 def reject_conflicting_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Build a JSON object, rejecting duplicate keys that have different values."""
     found: dict[str, Any] = {}

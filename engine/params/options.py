@@ -142,6 +142,11 @@ class EngineOptions(Options):
         "fit), none, or experts (all of them)",
         "auto",
     )
+    images: str = column(
+        choice("auto", "on", "off"),
+        "whether to load a model's vision tower; auto leaves it out if memory is tight",
+        "auto",
+    )
     kernels: str = column(
         choice("auto", "torch", "native", "triton"),
         "the kernel back end; auto validates and benchmarks those available",

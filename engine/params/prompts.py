@@ -1,16 +1,17 @@
-"""Validation of prompts: text, token ids, or text with gaps to fill."""
+"""Validation of prompts: text, token ids, or text with gaps, and of the texts beside them."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from engine.errors import InvalidRequest
-from engine.params.kinds import TEXT, Kind, array_of, integer, object_of, refuse
+from engine.params.content import CONTENT_SCHEMA, history_text, text_of
+from engine.params.kinds import TEXT, Kind, array_of, entries, integer, object_of, refuse
 
 _MAX_GAP_TOKENS = 2**16
 _MAX_CONTINUATIONS = 1024
 DEFAULT_GAP_TOKENS = 16  # the default `max_tokens` of a gap with no fixed size
-MAX_UNSIZED_GAP = 64  # the limit for a gap whose size the worker chooses
+MAX_UNSIZED_GAP = 256  # the limit for a gap whose size the worker chooses
 GAP = integer(1, _MAX_GAP_TOKENS)
 UNSIZED_GAP = integer(1, MAX_UNSIZED_GAP)
 TOKEN_ID = integer(0, 2**31 - 1)
@@ -52,6 +53,24 @@ def _check_continuations(name: str, value: Any) -> tuple[str | tuple[int, ...], 
     return tuple(_check_prompt(f"{name}[{index}]", text) for index, text in enumerate(value))
 
 
+def _check_files(name: str, value: Any) -> tuple[dict[str, str], ...]:
+    return tuple(
+        {
+            "filename": history_text(f"{path}.filename", file.get("filename") or ""),
+            "text": history_text(f"{path}.text", file.get("text")),
+        }
+        for path, file in entries(name, value, "file")
+    )
+
+
+def _check_prediction(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return history_text(name, value)
+    if not isinstance(value, dict) or value.get("type") != "content":
+        refuse(name, 'a string, or an object like {"type": "content", "content": "..."}', value)
+    return text_of(f"{name}.content", value.get("content"))
+
+
 def _nonempty_array(items: dict[str, Any]) -> dict[str, Any]:
     return array_of(items, minItems=1)
 
@@ -66,3 +85,6 @@ PARTS = Kind(
 CONTINUATIONS = Kind(
     _nonempty_array(PROMPT.schema) | {"maxItems": _MAX_CONTINUATIONS}, _check_continuations
 )
+FILES = Kind(array_of(object_of("filename", filename=TEXT.schema, text=TEXT.schema)), _check_files)
+_PREDICTED = object_of(type={"const": "content"}, content=CONTENT_SCHEMA)
+PREDICTION = Kind({"anyOf": [TEXT.schema, _PREDICTED]}, _check_prediction)

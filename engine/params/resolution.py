@@ -9,10 +9,12 @@ from typing import Any
 
 from engine.errors import InvalidRequest
 from engine.messages import ModelInfo
+from engine.params.content import images_before, without_images
 from engine.params.fields import (
     DECODING_FIELDS,
     DEFAULT_MAX_TOKENS,
     FIELDS,
+    FILL_FIELDS,
     SCORE_FIELDS,
     Decoding,
     Masking,
@@ -22,6 +24,7 @@ from engine.params.fields import (
     is_chat,
 )
 from engine.params.kinds import show
+from engine.params.prompts import MAX_UNSIZED_GAP
 
 OPEN_ENDED_WINDOW = 256
 OPEN_ENDED_THRESHOLD = 0.9
@@ -36,6 +39,8 @@ _FALLBACKS = {name: field["fallback"] for name, field in FIELDS.items()}
 _ENDINGS = ("parts", "stop", "stop_token_ids", "min_tokens", "max_nfe", "ignore_eos")
 _EXCLUDED = {
     "parts": ("max_tokens", "min_tokens", "suffix_window", "ignore_eos", "open_ended", "tools"),
+    "suffix": ("messages", "images", "parts", "json_schema", "regex", "min_tokens", "ignore_eos"),
+    "images": ("messages", "raw"),
     "json_schema": (*_ENDINGS, "regex", "continue_final_message"),
     "regex": (*_ENDINGS, "continue_final_message"),
 }
@@ -51,6 +56,8 @@ def resolve(
     and the field table's.
     """
     requested = check_fields(vars(params))
+    if "suffix" in requested:  # an editor's fill is never a chat, and ends when the model stops
+        requested |= {"raw": True, "open_ended": True}
     unused = unused_fields(model)
     if model:
         _reject_unused(requested, model)
@@ -67,7 +74,9 @@ def resolve(
         family |= model.parallel_defaults
     values: dict[str, Any] = _FALLBACKS | overlay(family, chosen) | dict.fromkeys(unused)
 
-    _check_prompt(values, required=not values["parts"])
+    _resolve_fill(values)
+    _resolve_images(values, model)
+    _check_prompt(values, required=not values["parts"] and values["suffix"] is None)
     if model and not model.cache_tokens and values["cache"] != "none":
         raise InvalidRequest(f"cache must be none: {model.family} models have no cache", "cache")
     _resolve_rule(values)
@@ -92,6 +101,7 @@ def resolve_score(params: ScoreParams, model: ModelInfo) -> tuple[ScoreParams, M
         raise InvalidRequest(problem, "continuations", "unsupported_value")
     _reject_unused(requested, model)
     values = {name: field["fallback"] for name, field in SCORE_FIELDS.items()} | requested
+    _resolve_images(values, model)
     _check_prompt(values, required=not values["raw"])
     if not values["continuations"]:
         raise InvalidRequest("continuations is required", "continuations")
@@ -134,7 +144,7 @@ def _reject_unused(requested: Mapping[str, Any], model: ModelInfo) -> None:
     if "parts" in requested and "parts" in unused:
         raise InvalidRequest(
             f"{model.family} models cannot see text to the right of a gap, so they cannot fill "
-            "one. Use a model with full attention, such as LLaDA, Dream or ModernBERT",
+            "one. Send prompt and suffix, or use a model with full attention, such as LLaDA",
             "parts",
             "unsupported_value",
         )
@@ -206,6 +216,33 @@ def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
     if above.keys() & _PARALLEL_RULES and below.get("remasking") in _STEP_ORDERS:
         below = {name: value for name, value in below.items() if name != "remasking"}
     return {**below, **above}
+
+
+def _resolve_fill(values: dict[str, Any]) -> None:
+    if values["suffix"] is None:
+        for name in FILL_FIELDS:
+            if values[name]:
+                raise InvalidRequest(f"{name} needs a suffix", name)
+        return
+    if isinstance(values["prompt"], tuple):
+        raise InvalidRequest("suffix needs a prompt of text, not of token ids", "suffix")
+    limit = values["gap_tokens"] or MAX_UNSIZED_GAP
+    values["max_tokens"] = min(values["max_tokens"] or limit, limit)
+
+
+def _resolve_images(values: dict[str, Any], model: ModelInfo | None) -> None:
+    """Make `images` part of a message, and deal with images that the model cannot see."""
+    field = "messages"
+    if images := values.pop("images", None):
+        if isinstance(values["prompt"], tuple):
+            raise InvalidRequest("images needs a prompt of text, not of token ids", "images")
+        field = "images"
+        content = images_before(values["prompt"] or "", images)
+        values["messages"] = ({"role": "user", "content": content},)
+        values["prompt"] = None
+    if values["messages"] and not (model and model.vision):
+        reason = (model or ModelInfo).no_vision_reason
+        values["messages"] = without_images(values["messages"], field, reason)
 
 
 def _check_prompt(values: dict[str, Any], required: bool) -> None:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from engine.errors import InvalidRequest
+from engine.messages import PlacedPicture
 from engine.params.fields import SamplingParams, ScoreParams
 from engine.text import formats, history
 from engine.text.formats import CallFormat, ThoughtFormat
@@ -23,6 +24,7 @@ from engine.text.tool_display import for_display
 from engine.text.typescript import declarations
 
 Json = Mapping[str, Any]
+Rewrite = Callable[[Sequence[Json]], Sequence[Json]]
 
 _TOOLS = """You can call these tools:
 <tools>
@@ -63,6 +65,7 @@ class Opening(NamedTuple):
     is_thinking: bool = False
     given: str = ""  # the prefilled start of a forced tool call
     empty_thought_tokens: int = 0  # the length of the reasoning block, if it must be empty
+    pictures: tuple[PlacedPicture, ...] = ()
 
 
 def as_messages(params: SamplingParams | ScoreParams) -> Sequence[Json]:
@@ -160,24 +163,20 @@ class Chat:
     def shows_tools(self) -> bool:
         return bool(self._native_calls) or not self._is_toy
 
-    def open(self, params: SamplingParams) -> Opening:
+    def open(self, params: SamplingParams, finish: Rewrite = list) -> Opening:
+        """`finish` is applied to the messages just before the template gets them."""
         options = dict(params.chat_template_kwargs or {}) | _ending_options(params)
         # A reply that is constrained from its first token only gets reasoning if the request asks
         # for it.
         is_constrained = params.is_forced or params.constraint_field
         if is_constrained and self.thought:
             options.setdefault("enable_thinking", False)
-        ids = self._encode(params, options)
-        tail = self._tokenizer.decode(ids[-16:], specials=True).rstrip()
+        ids = self._encode(params, options, finish)
         thought = self._native_thought
-        is_thinking = bool(thought and tail.endswith(thought.opener + thought.label))
+        is_thinking = self._is_thinking(ids)
         if not is_constrained or is_thinking or (thought and options["enable_thinking"]):
             return Opening(ids, self.thought, is_thinking)
-        # With thinking off, Gemma still starts its turn with an empty reasoning block.
-        empty_thought: tuple[int, ...] = ()
-        if thought and thought.label and tail.endswith(self._turn_opener.rstrip()):
-            written = f"{thought.opener}{thought.label}\n{thought.closer}"
-            empty_thought = self._tokenizer.encode(written, framed=False)
+        empty_thought = self._empty_thought(ids)
         if not params.is_forced:
             allowed_thought = self.thought if empty_thought else None
             return Opening(ids, allowed_thought, empty_thought_tokens=len(empty_thought))
@@ -191,6 +190,29 @@ class Chat:
             ids += empty_thought + self._encode_marked(prefill)
         return Opening(ids, given=prefill)
 
+    def open_without_thinking(self, question: str) -> tuple[int, ...]:
+        """Return the tokens of a chat up to where the text of the model's answer begins."""
+        params = SamplingParams(prompt=question, chat_template_kwargs={"enable_thinking": False})
+        ids = self.open(params).ids
+        if self._native_thought and self._is_thinking(ids):  # the template always opens a thought
+            return ids + self._tokenizer.encode(f"{self._native_thought.closer}\n", framed=False)
+        return ids + self._empty_thought(ids)
+
+    def _ends_with(self, ids: Sequence[int], text: str) -> bool:
+        return self._tokenizer.decode(ids[-16:], specials=True).rstrip().endswith(text.rstrip())
+
+    def _is_thinking(self, ids: Sequence[int]) -> bool:
+        thought = self._native_thought
+        return bool(thought and self._ends_with(ids, thought.opener + thought.label))
+
+    def _empty_thought(self, ids: Sequence[int]) -> tuple[int, ...]:
+        """With thinking off, Gemma still starts its turn with an empty reasoning block."""
+        thought = self._native_thought
+        if not (thought and thought.label and self._ends_with(ids, self._turn_opener)):
+            return ()
+        written = f"{thought.opener}{thought.label}\n{thought.closer}"
+        return self._tokenizer.encode(written, framed=False)
+
     def _encode_marked(self, text: str) -> tuple[int, ...]:
         markers = {mark: marker for marker, mark in self.marks.items()}
         ids: tuple[int, ...] = ()
@@ -201,7 +223,9 @@ class Chat:
                 ids += self._tokenizer.encode_part("".join(run))[0]
         return ids
 
-    def _encode(self, params: SamplingParams, options: dict[str, Any]) -> tuple[int, ...]:
+    def _encode(
+        self, params: SamplingParams, options: dict[str, Any], finish: Rewrite
+    ) -> tuple[int, ...]:
         messages = [self._escape_message(message) for message in as_messages(params)]
         tools = [] if params.tool_choice == "none" else self._escape_tags(list(params.tools or ()))
         if params.show_schema and params.json_schema is not None and not self._is_toy:
@@ -215,12 +239,14 @@ class Chat:
             described = "\n".join(as_json(tool["function"]) for tool in tools)
             messages = self._with_system(messages, _TOOLS.format(tools=described))
         try:
-            return self._encode_native(messages, options)
+            return self._encode_native(messages, options, finish)
         except TemplateError:
             simplified = history.alternating(history.with_tools_as_text(messages), self._has_system)
-            return self._tokenizer.encode_chat(simplified, options)
+            return self._tokenizer.encode_chat(finish(simplified), options)
 
-    def _encode_native(self, messages: Sequence[Json], options: Json) -> tuple[int, ...]:
+    def _encode_native(
+        self, messages: Sequence[Json], options: Json, finish: Rewrite
+    ) -> tuple[int, ...]:
         calls = self._native_calls
         fence = secrets.token_hex(16)
         if not calls:
@@ -238,7 +264,7 @@ class Chat:
         patch = partial(
             self._patch_prompt, fence=fence, must_be_open=options["add_generation_prompt"]
         )
-        return self._tokenizer.encode_chat(messages, options, patch)
+        return self._tokenizer.encode_chat(finish(messages), options, patch)
 
     def _patch_prompt(self, prompt: str, fence: str, must_be_open: bool) -> str:
         """Patch the rendered prompt: move fenced text before its call, and open the model's turn.

@@ -111,7 +111,7 @@ class Detokenizer:
                 break
             ids.append(token)
         text, asides = self.read(ids, is_final=True)
-        if not (found := self._first_stop(text)):
+        if not (found := self.first_stop(text)):
             return Passage(ids, text, stopped, asides=asides)
         end, cut = found
         asides = [aside for aside in asides if aside.at <= cut]
@@ -159,10 +159,10 @@ class Detokenizer:
 
     def stop_at(self, text: str) -> int | None:
         """Return the start of the stop string that ends first. Later text cannot change this."""
-        found = self._first_stop(text)
+        found = self.first_stop(text)
         return found[1] if found else None
 
-    def _first_stop(self, text: str) -> tuple[int, int] | None:
+    def first_stop(self, text: str) -> tuple[int, int] | None:
         """Return (end, start) of the stop string that ends first, or None."""
         found = [(text.find(stop), len(stop)) for stop in self.stop_strings]
         return min(((start + size, start) for start, size in found if start >= 0), default=None)

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from engine.canvas import OPEN, resized
+from engine.messages import GapSize
 from engine.text.detokenizer import Detokenizer, Passage
 
 # (text, whether a gap follows it, whether it is the first part) -> (its tokens, the trailing space
@@ -19,10 +20,9 @@ EncodePart = Callable[[str, bool, bool], tuple[Sequence[int], str]]
 class Gap:
     before: str  # the given text since the last gap
     at: slice
-    trailing_space: (
-        str  # a space at the end of `before` that is left for the gap's first token to carry
-    )
+    trailing_space: str  # a space at the end of `before`, left for the gap's first token to carry
     is_unsized: bool = False  # if so, it has its maximum size until the worker chooses one
+    is_cut: bool = False  # whether the fill needed more than that maximum
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,18 @@ class Template:
     def unsized(self) -> tuple[range, ...]:
         return tuple(range(gap.at.start, gap.at.stop) for gap in self.gaps if gap.is_unsized)
 
-    def resized(self, sizes: Sequence[int]) -> Template:
+    def resized(self, sizes: Sequence[GapSize]) -> Template:
         gaps = []
         removed = 0
         new_sizes = iter(sizes)
         for gap in self.gaps:
             start = gap.at.start - removed
             if gap.is_unsized:
-                removed += gap.at.stop - gap.at.start - next(new_sizes)
+                size = next(new_sizes)
+                removed += gap.at.stop - gap.at.start - size.tokens
+                gap = replace(gap, is_cut=size.is_cut)
             gaps.append(replace(gap, at=slice(start, gap.at.stop - removed), is_unsized=False))
-        ids = resized(self.ids, self.unsized, sizes)
+        ids = resized(self.ids, self.unsized, [size.tokens for size in sizes])
         return Template(ids=ids, size=self.size - removed, gaps=tuple(gaps), after=self.after)
 
 
@@ -122,7 +124,10 @@ class InfillTranscript:
         """Read every gap as far as it is filled, since gaps do not fill from left to right."""
         fills = [_fill(canvas, gap, self._detokenizer.answer) for gap in self._template.gaps]
         ids = [token for token in canvas[: self._template.size] if token != OPEN]
-        return Passage(ids, self._join(fills), stopped=len(ids) == self._template.size, fills=fills)
+        cut_gaps = (gap for gap in self._template.gaps if gap.is_cut)
+        have_ended = all(self._detokenizer.answer(canvas[gap.at]).stopped for gap in cut_gaps)
+        stopped = len(ids) == self._template.size and have_ended
+        return Passage(ids, self._join(fills), stopped=stopped, fills=fills)
 
     def render_snapshot(self, canvas: Sequence[int]) -> Passage:
         ids = [self._detokenizer.mask_id if t == OPEN else t for t in canvas[: self._template.size]]

@@ -10,8 +10,11 @@ from dataclasses import replace
 from engine.canvas import OPEN
 from engine.constraints.admission import shortest_replies
 from engine.constraints.grammar import Constraint
+from engine.messages import GapSize
 from engine.params.fields import DEFAULT_MAX_TOKENS, Decoding, SamplingParams, ScoreParams
 from engine.text.chat import Opening, as_messages
+from engine.text.fill.ending import Ending
+from engine.text.fill.prompt import Fill
 from engine.text.formats import FIRST_MARK, TAGGED, THINK
 from engine.text.infill import lay_out
 from engine.text.prompter import Candidates, Prompt, after_opening, constraint_of
@@ -37,7 +40,7 @@ class MockPrompter:
     def __init__(self) -> None:
         self._words_by_id = dict(enumerate(_SPECIALS))
 
-    def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
+    def encode(self, params: SamplingParams, decoding: Decoding, limit: int = CONTEXT) -> Prompt:
         vocabulary = list(_SPECIALS)
         marks = dict[int, str]()
         spellings = {mark: marker for marker, mark in _MARKS.items()}
@@ -53,11 +56,14 @@ class MockPrompter:
         ids, echoed = _read_prompt(params)
         if params.parts:
             template = lay_out(params.parts, lambda text, *_: (add_words(_words(text)), ""))
-            template = template.resized([1] * len(template.unsized))
+            template = template.resized([GapSize(1)] * len(template.unsized))
             script = [END_ID if token == OPEN else token for token in template.ids]
             for gap in template.gaps:
                 (script[gap.at.start],) = add_words(["mock"])
             return Prompt(ids, decode, decode, template=template, script=tuple(script))
+        if params.suffix is not None:
+            fill = Fill(ids[-limit // 2 :], Ending())
+            return Prompt(fill.ids, decode, decode, script=add_words(["mock"]), fill=fill)
         thinks = (params.chat_template_kwargs or {}).get("enable_thinking")
         opening = Opening(ids, _THOUGHT if thinks else None)
         constraint = constraint_of(params, _CALLS)
@@ -72,7 +78,10 @@ class MockPrompter:
             words = _words(f"Mock response for: '{echoed}'")
         if params.constraint_field or params.is_forced or not params.open_ended:
             words = _fit_words(words, (decoding.max_tokens or DEFAULT_MAX_TOKENS) - len(thought))
-        prompt = Prompt(ids, decode, decode, script=add_words([*thought, *words]))
+        predicted = (_ANY_WORD,) * len(_words(str(params.prediction or "")))
+        prompt = Prompt(
+            ids, decode, decode, script=add_words([*thought, *words]), prediction=predicted
+        )
         if not (params.callable_tools or thinks):
             return prompt
         constraint = constraint and after_opening(constraint, opening)

@@ -11,15 +11,23 @@ from engine.constraints.admission import checked_schema, shortest_replies
 from engine.constraints.grammar import Constraint
 from engine.constraints.vocabulary import Vocabulary
 from engine.errors import InvalidRequest
+from engine.messages import PlacedPicture, VisionInfo
+from engine.params.content import images_in
 from engine.params.fields import Decoding, SamplingParams, ScoreParams, is_chat
 from engine.text import formats
 from engine.text.chat import Chat, Opening, as_messages
 from engine.text.detokenizer import Decode
+from engine.text.fill.prompt import Fill, FillPrompter
+from engine.text.gallery import Gallery
 from engine.text.infill import Template, lay_out
+from engine.text.pictures import PictureReader
 from engine.text.tokenizer import Tokenizer
 from engine.text.turn import TurnFormat
 
 log = logging.getLogger("unmask.engine")
+
+NO_LIMIT = 2**31
+_ROOM_TO_REPLY = 1024  # tokens that the images of a history must leave, if the context has them
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,9 @@ class Prompt:
     marks: Mapping[int, str] | None = None  # token id -> mark, for parsing `turn`
     stop_ids: tuple[int, ...] = ()  # a chat's end of turn, and special tokens in stop strings
     bytes_of: Callable[[int], bytes] = lambda _: b""  # for tokens that are partial characters
+    fill: Fill | None = None
+    prediction: tuple[int, ...] = ()
+    pictures: tuple[PlacedPicture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,14 +57,30 @@ class Candidates:
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int = 0, is_toy: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int = 0,
+        is_toy: bool = False,
+        has_gaps: bool = True,
+        vision: VisionInfo | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
         self.has_chat_template = bool(tokenizer.template)
         self._chat = Chat(tokenizer, is_toy)
         self.has_reasoning = bool(self._chat.thought)
         self._vocabulary = Vocabulary(tokenizer.spelling, vocab_size)
+        self._fills = FillPrompter(tokenizer, self._chat, has_gaps)
+        self._pictures = PictureReader(vision) if vision else None
 
-    def encode(self, params: SamplingParams, decoding: Decoding) -> Prompt:
+    def encode(self, params: SamplingParams, decoding: Decoding, limit: int = NO_LIMIT) -> Prompt:
+        """Tokenize a request. A fill's text and a history's images are cut to fit in `limit`."""
+        prompt = self._encode(params, decoding, limit)
+        if not params.prediction:
+            return prompt
+        return replace(prompt, prediction=self._tokenizer.encode_start(str(params.prediction)))
+
+    def _encode(self, params: SamplingParams, decoding: Decoding, limit: int) -> Prompt:
         """Tokenize the prompt, and check that some reply can satisfy its constraint."""
         tokenizer = self._tokenizer
         chat = self._chat
@@ -64,11 +91,15 @@ class Prompter:
         if params.parts:
             ids, template = self._infill(params)
             return make_prompt(ids, tokenizer.decode_more, template=template, stop_ids=stop_ids)
+        if params.suffix is not None:
+            fill = self._fills.encode(params, decoding, limit)
+            stop_ids += fill.stop_ids
+            return make_prompt(fill.ids, tokenizer.decode_more, fill=fill, stop_ids=stop_ids)
         if params.callable_tools and not params.is_forced and not chat.shows_tools:
             _warn_tools_ignored()
             params = replace(params, tools=None)
         constraint = constraint_of(params, chat.calls)
-        opening = self._open(params)
+        opening = self._open(params, limit)
         markers = {*(opening.thought or ()), *(chat.calls if params.callable_tools else ())}
         marker_texts = {mark: text for text, mark in chat.marks.items() if mark in markers}
         marks = dict(zip(tokenizer.ids_of(list(marker_texts.values())), marker_texts, strict=True))
@@ -88,7 +119,9 @@ class Prompter:
         is_free = not constraint or constraint.is_free
         is_new_turn = is_chat(params) and is_free and not params.continue_final_message
         decode = tokenizer.decode if is_new_turn else tokenizer.decode_more
-        prompt = make_prompt(opening.ids, decode, constraint=constraint, stop_ids=stop_ids)
+        prompt = make_prompt(
+            opening.ids, decode, constraint=constraint, stop_ids=stop_ids, pictures=opening.pictures
+        )
         if not (params.callable_tools or opening.thought):
             return prompt
         turn = TurnFormat(
@@ -136,6 +169,8 @@ class Prompter:
         return replace(constraint, shortest=min(found, key=len))
 
     def tokenize(self, params: SamplingParams, adds_specials: bool = True) -> tuple[int, ...]:
+        if params.suffix is not None:
+            raise InvalidRequest("a fill cannot be tokenized; leave suffix out", "suffix")
         if params.raw and not adds_specials:
             return self._tokenizer.encode(str(params.prompt), framed=False)
         return self._open(params).ids
@@ -143,7 +178,9 @@ class Prompter:
     def detokenize(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, specials=True)
 
-    def _open(self, params: SamplingParams) -> Opening:
+    def _open(self, params: SamplingParams, limit: int = NO_LIMIT) -> Opening:
+        if self._pictures and params.messages and images_in(params.messages):
+            return self._open_with_images(params, Gallery(params.messages, self._pictures), limit)
         if is_chat(params):
             return self._chat.open(params)
         ids = (
@@ -157,6 +194,15 @@ class Prompter:
             self._chat.thought and self._chat.thought.label and not params.constraint_field
         )
         return Opening(tuple(ids or ()), self._chat.thought if has_special_markers else None)
+
+    def _open_with_images(self, params: SamplingParams, gallery: Gallery, limit: int) -> Opening:
+        room = limit - min(_ROOM_TO_REPLY, limit // 4)
+        while True:
+            marked = replace(params, messages=gallery.marked_messages())
+            opening = self._chat.open(marked, gallery.with_parts)
+            ids, pictures = gallery.place(opening.ids)
+            if len(ids) <= room or not gallery.drop_oldest(1):
+                return opening._replace(ids=ids, pictures=pictures)
 
     def _infill(self, params: SamplingParams) -> tuple[tuple[int, ...], Template]:
         ids, closing = self._open_prompt(params)

@@ -181,6 +181,11 @@ class Tokenizer:
             ids = self.stop_ids[:1] if first is None else (first,)
         return ids, framed[at + len(self._anchor) :]
 
+    def encode_start(self, text: str) -> tuple[int, ...]:
+        """Encode as much of a text as could fit in the context, and never refuse it."""
+        characters = min(len(text), _TYPICAL_CHARACTERS_PER_TOKEN * self._context)
+        return _encode(self._literal, text[: int(characters)])
+
     def encode_part(
         self, text: str, before_gap: bool = False, starts_text: bool = False
     ) -> tuple[tuple[int, ...], str]:
@@ -196,6 +201,10 @@ class Tokenizer:
             # a comma and a space.
             joined = self.encode_part(text + "0", starts_text=starts_text)[0][:-1]
             if self.decode_more(joined) == text and self.decode(joined[-1:]).strip():
+                return joined, ""
+            # Some have tokens for indentation, after which a word takes no space.
+            joined = self.encode_part(text + "a", starts_text=starts_text)[0][:-1]
+            if text.endswith("  ") and self.decode_more(joined) == text:
                 return joined, ""
             return self.encode_part(text[:-1], starts_text=starts_text)[0], " "
         ids = _encode(self._literal, text)

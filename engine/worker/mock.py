@@ -41,12 +41,14 @@ class _Scripted(Rule):
     def step(self, block: Block, predictions: Predictions, step: int) -> Block:
         assert isinstance(predictions, dict)  # the lane's dict, so token details see our edits
         script = self.job.script
+        first = len(self.job.prompt)
+        has_logprobs = self.job.top_logprobs is not None or self.job.decoding.rule
         for position, prediction in predictions.items():
-            offset = position - len(self.job.prompt)
+            offset = position - first
             if offset < len(script):
                 prediction = prediction._replace(token=script[offset])
                 predictions[position] = prediction
-            if self.job.top_logprobs is not None or self.job.decoding.rule:
+            if has_logprobs:
                 logprob = math.log(prediction.confidence)
                 top_logprobs = ((prediction.token, logprob),)
                 predictions[position] = prediction._replace(

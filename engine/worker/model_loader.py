@@ -5,12 +5,15 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from engine.errors import EngineError
+from engine.messages import VisionInfo
 from engine.params.options import EngineOptions
 from engine.text.tokenizer import ParsedTokenizer, Tokenizer
 from engine.worker.calibration import calibration_spans
@@ -29,9 +32,12 @@ from model.runtime.fitting import OtherFiles, format_for_card, make_plan
 from model.runtime.footprint import Footprint
 from model.runtime.kernels import Kernels, choose_kernels
 from model.runtime.loader import load_weights
-from model.runtime.plan import Plan
+from model.runtime.plan import Plan, TowerSize
 from model.runtime.runner import DecoderRunner
 from model.spans import Span
+
+if TYPE_CHECKING:
+    from model.networks.vision import VisionTower
 
 log = logging.getLogger("unmask.notices")
 
@@ -117,7 +123,15 @@ class ModelLoader:
             eager=self.options.eager,
             cache_tokens=self.options.cache_tokens,
             offload="none" if self.target else self.options.offload,
+            images=self.options.images,
+            tower=self._tower_size(checkpoint),
         )
+
+    def _tower_size(self, checkpoint: Checkpoint) -> TowerSize | None:
+        tower = checkpoint.tower
+        if tower and not tower.is_quantized and self.options.images != "off":
+            return TowerSize(tower.weights, tower.scratch_bytes)
+        return None
 
     @cached_property
     def quantize(self) -> str:
@@ -159,6 +173,34 @@ class ModelLoader:
             return DFlash(architecture, weights, backend, self.target.network)
         return NETWORKS[architecture.network](architecture, weights, backend)
 
+    @cached_property
+    def tower(self) -> VisionTower | None:
+        if not self.plan.tower or not self.checkpoint.tower:
+            return None
+        self.report("loading the vision tower")
+        from model.networks.vision import VisionTower  # transformers' models take seconds to import
+
+        with closing(self.checkpoint.files):
+            dtype = self.plan.tower_dtype
+            return VisionTower(self.checkpoint.tower, dtype, self.device, self.heartbeat)
+
+    def vision_info(self) -> dict[str, Any]:
+        """Return the fields of `ModelInfo` that say how the model reads images, or why not."""
+        if not (stored := self.checkpoint.tower):
+            return {}
+        if self.tower:
+            vision = stored.vision
+            side = vision.patch_size * vision.pooling
+            tokens = vision.placeholder, vision.opener, vision.closer
+            return {"vision": VisionInfo(*tokens, side=side, max_tokens=stored.max_tokens)}
+        if self.options.images == "off":
+            return {"no_vision_reason": "this model was loaded without its vision tower"}
+        reason = "the vision tower is left out to save memory. To load it, pass --images on"
+        if stored.is_quantized:
+            reason = "the vision tower is left out, since a quantized one cannot be read"
+        log.warning("%s", reason)
+        return {"no_vision_reason": reason}
+
     def usable_ids(self, vocab_size: int) -> frozenset[int]:
         """Return the ids that may be sampled: those that the tokenizer knows, except the mask."""
         mask = self.tokenizer.mask_id
@@ -174,7 +216,9 @@ class ModelLoader:
         architecture = network.architecture
         kv_cache = KVCache(architecture, cache_tokens, self.plan.dtype, self.device, taps)
         banned = sorted(set(range(architecture.vocab_size)) - usable)
-        runner = DecoderRunner(network, kv_cache, banned, self.heartbeat, self.plan.logit_rows)
+        runner = DecoderRunner(
+            network, kv_cache, banned, self.heartbeat, self.plan.logit_rows, self.tower
+        )
         if self.plan.has_graphs and network.backend.is_capturable:
             self.report("capturing CUDA graphs")
             runner.capture_graphs(self.plan.graph_rows, graphs.capture_on_cuda)

@@ -7,6 +7,7 @@ may share it.
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from engine.worker.prefixes import PrefixTree, RadixNode
@@ -30,10 +31,15 @@ class PageTable:
     reused: int | None = None  # length of the prefix cache hit at its first allocation
     window: Window = field(default_factory=Window)  # empty without sliding-window layers
     is_rewound: bool = False  # whether final K/V have been dropped since its last pass
+    images: Sequence[range] = ()  # the positions of each image, whose K/V take one pass together
 
     @property
     def shared(self) -> int:
         return self.leaf.stop if self.leaf else 0
+
+    def outside_images(self, position: int) -> int:
+        """Return `position`, or the start of the image that a cut there would split."""
+        return next((image.start for image in self.images if position in image), position)
 
     def drop_unsettled(self) -> None:
         """Drop the cached K/V from `settled` on, after a rewind has lowered it."""
@@ -64,7 +70,7 @@ class PageManager:
         """Return whether another table is prefilling a shared prefix that is worth waiting for."""
         if not table.grid or table.pages or not self._prefilling:
             return False
-        found = self._tree.optimizer_step(
+        found = self._tree.match_prefix(
             self._tree.root(table.grid), table.tokens, table.settled
         ).stop
         stop = table.grid.ceiling(found + _MIN_TOKENS_TO_WAIT_FOR)
@@ -132,16 +138,19 @@ class PageManager:
 
     def _longest_prefix(self, table: PageTable, grid: Grid) -> RadixNode:
         root = self._tree.root(grid)
-        leaf = self._tree.optimizer_step(root, table.tokens, table.settled)
-        if not self._windows:
+        leaf = self._tree.match_prefix(root, table.tokens, table.settled)
+        if not self._windows:  # then there are no images either
             return leaf
         pages = [page for node in reversed(list(leaf.path())) for page in node.pages]
-        return self._tree.optimizer_step(root, table.tokens, self._windows.reusable(pages))
+        stop = self._windows.reusable(pages)
+        while (cut := table.outside_images(stop)) < stop:
+            stop = self._windows.reusable(pages[:cut])
+        return self._tree.match_prefix(root, table.tokens, stop)
 
     def _share(self, table: PageTable) -> None:
         if not table.leaf or table.cached <= table.shared:
             return
-        leaf = self._tree.optimizer_step(table.leaf, table.tokens, table.cached)
+        leaf = self._tree.match_prefix(table.leaf, table.tokens, table.cached)
         if leaf is not table.leaf:  # another table cached the same tokens, so free our copy
             self._free += table.pages[table.shared : leaf.stop]
             self._adopt(table, leaf)

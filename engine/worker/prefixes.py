@@ -52,7 +52,7 @@ class PrefixTree:
     def root(self, grid: Grid) -> RadixNode:
         return self._roots.get(grid) or self._roots.setdefault(grid, RadixNode(grid))
 
-    def optimizer_step(self, node: RadixNode, tokens: list[int], stop: int) -> RadixNode:
+    def match_prefix(self, node: RadixNode, tokens: list[int], stop: int) -> RadixNode:
         """Return the deepest node at or below `node` whose tokens all match `tokens[:stop]`."""
         grid = node.grid
         while (end := grid.ceiling(node.stop + 1)) <= stop:

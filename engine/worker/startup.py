@@ -59,6 +59,7 @@ class Startup:
                 device=previous.device,
                 dtype=previous.dtype,
                 chat_template=None,
+                images="on" if previous.vision else "off",
             )
         self.options = options
         self.previous = previous
@@ -126,6 +127,7 @@ class Startup:
         backends = [model.kernels.backend for model in loaders]
         networks = [model.network for model in loaders]  # loads the drafter's weights too
         network = networks[0]
+        vision_info = loader.vision_info()  # loads the tower, before the rest is given to the cache
         if any(backend.name == "triton" for backend in backends):
             loader.guard.suspect(EVERY_KERNEL)
         cache_tokens, rows = make_budget(network, plans, self.options.batch_limit)
@@ -152,6 +154,7 @@ class Startup:
             step_bytes=Footprint(plan).step_bytes,
             cache_bytes=runner.cache.nbytes,
             row_bytes=architecture.activations_per_token * plan.activation_dtype.itemsize,
+            **vision_info,
         )
         make_lane = LaneFactory(loader.method, usable if drafting else None, self._vocabulary(info))
         proposer = drafting.finish(runner, usable) if drafting else None

@@ -171,19 +171,25 @@ class Backend(Protocol):
         gate_up: Any,
         down: Any,
         residual: Tensor,
-        routed: Tensor | None = None,
+        router_input: Tensor | None = None,
         live: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
         """Add the weighted outputs of each row's experts to `residual` [rows, width], in place.
 
-        The router's input is `routed` if given, and otherwise x. `live` [1] counts the real rows,
+        The router reads `router_input` if given, and otherwise x. `live` [1] counts the real rows,
         and the rest are padding. A router that selects experts per block needs `positions` [rows]:
         a block begins at each multiple of the block size.
         """
 
     def expert_outputs(
-        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, routed: Tensor, live: Tensor
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        router_input: Tensor,
+        live: Tensor,
     ) -> ExpertOutputs:
         """Run the experts like `experts`, but return their outputs for `merge_branches`."""
 

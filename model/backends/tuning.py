@@ -40,7 +40,8 @@ def fastest(
     if list(candidates) == [reference]:
         return reference
     generator = torch.Generator().manual_seed(0)
-    outputs = min(architecture.mlp_width, 2048)
+    # A lone candidate is only checked, which a small matrix does as well, and much sooner.
+    outputs = min(architecture.mlp_width, 2048 if len(candidates) > 1 else 128)
     inputs = architecture.width + -architecture.width % GROUP_SIZE  # rounded up to whole groups
     unquantized = torch.randn(outputs, inputs, generator=generator).to(stored)
     weight = backend.quantize(unquantized, format_)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from model.checkpoint.stored import FLOAT_TYPES, Stored
 from model.errors import LoadError
-from model.families.architecture import Architecture, Shape, expert_matrices
+from model.families.architecture import Architecture, expert_matrices
 from model.quant.groups import GROUP_SIZE, SUPER_BLOCK, pack_codes, split_pairs, super_blocks
 from model.quant.weights import QuantizedWeight, Weight, unpack_int4
 
@@ -110,16 +110,10 @@ def decompress(found: Mapping[str, Stored], architecture: Architecture) -> dict[
     return tensors
 
 
-def shapes_with_aliases(architecture: Architecture) -> dict[str, Shape]:
-    """Return each tensor's shape, under every name that a file may give it."""
-    shapes = architecture.tensors()
-    return shapes | {alias: shapes[name] for alias, name in architecture.tied_aliases().items()}
-
-
 def _inputs_by_matrix(architecture: Architecture) -> dict[str, int]:
     return {
         matrix: shape[-1]
-        for name, shape in shapes_with_aliases(architecture).items()
+        for name, shape in architecture.tensors_with_aliases().items()
         for matrix in (name, *expert_matrices(name, shape))
     }
 
@@ -146,6 +140,8 @@ class _QuantizedModule:
         scale_rows, self.groups = self.scales.shape if len(self.scales.shape) == 2 else (1, 1)
         self.is_by_row = scale_rows == self.outputs
         if self.inputs % self.groups or self.outputs % scale_rows:
+            raise ValueError
+        if math.prod(self.scales.shape) != scale_rows * self.groups:
             raise ValueError
         self.group_size = self.inputs // self.groups
         self.rows_per_scale = self.outputs // scale_rows

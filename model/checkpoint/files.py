@@ -10,19 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from model import families
-from model.checkpoint.compressed import shapes_with_aliases
 from model.checkpoint.fingerprint import fingerprint
 from model.checkpoint.folder import Folder
 from model.checkpoint.hub import Repo
 from model.checkpoint.lora import CONFIG, WEIGHTS, Lora
 from model.checkpoint.stored import FLOAT_TYPES, Stored, in_one_format, stacked
+from model.checkpoint.tower import StoredTower, find_tower
 from model.errors import LoadError
 from model.families.architecture import Architecture, expert_matrices
 from model.families.config import Config
-from model.quant.weights import dequantize
+from model.quant.weights import is_finite
 
 if TYPE_CHECKING:
     from model.checkpoint.gguf import GgufFile
@@ -52,6 +50,7 @@ class Checkpoint:
         except LoadError as error:
             raise self._load_error(str(error)) from error
         self.tensors: dict[str, Stored] = {}  # filled in by `preview` or `open`
+        self.tower: StoredTower | None = None  # likewise
         self._architecture = self.family.architecture
         if not self._architecture and (adapters or files.scheme):
             what = "LoRA adapters" if adapters else "quantized checkpoints"
@@ -147,6 +146,7 @@ class Checkpoint:
                 same = in_one_format([found[name] for name in parameter.tensors])
                 found |= zip(parameter.tensors, same, strict=True)
         self.tensors = {name: found[name] for name in self.architecture.tensors()}
+        self.tower = find_tower(self.family.vision, found, self.path)
 
     def fingerprint(self) -> str:
         """Hash the weights, the config and the adapters. They must all be downloaded already."""
@@ -158,9 +158,7 @@ class Checkpoint:
         This reads every weight, so call it only after the logits have shown a problem.
         """
         for name, tensor in (self.tensors or self.files.tensors(None)).items():
-            if not all(
-                dequantize(piece, torch.float32).isfinite().all() for piece in tensor.pieces()
-            ):
+            if not all(map(is_finite, tensor.pieces())):
                 raise LoadError(
                     f"{name} in {tensor.file} holds NaN or infinity. The file is damaged, or the "
                     "training that wrote it diverged. Use another checkpoint"
@@ -172,7 +170,7 @@ class Checkpoint:
         Tensors that the config ties may differ, either in the files or after the merge.
         """
         arch = self.architecture
-        aliases = self.architecture.tied_aliases()
+        aliases = arch.tied_aliases()
         embedding = f"{arch.names['embedding']}.weight"
         head = f"{arch.names['head']}.weight"
         for alias, original in aliases.items():
@@ -214,7 +212,7 @@ class Checkpoint:
                 )
                 raise LoadError(f"the tensor {name} is missing from {self.path}. {advice}")
             if tensor.format == "F64":
-                found[name] = tensor = tensor.widened()
+                found[name] = tensor = tensor.as_float32()
             if tensor.format not in FLOAT_TYPES and not tensor.is_quantized:
                 raise LoadError(
                     f"{name} in {tensor.file} is stored as {tensor.format}, with no scheme in "
@@ -248,7 +246,7 @@ def _gguf_file(path: Path, repo: Repo | None) -> GgufFile:
 
 def _with_experts_stacked(found: dict[str, Stored], arch: Architecture) -> dict[str, Stored]:
     """Restack expert tensors that a quantizer has split into one matrix per expert."""
-    for name, shape in shapes_with_aliases(arch).items():
+    for name, shape in arch.tensors_with_aliases().items():
         if name in found or not (parts := expert_matrices(name, shape)):
             continue
         matrix = shape[0] * shape[1] // len(parts), shape[2]

@@ -30,6 +30,8 @@ _SETTINGS = _VOCABULARY | {
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
     "adapter_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

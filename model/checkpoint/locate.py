@@ -99,7 +99,7 @@ class Locator:
             return path.absolute(), None
         location = source
         tag = ""
-        if ":" in source and not path.exists():
+        if ":" in source.removeprefix("https://") and not path.exists():
             location, _, tag = source.rpartition(":")
         return self._choose_in(location, revision, "--model", partial(_model_in, location, tag))
 

@@ -15,7 +15,7 @@ from model.quant.groups import GROUP_SIZE, base_format, round_to_groups
 from model.quant.weights import FORMATS, QuantizedWeight, Weight, dequantize, join_rows
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_WEIGHTS_PER_READ = 2**21  # weights per read
+_WEIGHTS_PER_READ = 2**21
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,12 @@ class Stored:
     def whole(self) -> Weight:
         return join_rows(self.pieces(), self.rows)
 
+    def copied(self) -> Tensor:
+        """Return an unquantized tensor in its shape. It is a copy, so that the file may change."""
+        rows = self.read(0, self.rows)
+        assert isinstance(rows, Tensor)
+        return rows.reshape(self.shape).clone()
+
     def floats(self, first: int = 0, stop: int | None = None) -> Tensor:
         return dequantize(self.read(first, self.rows if stop is None else stop), torch.float32)
 
@@ -51,9 +57,8 @@ class Stored:
         """Return the sub-matrix of this shape that starts at row `first`."""
         return replace(self, shape=shape, read=lambda a, b: self.read(first + a, first + b))
 
-    def widened(self, format_: str = "F32") -> Stored:
-        dtype = FLOAT_TYPES[format_]
-        return replace(self, format=format_, read=lambda a, b: dequantize(self.read(a, b), dtype))
+    def as_float32(self) -> Stored:
+        return replace(self, format="F32", read=self.floats)
 
     def as_base(self) -> Stored:
         """Return the same values, named by their base format."""
@@ -70,7 +75,7 @@ class Stored:
     def converted(self, format_: str, source: str) -> Stored:
         """Requantize to a grouped format, or to float32 if the rows do not split into groups."""
         if len(self.shape) < 2 or self.shape[-1] % GROUP_SIZE:
-            return self.widened()
+            return self.as_float32()
 
         def read(first: int, stop: int) -> Weight:
             return QuantizedWeight.of(format_, round_to_groups(self.floats(first, stop), format_))
@@ -94,7 +99,7 @@ def in_one_format(parts: Sequence[Stored]) -> Sequence[Stored]:
     if len({part.format for part in parts}) == 1:
         return parts
     if not any(part.is_quantized for part in parts):
-        return [part.widened() for part in parts]
+        return [part.as_float32() for part in parts]
     bases = [part.as_base() for part in parts]
     if len({part.format for part in bases}) == 1:
         return bases

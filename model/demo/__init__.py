@@ -1,1 +1,1 @@
-"""The bundled demo model, with the tasks and the trainer that made it."""
+"""The bundled demo models, with the tasks and the trainers that made them."""

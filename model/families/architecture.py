@@ -209,6 +209,11 @@ class Architecture:
         embedding = f"{self.names['embedding']}.weight"
         return {head: embedding} if self.tied and not self.drafts else {}
 
+    def tensors_with_aliases(self) -> Tensors:
+        """Return each tensor's shape, under every name that a file may give it."""
+        shapes = self.tensors()
+        return shapes | {alias: shapes[name] for alias, name in self.tied_aliases().items()}
+
     def is_redundant(self, tensor: str) -> bool:
         """Return whether this is an extra checkpoint tensor that is safe to ignore."""
         return tensor.endswith(".inv_freq")

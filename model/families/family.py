@@ -13,6 +13,22 @@ DEFAULT_BLOCK_LENGTH = 32
 
 
 @dataclass(frozen=True)
+class Vision:
+    """The vision tower that a config describes. The checkpoint may still lack its weights."""
+
+    config: Mapping[str, Any]  # for transformers
+    prefix: str  # of the names of its tensors
+    projection: str  # the matrix that maps its output to the text model's width
+    heads: int
+    patch_size: int
+    pooling: int  # a token stands for a square of patches with this side
+    max_tokens: int  # for one image, unless the processor's settings say otherwise
+    placeholder: int  # these three are token ids
+    opener: int
+    closer: int
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     architecture: Architecture | None  # None for a masked LM, which transformers' own class runs
@@ -29,6 +45,7 @@ class Family:
     # The family to use under --draft, if the model can also decode autoregressively.
     as_target: Family | None = None
     draft_block: int = 0  # the block length with which it can then draft for itself
+    vision: Vision | None = None
 
     # Each token is given as an id, or as a string for the tokenizer to look up.
     mask: int | str | None = None  # the tokenizer's own mask token overrides a string

@@ -10,7 +10,7 @@ from typing import Any
 from model.errors import LoadError
 from model.families.architecture import Architecture, Experts, Heads, Kind, Parameter, Rope, Shape
 from model.families.config import Config
-from model.families.family import Family
+from model.families.family import Family, Vision
 
 _DECODER = "model.decoder."
 _ENCODER = "model.encoder."
@@ -107,7 +107,7 @@ class GemmaArchitecture(Architecture):
         }
 
     def is_redundant(self, tensor: str) -> bool:
-        """Also ignore the encoder's remaining tensors, which are for vision."""
+        """The encoder's remaining tensors are the vision tower's, which is loaded separately."""
         return tensor.startswith(_ENCODER) or super().is_redundant(tensor)
 
 
@@ -122,6 +122,26 @@ def describe(config: Config) -> Family:
         needs_bos=True,
         stop_tokens=(*config.stop_ids(text), "<turn|>", "<|tool_response>"),
         defaults={"block_length": config.size("canvas_length", 256), **_sampler(config.generation)},
+        vision=_vision(config, text.size("vocab_size")),
+    )
+
+
+def _vision(config: Config, vocab_size: int) -> Vision | None:
+    placeholder = config.size("image_token_id", 258880)
+    if not config.get("vision_config") or placeholder >= vocab_size:
+        return None
+    tower = config.with_keys_of("vision_config")
+    return Vision(
+        config=config.get("vision_config"),
+        prefix=_ENCODER + "vision_tower.",
+        projection=_ENCODER + "embed_vision.embedding_projection.weight",
+        heads=tower.size("num_attention_heads", 12),
+        patch_size=tower.size("patch_size", 16),
+        pooling=tower.size("pooling_kernel_size", 3),
+        max_tokens=config.size("vision_soft_tokens_per_image", 280),
+        placeholder=placeholder,
+        opener=config.size("boi_token_id", 255999),
+        closer=config.size("eoi_token_id", 258882),
     )
 
 

@@ -144,6 +144,8 @@ class Gemma(Decoder):
         A canvas's first step reads an all-zero state, which the MLP maps to zeros.
         """
         x = self.scale(self.embedding(batch))
+        for row, embedded in batch.images:  # these are not scaled
+            x[row : row + len(embedded)] = embedded
         soft = self.soft_norm(cache.step_state.index_select(0, batch.state_reads).to(x.dtype))
         canvas = self.canvas_norm(self.soft_mlp(soft, x.clone()))
         return torch.where(batch.is_canvas[:, None] > 0, canvas, x)

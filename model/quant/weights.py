@@ -41,7 +41,7 @@ class QuantizedWeight:
     int4: `codes` is uint8 [outputs, inputs / 2], with the earlier input in the low half. `scales`
     and `offsets` are bfloat16 [outputs, groups], and a weight is (code - 8) * scale + offset.
     The grouped formats: `codes` is uint8 [outputs, inputs * bits / 8], `scales` has the pairs as
-    float16 [outputs, groups, 2], and `factors` is float32 [outputs, stretches, 2].
+    float16 [outputs, groups, 2], and `factors` is float32 [outputs, super-blocks, 2].
     """
 
     format: str
@@ -138,6 +138,12 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     offsets = weight.offsets.to(dtype)[..., None]
     scales = weight.scales.to(dtype)[..., None]
     return torch.addcmul(offsets, levels, scales).flatten(1)
+
+
+def is_finite(weight: Weight) -> bool:
+    if isinstance(weight, QuantizedWeight) and weight.format == "int8":
+        weight = weight.scales  # its codes are integers
+    return bool(dequantize(weight, torch.float32).isfinite().all())
 
 
 def hadamard_size(inputs: int) -> int:

@@ -39,7 +39,7 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
     token_bytes = sum(footprint.token_bytes for footprint in footprints)
     token_bytes += taps * arch.width * plan.dtype.itemsize
     if plan.device.type == "cuda":
-        used = _profile(network, plan) + GPU_RESERVE
+        used = max(_profile(network, plan), target.image_bytes) + GPU_RESERVE
         used += sum(
             footprint.graph_bytes + footprint.logit_bytes + footprint.window_bytes
             for footprint in footprints

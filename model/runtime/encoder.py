@@ -12,7 +12,6 @@ from transformers.utils import logging as transformers_logging
 
 from model.backends.torch.sampler import TorchSampler
 from model.checkpoint.files import Checkpoint
-from model.checkpoint.stored import Stored
 from model.errors import LoadError, NotEnoughMemory
 from model.runtime import hardware
 from model.runtime.runner import Hidden, Runner
@@ -45,7 +44,7 @@ def load_encoder(
         )
     checkpoint.open(report)
     transformers_logging.disable_progress_bar()
-    weights = {name: _as_saved(tensor) for name, tensor in checkpoint.files.tensors(None).items()}
+    weights = {name: tensor.copied() for name, tensor in checkpoint.files.tensors(None).items()}
     model, loading_info = type(empty).from_pretrained(
         None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
     )
@@ -55,13 +54,6 @@ def load_encoder(
             f"the tensor {missing[0]} is missing from {checkpoint.path}. Download the model again"
         )
     return model.to(device).eval()
-
-
-def _as_saved(tensor: Stored) -> Tensor:
-    rows = tensor.read(0, tensor.rows)
-    assert isinstance(rows, Tensor)
-    # Copy out of the mmap, so that the file may change while the server runs.
-    return rows.reshape(tensor.shape).clone()
 
 
 def encoder_context(model: Any) -> int:
@@ -108,5 +100,5 @@ class EncoderRunner(Runner):
         # A few models bypass the head module, so the hook does not run.
         return Hidden(logits if logits.ndim == 2 else select(logits))
 
-    def logits_of(self, hidden: Tensor) -> Tensor:
-        return hidden
+    def logits_of(self, states: Tensor) -> Tensor:
+        return states

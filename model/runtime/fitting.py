@@ -115,7 +115,9 @@ def _largest_file(files: OtherFiles, wanted: Plan, device: torch.device) -> str 
 
 
 def _fits_with_defaults(wanted: Plan, device: torch.device) -> bool:
-    plan = replace(wanted, device=device, cache_tokens=None, kernels="auto", offload="auto")
+    plan = replace(
+        wanted, device=device, cache_tokens=None, kernels="auto", offload="auto", images="auto"
+    )
     try:
         check_options("", plan)
     except LoadError:

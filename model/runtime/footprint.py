@@ -71,7 +71,18 @@ class Footprint:
     def weight_bytes(self) -> int:
         """The device memory that the weights take."""
         rope_bytes = 4 * self.plan.architecture.rope_table_size
-        return rope_bytes + sum(size for _, size in self._bytes_by_parameter) - self.host_bytes
+        parameter_bytes = sum(size for _, size in self._bytes_by_parameter)
+        return rope_bytes + parameter_bytes + self.tower_bytes - self.host_bytes
+
+    @property
+    def tower_bytes(self) -> int:
+        tower = self.plan.tower
+        return tower.weights * self.plan.tower_dtype.itemsize if tower else 0
+
+    @property
+    def image_bytes(self) -> int:
+        """The memory for reading one image. It is freed before the rest of the pass runs."""
+        return self.plan.tower.scratch_bytes if self.plan.tower else 0
 
     def _row_bytes(self, kind: Kind, format_: str, inputs: int) -> int:
         itemsize = self.plan.dtype.itemsize
@@ -91,9 +102,9 @@ class Footprint:
     def step_bytes(self) -> int:
         """The weight bytes that a step reads if it uses every expert.
 
-        This excludes a separate embedding table.
+        This excludes a separate embedding table, and the vision tower.
         """
-        return self.weight_bytes + self.host_bytes - self._embedding_bytes
+        return self.weight_bytes + self.host_bytes - self._embedding_bytes - self.tower_bytes
 
     @property
     def token_bytes(self) -> int:
@@ -168,7 +179,7 @@ class Footprint:
         # torch's sampler takes over if Triton's fails its trial.
         sampling = max(self.probability_bytes, MAX_HOST_LOGITS * BYTES_PER_HOST_LOGIT)
         # A pass frees its activations before it samples.
-        one_pass = max(MIN_ROWS * self.row_bytes, sampling) + self.logit_bytes
+        one_pass = max(MIN_ROWS * self.row_bytes, sampling, self.image_bytes) + self.logit_bytes
         one_pass += (rows - MIN_ROWS) * self.row_bytes
         weights = self.weight_bytes + self.staging_bytes
         fixed = weights + GPU_RESERVE + self.graph_bytes + self.window_bytes

@@ -84,7 +84,8 @@ class Graphs:
                 self._check(bucket, replay)
                 self.replays = {bucket: replay} | self.replays
             except RuntimeError as error:
-                problems.append(f"{bucket}: {str(error).strip().splitlines()[0]}")
+                cause = str(error).strip().partition("\n")[0]
+                problems.append(f"{bucket}: {cause}")
         if problems:
             log.warning(
                 "%d of %d CUDA graphs are unusable, so those passes run eagerly (%s)",
@@ -107,6 +108,8 @@ class Graphs:
         The table is valid until the next pass.
         """
         if not self.replays or not (bucket := self.bucket_for(spans)):
+            return None
+        if any(span.images for span in spans):  # the vision tower is in no graph
             return None
         description = self._passes.describe(spans, bucket)
         if len(description.values) > len(self._buffer):
@@ -150,6 +153,8 @@ def _synthetic_span(passes: Passes, rows: int, wanted: int) -> Span:
     rows = min(rows, arch.context)
     wanted = min(wanted, rows)
     cached = min(_CHECKED_KEYS, arch.context - rows, passes.cache.capacity)
+    if arch.experts:  # a router that works by blocks skips any rows before the first block's start
+        cached -= cached % arch.experts.block_size
     table = [*range(FIRST_PAGE, FIRST_PAGE + cached), *[BLANK_PAGE] * rows]
     return Span(
         [(7919 * (rows + row) + 11) % arch.vocab_size for row in range(rows)],
@@ -158,6 +163,7 @@ def _synthetic_span(passes: Passes, rows: int, wanted: int) -> Span:
         pages=table,
         grid=Grid(rows, -cached % rows),  # a single block
         window_pages=table[: passes.cache.shape.window_capacity or 0],
+        is_context=True,  # so that it saves no step state, which would overwrite the blank page's
     )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -25,6 +27,9 @@ from model.runtime.plan import Plan
 from model.spans import Span
 
 _MIN_WEIGHTS_FOR_PROGRESS = 10**8  # smaller models load without progress reports
+_READERS = 2
+# Freed memory goes back to the system only this often, since touching it again is slow.
+_WEIGHTS_PER_RETURN = 4 * 10**8
 
 
 def load_weights(
@@ -95,7 +100,11 @@ class WeightReader:
             return f"layers.{name.split('.')[1]}." if name.startswith("layers.") else ""
 
         total = sum(parameter.size for parameter in parameters.values())
+        unreturned = 0
         calibration = self._calibration()
+        # Calibration reads a whole layer at once, as floats.
+        plain = [p for name, p in parameters.items() if not (calibration and prefix_of(name))]
+        upcoming = read_ahead(self._parts, plain)
         for prefix, names in groupby(parameters, prefix_of):
             stage = {name.removeprefix(prefix): parameters[name] for name in names}
             balanced = {}
@@ -107,11 +116,17 @@ class WeightReader:
                 }
                 importance = calibration.balance(balanced)
             for name, parameter in stage.items():
-                parts = [balanced.pop(name)] if balanced else self._parts(parameter)
+                parts = [balanced.pop(name)] if balanced else next(upcoming)
                 parts = [self._quantized(part, parameter, importance.get(name)) for part in parts]
                 yield prefix + name, parameter, parts
                 self.done += parameter.size / total
-            hardware.return_freed_memory()
+                unreturned += parameter.size
+            if unreturned > _WEIGHTS_PER_RETURN:
+                hardware.return_freed_memory()
+                unreturned = 0
+        upcoming.close()
+        hardware.return_freed_memory()
+        torch.set_num_threads(torch.get_num_threads())  # or new threads would get a reader's share
         self.checkpoint.files.close()
 
     def _calibration(self) -> Calibration | None:
@@ -165,6 +180,27 @@ class WeightReader:
             # No tensor name is passed, so the float parts of a partly quantized matrix stay floats.
             format_ = plan.format_of(kind)
         return self.backend.quantize(weight, format_, importance)
+
+
+def read_ahead(
+    read: Callable[[Parameter], list[Weight]], parameters: Iterable[Parameter]
+) -> Generator[list[Weight], None, None]:
+    """Yield each parameter's weights. Threads read the next ones while the caller packs."""
+    # torch's setting is per thread. The readers share the cores, and do not each take them all.
+    share = max(1, torch.get_num_threads() // _READERS)
+    with ThreadPoolExecutor(_READERS, initializer=_use_threads, initargs=(share,)) as pool:
+        reading: deque[Future[list[Weight]]] = deque()
+        for parameter in parameters:
+            reading.append(pool.submit(read, parameter))
+            if len(reading) > _READERS:
+                yield reading.popleft().result()
+        while reading:
+            yield reading.popleft().result()
+
+
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # torch's first use in a thread would overwrite the setting
+    torch.set_num_threads(count)
 
 
 def _joined(stored: list[Stored]) -> Weight:

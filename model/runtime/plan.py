@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,11 @@ from model.runtime.graphs import ROWS
 # These limit how many logits a GPU computes and samples at once.
 _MAX_LOGITS = 2**28
 _LEAN_LOGIT_ROWS = 256
+
+
+class TowerSize(NamedTuple):
+    weights: int
+    scratch_bytes: int  # for reading one image
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Plan:
     graph_rows: int = ROWS[-1]  # of the largest CUDA graph. A larger pass runs without one
     offload: str = "auto"  # from --offload
     offloaded_experts: int = 0  # how many of each layer's experts stay in the host's memory
+    images: str = "auto"  # from --images
+    tower: TowerSize | None = None  # None if the vision tower is absent, or left out
     # The format of each pre-quantized tensor, by name.
     stored: Mapping[str, str] = field(default_factory=dict)
 
@@ -51,6 +59,11 @@ class Plan:
     @property
     def activation_dtype(self) -> torch.dtype:
         return torch.float32 if self.is_native else self.dtype
+
+    @property
+    def tower_dtype(self) -> torch.dtype:
+        """The tower was trained in bfloat16, and its activations could overflow float16."""
+        return torch.float32 if self.dtype == torch.float16 else self.dtype
 
     @property
     def is_triton(self) -> bool:

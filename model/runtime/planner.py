@@ -22,12 +22,26 @@ _GRAPH_ROWS = (1024, 512, 256)  # the choices for the largest graph. A canvas ne
 
 def best_fit(wanted: Plan, dtype: str, free: float) -> Plan | None:
     """Return the fastest variant of `wanted` that fits in `free` bytes of its device, if any."""
-    return next((plan for plan in _variants(wanted, dtype, free) if _fits(plan, free)), None)
+    plan = next((plan for plan in _variants(wanted, dtype, free) if _fits(plan, free)), None)
+    if wanted.tower and wanted.images == "auto" and (not plan or _is_tight(plan, free)):
+        return best_fit(replace(wanted, tower=None), dtype, free)
+    return plan
+
+
+def _is_tight(plan: Plan, free: float) -> bool:
+    """Say whether the plan has had to offload experts, or to shrink the cache too far."""
+    if plan.device.type != "cuda":
+        return False
+    is_offloading = plan.offloaded_experts > 0 and plan.offload == "auto"
+    useful_tokens = min(Footprint(plan).useful_tokens, plan.architecture.context)
+    return is_offloading or not _fits(plan, free, useful_tokens)
 
 
 def smallest_plan(wanted: Plan, dtype: str) -> Plan:
     """Return the variant that needs the least device memory, given the host's free memory."""
     plan = _with_dtypes(wanted, dtype)[-1]
+    if plan.images == "auto":
+        plan = replace(plan, tower=None)
     if plan.device.type != "cuda":
         return plan
     plan = replace(plan, lean=True, graph_rows=_GRAPH_ROWS[-1])

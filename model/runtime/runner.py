@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,9 @@ from model.sampling import (
     whole_chunk,
 )
 from model.spans import Prediction, Span
+
+if TYPE_CHECKING:
+    from model.networks.vision import VisionTower
 
 # A host-side sampler makes noised and sorted copies of its logits, so its chunks are kept small.
 MAX_HOST_LOGITS = 2**23
@@ -154,6 +157,7 @@ class DecoderRunner(Runner):
         banned: Sequence[int] = (),
         heartbeat: Callable[[], None] = lambda: None,
         logit_rows: int = 256,
+        tower: VisionTower | None = None,
     ) -> None:
         """`logit_rows` is the most rows that an on-device sampler handles at once."""
         arch = network.architecture
@@ -162,6 +166,7 @@ class DecoderRunner(Runner):
         super().__init__(network.device, head, sampler, heartbeat)
         self.network = network
         self.cache = cache
+        self.tower = tower
         self.graphs = Graphs()
         self._balancer = ExpertBalancer(network.split_experts)
         # All passes share one logits buffer, which constrained decoding can read after a graph
@@ -182,6 +187,12 @@ class DecoderRunner(Runner):
 
     def forward(self, spans: Sequence[Span]) -> Hidden:
         batch = self.describe(spans).on(self.device)
+        if self.tower:
+            batch.images = [
+                (extent.row + image.positions.start - span.start, self.tower(image))
+                for span, extent in zip(spans, batch.extents, strict=True)
+                for image in span.images
+            ]
         return Hidden(self.network(batch, self.cache, self.heartbeat), batch)
 
     def logits_of(self, states: Tensor) -> Tensor:

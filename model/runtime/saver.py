@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from model.checkpoint import saved
+from model.checkpoint.tower import OLD_PROCESSOR_FILE, PROCESSOR_FILE
 from model.errors import LoadError
 from model.runtime.loader import WeightReader
 from model.sizes import as_size
@@ -91,6 +92,11 @@ def save(
     ]
     if arch.tied:
         unquantized.append(arch.names["head"])
+    if tower := reader.checkpoint.tower:
+        unquantized += [name.removesuffix(".weight") for name in tower.tensors]
+        for name in (PROCESSOR_FILE, OLD_PROCESSOR_FILE):
+            if (tower.folder / name).exists():
+                shutil.copyfile(tower.folder / name, folder / name)
     config = {key: value for key, value in files.config.items() if key != "transformers_weights"}
     config |= saved.config_keys(reader.plan.quantize, source, unquantized)
     index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
@@ -111,6 +117,8 @@ def _tensors(reader: WeightReader) -> Iterator[dict[str, Tensor]]:
     if embedding := parameters.pop("embedding", None):
         ((name, shape),) = embedding.tensors.items()
         yield saved.tensors_of(name, shape, reader.checkpoint.tensors[name].whole())
+    if (tower := reader.checkpoint.tower) and not tower.is_quantized:
+        yield {name: tensor.copied() for name, tensor in tower.tensors.items()}
     for _, parameter, (weight,) in reader.read(parameters):
         first = 0
         for name, shape in parameter.tensors.items():

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.backends.base import Backend, Choices, ExpertOutputs, Routing
-from model.batch import STEP_ROWS, CacheShape, Description
+from model.batch import STEP_ROWS, Batch, CacheShape, Description
 from model.families.architecture import Heads
 from model.layers.rope import cos_sin_table
 from model.quant.groups import base_format
@@ -147,7 +147,7 @@ class Trials:
         for rows in self._extreme_row_counts():
             yield Case(rows, partial(results, self._random(rows, width)))
 
-    def _attention_inputs(self, rows: int, heads: Heads) -> tuple[Tensor, Any, Tensor]:
+    def _attention_inputs(self, rows: int, heads: Heads) -> tuple[Tensor, Batch, Tensor]:
         """Return qkv, a batch and a cache layer.
 
         Each block attends to all of its scattered pages. Half of a large pass is one masked
@@ -193,7 +193,7 @@ class Trials:
             yield Case(self.row_counts[0], partial(results, heads))
 
     def _attention(self, backend: Backend) -> Iterator[Case]:
-        def results(qkv: Tensor, batch: Any, cache: Tensor, window: int) -> list[Tensor]:
+        def results(qkv: Tensor, batch: Batch, cache: Tensor, window: int) -> list[Tensor]:
             return [backend.attention(qkv, replace(batch, memo={}), cache, window)]
 
         for heads in self.attention_types:

@@ -195,6 +195,21 @@ def test_an_output_resumes_in_its_own_type_when_auto_would_pick_another(batch):
     assert run().returncode == 0 and batch.rows()[1]["text"] == "4, 5, 6"
 
 
+def test_an_output_does_not_resume_with_an_edited_plugin(batch, tmp_path):
+    plugin = tmp_path / "plugin.py"
+    source = "import engine\nengine.register_rule('first')(lambda block: block.masked[:{}])\n"
+    plugin.write_text(source.format(1))
+    batch.numbered(1)
+    assert batch.run("--plugin", plugin).returncode == 0
+    batch.numbered(2)
+    plugin.write_text(source.format(16))
+    assert "was written with plugin" in batch.run("--plugin", plugin).stderr
+    assert batch.lines() == 1
+    plugin.write_text(source.format(1))
+    assert batch.run("--plugin", plugin).returncode == 0
+    batch.assert_complete(2)
+
+
 def test_a_broken_run_ends_with_the_rows_of_an_unbroken_one(batch):
     batch.numbered(300)
     assert batch.run().returncode == 0

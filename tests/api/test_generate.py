@@ -35,7 +35,7 @@ def test_a_reply_is_complete(demo):
     assert reply["full_text"].startswith("3, 4, 5, 6, 7, 8, 9<|eot_id|>")
     assert reply["usage"] == {"prompt_tokens": 18, "completion_tokens": 13, "total_tokens": 31}
     assert 0 < reply["nfe"] <= 32  # of 128: it stopped early
-    assert set(reply["timings"]) == {"queue_s", "generate_s", "tokens_per_second"}
+    assert set(reply["timings"]) == {"queue_s", "first_token_s", "generate_s", "tokens_per_second"}
     resolved = {"max_tokens": 128, "block_length": 32, "steps": 128, "cache": "dual", "seed": 7}
     assert reply["params"].items() >= resolved.items()
     assert demo.generate(prompt=COUNT, **reply["params"])["text"] == reply["text"]

@@ -177,7 +177,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(demo, fields, name):
 
 def test_only_a_new_image_is_refused(echo):
     pictured = user("look", images=[b"picture"])
-    with pytest.raises(ollama.ResponseError, match=r"messages\[0\].images"):
+    with pytest.raises(ollama.ResponseError, match="messages has an image"):
         echo.chat("any", pictured)
     history = [*pictured, {"role": "assistant", "content": "No."}, *user("hi")]
     assert echo.chat("any", history).message.content == "Mock response for: 'hi'"

@@ -115,6 +115,25 @@ def test_a_schemas_fields_get_columns_and_no_text_becomes_a_formula(tmp_path):
     assert (first[0], first[3], first[4]) == ("'@home", "'=1+1\x07", "-5")
 
 
+def test_a_retry_rewrites_an_export_unless_an_answer_was_typed_into_it(tmp_path):
+    source, target = tmp_path / "in.csv", tmp_path / "out.csv"
+    source.write_text("prompt,top_k\na,1\nb,many\n")
+    assert batch(source, "--export", target).returncode == 3
+    exported = target.read_bytes()
+    source.write_text("prompt,top_k\na,1\nb,2\n")
+    for edited in (exported.replace(b"many,,", b"many,mine,"), exported.replace(b"Mock", b"My")):
+        target.write_bytes(edited)
+        assert "has been edited" in batch(source, "--export", target).stderr
+        assert target.read_bytes() == edited
+    target.write_bytes(exported)
+    assert batch(source, "--export", target).returncode == 0
+    assert target.read_text("utf-8-sig").splitlines() == [
+        "prompt,top_k,text",
+        "a,1,Mock response for: 'a'",
+        "b,2,Mock response for: 'b'",
+    ]
+
+
 def test_what_would_fail_at_the_end_is_refused_at_the_start(tmp_path):
     source = tmp_path / "in.csv"
     source.write_bytes(b"prompt,notes\na,caf\xe9\n")

@@ -84,7 +84,7 @@ def test_the_command_line_imports_nothing_heavy():
 def test_the_version_and_the_commands_are_listed(mock):
     assert unmask("--version").stdout == f"unmask {mock.health()['version']}\n"
     listed = re.findall(r"^    (\w+)", unmask("--help").stdout, re.MULTILINE)
-    assert listed == ["serve", "ps", "chat", "generate", "batch", "bench", "quantize", "proposer"]
+    assert listed == "serve ps chat generate batch bench pull list quantize proposer".split()
 
 
 def test_reasoning_goes_to_standard_error():

@@ -87,7 +87,10 @@ def spoiled(text, rng):
     return text[:at] + wrong + text[at + rng.choice([0, 1, 3, len(text)]) :]
 
 
-@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "public")) for name in SETS],
+)
 def test_spoiled_values_and_noise_come_back_valid(name):
     rng = random.Random(name)
     for key, schema in schemas_in(name).items():

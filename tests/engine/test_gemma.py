@@ -95,6 +95,15 @@ def test_tokens_match_transformers_under_its_noise(untried, kernels, case, noise
     monkeypatch.setattr(
         Renoise, "noise", lambda *_: torch.randint(128, (8,), generator=generator).tolist()
     )
+    step = Renoise.step
+
+    def step_with_their_draws(rule, *arguments):
+        block = step(rule, *arguments)
+        if not block.wanted:  # they draw noise after a canvas's last step too
+            rule.noise()
+        return block
+
+    monkeypatch.setattr(Renoise, "step", step_with_their_draws)
     request = renoising(
         golden[f"{prompt}.prompt"].tolist(),
         max_denoising_steps=settings["steps"],
@@ -163,6 +172,7 @@ def test_a_graph_gives_the_tokens_of_eager_passes(untried):
     eager = runner_on("triton", cache_tokens=64)
     graphed = runner_on("triton", cache_tokens=64, capture=static_output, graph_rows=32)
     assert len(graphed.graphs.replays) == 2
+    assert not graphed.cache.step_state[:2].any()  # which a canvas's first step reads
     expected = Loop(eager, jobs, cache_tokens=64).run().canvases
     assert Loop(graphed, jobs, cache_tokens=64).run().canvases == expected
 

@@ -2,6 +2,8 @@
 
 import json
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer as Backend
@@ -120,28 +122,44 @@ def test_text_around_a_gap_has_the_tokens_of_the_whole_sentence(tmp_path, kind):
     assert Speller(backend).spelling(whole[6]) == b" Paris"
 
 
-def test_completions_take_a_suffix(noise, mock):
-    body = {"model": "any", "prompt": "def f(", "suffix": "):\n", "max_tokens": 4096}
-    reply = noise.post(body, "/v1/completions").json()
-    streamed = "".join(
-        chunk["choices"][0]["text"] for chunk in noise.stream(body, "/v1/completions")
-    )
-    expected = infill(noise, parts=["def f(", {"max_tokens": 64}, "):\n"])["fills"][0]
-    assert reply["choices"][0]["text"] == streamed == expected
-    short = noise.post(body | {"gap_tokens": 3}, "/v1/completions").json()
-    assert short["usage"]["completion_tokens"] == 3
-    assert (
-        mock.post(body | {"prompt": ""}, "/v1/completions").json()["choices"][0]["text"] == "mock"
-    )
+@pytest.mark.parametrize("cache", ["dual", "none"])
+def test_a_gap_is_filled_whole_or_says_that_it_was_cut(demo, cache):
+    def count(gap):
+        reply = infill(demo, prompt="Count from 3 to 20.", parts=["3, ", gap, ", 20"], cache=cache)
+        return reply["text"], reply["finish_reason"]
+
+    assert count({"max_tokens": 256}) == (", ".join(map(str, range(3, 21))), "stop")
+    assert count({})[1] == "length"
+    parts = ["3, ", {}, ", 6, ", {}, ", 9"]
+    reply = infill(demo, prompt="Count from 3 to 9.", parts=parts, cache=cache)
+    assert (reply["fills"], reply["finish_reason"]) == (["4, 5", "7, 8"], "stop")
+
+
+@pytest.mark.parametrize("model", ["random-llada", "random-dream"])
+@pytest.mark.parametrize("cache", ["dual", "none"])
+def test_finding_a_size_takes_at_most_five_times_the_rows_and_fills_as_that_size(model, cache):
+    runner = load_runner(FIXTURES / model)
+    text = random.Random(0).choices(range(6, 799), k=540)
+
+    def fill(size, **more):
+        template = (*[OPEN] * size, *text[270:])
+        request = job(text[:270], size, size, template=template, cache=cache, **more)
+        loop = Loop(runner, [replace(request, fits_cache=cache != "none")])
+        rows = []
+        loop.scheduler.runner = SimpleNamespace(
+            run=lambda spans: rows.extend(len(span.tokens) for span in spans) or runner.run(spans)
+        )
+        return loop.run().reports[0], sum(rows)
+
+    reports, rows = fill(256, unsized=(range(256),))
+    (size,) = reports[-1].gap_sizes
+    fixed, fixed_rows = fill(size.tokens)
+    assert reports[-1].tokens == fixed[-1].tokens and rows <= 5 * fixed_rows
 
 
 def test_a_model_that_cannot_see_to_the_right_says_so(drafted):
-    for path, body, field in (
-        ("/infill", {"parts": ["a", gap(1), "b"]}, "parts"),
-        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
-    ):
-        error = drafted.post(body, path).json()["error"]
-        assert "cannot see text to the right" in error["message"] and error["param"] == field
+    error = drafted.post({"parts": ["a", gap(1), "b"]}, "/infill").json()["error"]
+    assert "cannot see text to the right" in error["message"] and error["param"] == "parts"
 
 
 @pytest.mark.parametrize(

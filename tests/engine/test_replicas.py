@@ -94,6 +94,7 @@ def test_an_abort_and_a_closed_connection_reach_the_replica(replicas, threads):
 
 
 @needs_ray
+@pytest.mark.exhaustive
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(replicas, threads):
     body = ENDLESS | {"max_tokens": 1000, "block_length": 1000}
     names = [f"r{n}" for n in range(4)]

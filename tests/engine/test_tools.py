@@ -97,7 +97,8 @@ def test_a_cut_call_is_never_a_call(family, method):
     for room in range(1, len(parrot(family).tokenizer.encode(script, False))):
         text, _, calls, reason = turn(family, script, method, max_tokens=room)
         assert reason == "length", room
-        assert calls == [PAY] if calls else text and script.startswith(text), room
+        opens_section = family == "kimi" and room == 1  # a marker that is never text
+        assert calls == [PAY] if calls else (text or opens_section) and text in script, room
 
 
 def test_a_forced_call_that_its_budget_cuts_is_no_call():

@@ -80,6 +80,7 @@ def test_a_request_gives_the_published_tokens(server_for, case):
     assert server.generate(**case["request"])["token_ids"] == canvas
 
 
+@pytest.mark.exhaustive
 def test_a_schema_and_a_score_work_beside_its_sampler(server_for, noise):
     server = server_for("random-llada")
     constrained = {

@@ -301,7 +301,7 @@ def test_sdar_takes_its_block_from_its_config_and_then_its_name(tmp_path, name, 
             'rope_type to "dynamic"',
         ),
         ("random-qwen3", {"use_sliding_window": True}, "use_sliding_window"),
-        ("random-qwen3", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("random-qwen3", {"quantization_config": {"bits": 4}}, "quantization config"),
         ("random-dream", {"hidden_act": "gelu"}, "hidden_act"),
     ],
 )

@@ -7,9 +7,9 @@ import torch
 
 from engine.worker.speculation.controller import FixedController
 from model.batch import Bucket
-from model.runtime.graphs import buckets_up_to, capture_on_cuda
+from model.runtime.graphs import _synthetic_span, buckets_up_to, capture_on_cuda
 from model.spans import Span
-from tests.support.fixtures import DEMO, END, FIXTURES, RANDOM_LLADA, golden_cases
+from tests.support.fixtures import DEMO, END, FIXTURES, RANDOM_LLADA, golden_cases, variant
 from tests.support.interpreter import DEVICE, needs_triton
 from tests.support.models import error, load_runner, pages, static_output
 from tests.support.worker import Loop, constraint, job, random_request
@@ -43,7 +43,9 @@ def test_a_batch_goes_to_the_smallest_bucket_that_holds_its_total_rows(untried):
         assert graphs.bucket_for(too_large) is None
 
 
-@pytest.mark.parametrize("name", ["random-llada2", "random-qwen3"])
+@pytest.mark.parametrize(
+    "name", ["random-qwen3", pytest.param("random-llada2", marks=pytest.mark.exhaustive)]
+)
 def test_a_mixed_batch_with_its_padding_gives_the_eager_tokens(untried, name):
     jobs = [
         job([9, 8, 7][: n + 1], 4, steps=2, key=n, temperature=n, seed=5, length=8)
@@ -75,6 +77,7 @@ def test_penalties_logprobs_guidance_and_a_constraint_share_one_replay_and_one_h
         assert dict(own.top_logprobs) == pytest.approx(dict(right.top_logprobs), abs=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_graphs_that_are_stale_or_cannot_be_captured_fall_back_with_a_warning(untried, caplog):
     def broken(work):
         table = work()
@@ -127,3 +130,11 @@ def test_a_step_waits_for_the_gpu_only_to_copy_its_result():
             assert runner.graphs.replay([step(32)]).is_cuda
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_spans_that_check_a_graph_begin_where_a_routing_block_does(tmp_path):
+    by_blocks = {"expert_capacity": 5, "delete_token_id": 755, "split_token_id": 135}
+    runner = load_runner(variant(tmp_path, "random-llada2", block_size=32, **by_blocks))
+    for rows in (1, 5, 24):
+        start = _synthetic_span(runner, rows, 1).start
+        assert start > 0 and start % 32 == 0

@@ -351,3 +351,8 @@ def test_without_a_network_the_server_says_so(hub):
         wait_for(lambda: server.health()["status"] == "failed")
         assert "Check the network" in server.health()["error"]
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("prefix", ["hf.co/", "https://hf.co/", "https://huggingface.co/"])
+def test_a_model_may_be_named_by_its_address(hub, prefix):
+    assert opened(prefix + "test/tiny").tensors

@@ -85,6 +85,7 @@ def test_kernels_build_where_nothing_can_be_cached(fresh_compiler, tmp_path):
     assert load_runner(DEMO).network.backend.name == "native"
 
 
+@pytest.mark.exhaustive
 def test_a_truncated_library_in_the_cache_is_rebuilt(tmp_path):
     def serve():
         with Server("--model", "demo", env={"XDG_CACHE_HOME": str(tmp_path)}) as server:

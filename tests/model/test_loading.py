@@ -283,6 +283,8 @@ def test_the_default_format_goes_by_total_memory_and_survives_a_restart(plan_on_
         dtype="bfloat16",
         adapters=(),
         chat_template=None,
+        parsed_tokenizer=None,
+        vision=None,
         fingerprint=Checkpoint(plan_on_a_card.folder).fingerprint(),
     )
     assert plan_on_a_card(12, 11, previous).quantize == "int8"

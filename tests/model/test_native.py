@@ -46,6 +46,7 @@ def seeded():
 
 @pytest.mark.skipif("SSE2" not in INSTRUCTION_SETS, reason="needs an x86 compiler")
 @pytest.mark.parametrize("name", ["AVX-VNNI", "AVX-512", "AVX-512 VNNI BF16"])
+@pytest.mark.exhaustive
 def test_the_real_intrinsics_compile(name):
     flags = [*X86[name][1].split(), "-O1", "-fopenmp", "-Werror=implicit-function-declaration"]
     subprocess.run(["cc", *flags, "-c", compiler.SOURCE, "-o", os.devnull], check=True)

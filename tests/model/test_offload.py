@@ -21,7 +21,7 @@ from model.quant.quantizer import quantize
 from model.runtime import balancer, hardware, planner, quotas
 from model.runtime.fitting import make_plan
 from model.runtime.footprint import Footprint
-from model.runtime.plan import Plan
+from model.runtime.plan import Plan, TowerSize
 from model.spans import Grid, Span
 from tests.support.fixtures import CONFIGS, FIXTURES, ROOT, real_shape
 from tests.support.interpreter import DEVICE, needs_triton, triton_backend
@@ -203,3 +203,18 @@ def test_the_readmes_table_of_cards_follows_from_the_plan(wanted, monkeypatch):
         )
         offloaded = f"{footprint.offloaded_bytes / 1e9:.1f} GB" if footprint.offloaded_bytes else ""
         assert (on_card, on_host) == (f"{footprint.weight_bytes / 1e9:.1f}", offloaded), command
+
+
+def test_a_tight_card_leaves_the_vision_tower_out_unless_it_is_asked_for(wanted, monkeypatch):
+    tower = TowerSize(weights=550_000_000, scratch_bytes=400_000_000)
+    blind = wanted("DiffusionGemma", quantize="int4")
+    seeing = replace(blind, tower=tower)
+    roomy = fit(seeing, 30, monkeypatch)
+    tower_bytes = (
+        Footprint(roomy).weight_bytes - Footprint(fit(blind, 30, monkeypatch)).weight_bytes
+    )
+    assert tower_bytes == 1_100_000_000
+    tight = fit(seeing, 15, monkeypatch)
+    assert tight == fit(blind, 15, monkeypatch)
+    asked_for = fit(replace(seeing, images="on"), 15, monkeypatch)
+    assert asked_for.tower and asked_for.offloaded_experts > tight.offloaded_experts

@@ -12,6 +12,7 @@ from model.backends.native.compiler import native_library
 from model.checkpoint.files import Checkpoint
 from model.checkpoint.locate import BUNDLED
 from model.quant.quantizer import may_overflow, quantize
+from model.quant.weights import QuantizedWeight, is_finite
 from model.spans import Grid, Span
 from tests.support.fixtures import DEMO, MASK, variant
 from tests.support.models import error, load_runner
@@ -120,3 +121,9 @@ def test_the_flag_serves_right_answers(quantize):
     with Server("--model", "demo", "--quantize", quantize) as server:
         assert quantize in server.health()["kernels"]
         assert server.generate(prompt="Count from 3 to 9.")["text"] == "3, 4, 5, 6, 7, 8, 9"
+
+
+def test_only_the_scales_of_an_int8_weight_can_be_nan():
+    codes = torch.full((2, 32), -1, dtype=torch.int8)  # as e4m3, these bits would be NaN
+    assert is_finite(QuantizedWeight("int8", codes, torch.ones(2)))
+    assert not is_finite(QuantizedWeight("int8", codes, torch.tensor([1.0, torch.nan])))

@@ -12,6 +12,7 @@ from tests.support.tools import compile_ahead, lines_of, needs_gxx
 pytestmark = [needs_gxx, needs_triton]
 HOT = ("_matmul", "_grouped_matmul", "_attention")
 GEFORCE = [86, 89, 120]
+ONE_AS_A_RULE = [89, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (86, 120))]
 # The most instructions that a weight may take, in a tile of 32 rows.
 MOST_INSTRUCTIONS = dict.fromkeys(["int4", "fp8", "q4", "q4_0", "q4_k", "q4_g128", "q8", "q8_0"], 4)
 MOST_INSTRUCTIONS |= dict.fromkeys(["q5", "q5_0", "q5_k", "q6", "fp4"], 6)
@@ -28,7 +29,7 @@ def spills(kernel):
     return sum(loop.get("LDL", 0) + loop.get("STL", 0) for loop in kernel["loops"])
 
 
-@pytest.mark.parametrize("capability", GEFORCE)
+@pytest.mark.parametrize("capability", ONE_AS_A_RULE)
 def test_a_weight_takes_few_instructions_in_every_tile_of_a_step(capability):
     matmuls = [each for each in tiles_on(capability) if each["name"] == "_matmul"]
     assert {each["format"] for each in matmuls} == set(MOST_INSTRUCTIONS)
@@ -41,7 +42,7 @@ def test_a_weight_takes_few_instructions_in_every_tile_of_a_step(capability):
         assert each <= MOST_INSTRUCTIONS[kernel["format"]] and not spills(kernel), kernel
 
 
-@pytest.mark.parametrize("capability", GEFORCE)
+@pytest.mark.parametrize("capability", ONE_AS_A_RULE)
 def test_attention_wastes_few_multiplies_on_large_heads(capability):
     kernels = [each for each in tiles_on(capability) if each["name"] == "_attention"]
     assert {each["constants"]["SIZE"] for each in kernels} == set(MOST_MULTIPLIES)
@@ -60,12 +61,14 @@ def check(capability, *settings):
     return [each for each in kernels if each["name"] in HOT]
 
 
+@pytest.mark.exhaustive
 def test_diffusion_gemmas_usual_file_compiles_and_spills_nothing_in_a_main_loop():
     hot = check(89, {"model": "DiffusionGemma", "stored": "Q4_K_M"})
     assert any(kernel["rounds"] for kernel in hot)
     assert [kernel for kernel in hot if spills(kernel) or not kernel["loops"]] == []
 
 
+@pytest.mark.exhaustive
 def test_the_kernels_of_a_small_card_compile_and_spill_nothing_in_a_main_loop():
     stored = {"embed": "q6", "experts.gate_up": "q2", "experts": "iq4", "layers": "q3"}
     run = {"model": "DiffusionGemma", "layers": 1, "stored": stored, "offload": "experts"}
@@ -76,6 +79,7 @@ def test_the_kernels_of_a_small_card_compile_and_spill_nothing_in_a_main_loop():
     ] == []
 
 
+@pytest.mark.exhaustive
 def test_the_router_that_chooses_by_blocks_compiles_and_fits():
     run = {"model": "LLaDA2.2-mini", "layers": 2}
     kernels = {each["name"]: each for each in compile_ahead(86, run)}

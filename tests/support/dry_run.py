@@ -77,6 +77,8 @@ def dry_run(
             # Each further margin takes time, and no more memory.
             mock.patch.object(quantizer, "MARGINS", quantizer.MARGINS[:2]),
             mock.patch("model.runtime.planner.pinnable_bytes", lambda: int(host_gigabytes * 1e9)),
+            # Tensors are fake only in this thread.
+            mock.patch("model.runtime.loader.read_ahead", lambda *how: (w for w in map(*how))),
             mock.patch("model.backends.tuning.time", clock),
             mock.patch("model.runtime.races.time", clock),
             mock.patch.object(races.Stopwatch, "seconds_of", timed),
@@ -175,6 +177,7 @@ def _serve(audit, loaded, plan, context, on_step, whole_requests):
         "unaccounted_bytes": audit.allocated - audit.in_graphs - held,
         "graph_bytes": [audit.graph_pool, Footprint(plan).graph_bytes],
         "graphs": len(loaded.runner.graphs.replays),
+        "graph_rows": plan.graph_rows,
         "streams": audit.streams,
         "served": served,
         "longest": longest,

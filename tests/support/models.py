@@ -55,6 +55,10 @@ def load_runner(
     network = DFlash(*parts, target.network) if target else NETWORKS[shape.network](*parts)
     cache = KVCache(shape, cache_tokens, plan.dtype, device, taps)
     runner = DecoderRunner(network, cache, banned, logit_rows=plan.logit_rows)
+    if checkpoint.tower:
+        from model.networks.vision import VisionTower
+
+        runner.tower = VisionTower(checkpoint.tower, plan.tower_dtype, device)
     if capture:
         runner.capture_graphs(graph_rows, capture)
     runner.family = family

@@ -60,6 +60,8 @@ class Parrot(Runner):
         self.tokenizer = tokenizer
         self.size = len(tokenizer.ids())
         self.prompter = Prompter(tokenizer, self.size)
+        self.gapless_prompter = Prompter(tokenizer, self.size, has_gaps=False)
+        self.limit = CONTEXT
         self.vocabulary = Vocabulary(tokenizer.spelling, self.size)
         self.second_choices = [tokenizer.encode(closer, False)[0] for closer in '"]}']
         head = Head(self.size, [MASK])
@@ -92,7 +94,8 @@ class Parrot(Runner):
         )
         info = model_info(method_of(self.family, MASK), self.size, CONTEXT)
         params, decoding = resolve(params, {}, info)
-        prompt = self.prompter.encode(params, decoding)
+        prompter = self.prompter if "parts" in info.method.fields else self.gapless_prompter
+        prompt = prompter.encode(params, decoding, self.limit)
         job = make_job(key, params, decoding, prompt, info)
         self.prompt = self.tokenizer.decode(prompt.ids, specials=True)
         script = script(self.prompt) if callable(script) else script

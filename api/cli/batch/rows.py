@@ -138,7 +138,7 @@ class Task:
     def _text(self, index: int, reply: Reply) -> str:
         request = self._openai
         echoed = request.prompt[index // request.n] if getattr(request, "echo", False) else ""
-        return echoed + (reply.fills[0] if request and reply.fills else reply.text)
+        return echoed + reply.text
 
 
 def _without_id_or_stream(params: SamplingParams) -> SamplingParams:

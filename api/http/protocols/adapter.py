@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr, create_model
 
+from api.http import errors
 from api.http.framing import EVENTS, Framing
 from api.http.protocols.client_tools import ClientTools
 from api.http.protocols.spellings import TranslatedFields
@@ -18,7 +19,7 @@ from engine import InvalidRequest, Reply, SamplingParams
 from engine.frontend.requests.replies import Append, Event
 from engine.params.fields import DECODING_FIELDS, FIELDS
 
-_COMMON = (*DECODING_FIELDS, "model", "stream", "json_schema", "regex", "trajectory")
+_COMMON = (*DECODING_FIELDS, "model", "stream", "json_schema", "regex", "trajectory", "prediction")
 _CHAT_FIELDS = (
     "tools",
     "tool_choice",
@@ -132,16 +133,15 @@ class Adapter:
 
     def failure(self, error: Exception) -> Iterable[Json]:
         """Return the chunks that end a stream whose request has failed."""
-        raise NotImplementedError
+        return [{"error": errors.describe(error)[1]}]
 
 
 def as_append(reply: Reply) -> Append:
-    """Return a whole reply as a single stream event. For an infill, its text is the first fill."""
-    text = reply.fills[0] if reply.fills else reply.text
+    """Return a whole reply as a single stream event."""
     return Append(
         id=reply.id,
         token_offset=0,
-        text=text,
+        text=reply.text,
         token_ids=reply.token_ids,
         nfe=reply.nfe,
         finished=True,
@@ -160,5 +160,4 @@ def logprobs_of(append: Append) -> list[Json]:
     return [
         entry(token) | {"top_logprobs": list(map(entry, token["top_logprobs"]))}
         for token in append.tokens or ()
-        if "logprob" in token  # the fixed text of an infill has none
     ]

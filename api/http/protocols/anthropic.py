@@ -16,17 +16,20 @@ from api.http.protocols.openai_requests import ResponseFormat
 from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Json, checked
 from engine import Reply
-from engine.params.conversation import (
-    JSON_SCHEMA,
-    NAME,
-    TOOLS,
-    entries,
-    history_text,
-    part_text,
-    text_of,
-)
+from engine.params.content import content_of, history_text, joined, part_content, text_of
+from engine.params.conversation import JSON_SCHEMA, NAME, TOOLS
 from engine.params.fields import COUNT
-from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, array_of, choice, object_of, refuse
+from engine.params.kinds import (
+    BOOLEAN,
+    OBJECT,
+    TEXT,
+    Kind,
+    array_of,
+    choice,
+    entries,
+    object_of,
+    refuse,
+)
 
 _ROLE = choice("user", "assistant", "system")
 _CHOICE_TYPE = choice("auto", "any", "tool", "none")
@@ -39,13 +42,13 @@ def _read_block(name: str, block: Json, role: str, is_new: bool) -> Json:
     if kind == "tool_use":
         return turns.call(name, block.get("id"), block.get("name"), block.get("input"))
     if kind == "tool_result":
-        result = text_of(f"{name}.content", block.get("content") or "")
+        result = content_of(f"{name}.content", "tool", block.get("content") or "")
         if block.get("is_error"):  # chat templates have no error flag
-            result = f"Error: {result}"
+            result = f"Error: {result}" if isinstance(result, str) else joined(["Error:", result])
         return turns.result(f"{name}.tool_use_id", block.get("tool_use_id"), result)
     if kind in ("thinking", "redacted_thinking"):  # redacted thinking is opaque to us
         return turns.reasoning(history_text(f"{name}.thinking", block.get("thinking", "")))
-    return {"role": role, "content": part_text(name, block, is_new)}
+    return {"role": role, "content": part_content(name, role, block, is_new)}
 
 
 def _check_messages(name: str, value: Any) -> list[Json]:
@@ -101,9 +104,8 @@ def _check_tool_choice(name: str, value: Any) -> str | Json:
     return "required" if kind == "any" else kind
 
 
-_CONTENT = {"anyOf": [turns.TEXT_OR_PARTS, array_of(object_of(type=TEXT.schema))]}
 _MESSAGES = Kind(
-    array_of(object_of(role=_ROLE.schema, content=_CONTENT)) | {"minItems": 1}, _check_messages
+    array_of(object_of(role=_ROLE.schema, content=turns.CONTENT)) | {"minItems": 1}, _check_messages
 )
 _TOOLS = Kind(array_of(object_of(name=NAME.schema, input_schema=JSON_SCHEMA.schema)), _check_tools)
 _TOOL_CHOICE = Kind(object_of(type=_CHOICE_TYPE.schema), _check_tool_choice)

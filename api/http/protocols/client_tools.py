@@ -9,8 +9,8 @@ import json
 from typing import Any
 
 from engine import InvalidRequest
-from engine.params.conversation import NAME, entries
-from engine.params.kinds import OBJECT, TEXT, array_of, object_of, refuse
+from engine.params.conversation import NAME
+from engine.params.kinds import OBJECT, TEXT, array_of, entries, object_of, refuse
 
 Json = dict[str, Any]
 

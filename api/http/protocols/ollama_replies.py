@@ -44,8 +44,6 @@ class OllamaAdapter(Adapter):
                 yield self._chunk(event)
             return
         assert isinstance(event, Reply)
-        if not self.choices[0].stream:  # an infill, which arrives whole
-            yield self._chunk(as_append(event))
         yield self._chunk(_NOTHING) | self._ending(event)
 
     def failure(self, error: Exception) -> list[Json]:

@@ -10,15 +10,15 @@ from api.http.protocols.openai_requests import TOP_LOGPROBS
 from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Body, Json, checked
 from engine import InvalidRequest, SamplingParams
-from engine.params.conversation import JSON_SCHEMA, MESSAGES, entries, placeholder, text_of
-from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, choice, refuse
-from engine.params.prompts import DEFAULT_GAP_TOKENS, MAX_UNSIZED_GAP
+from engine.params.content import IMAGES, images_before, text_of
+from engine.params.conversation import JSON_SCHEMA, MESSAGES
+from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, choice, entries, refuse
+from engine.text.fill import markers
 
 _LEVEL = choice("minimal", "low", "medium", "high", "max")
 _THINK = Kind({"anyOf": [BOOLEAN.schema, _LEVEL.schema]}, BOOLEAN.check)
 _FORMAT = Kind({"anyOf": [{"enum": ["", "json"]}, JSON_SCHEMA.schema]}, lambda _, value: value)
 _BARE_TEMPLATES = ("{{ .Prompt }}", "{{.Prompt}}")
-_NO_IMAGES = "images are not supported: this model reads only text"
 
 
 class ShowRequest(ModelField):
@@ -92,10 +92,7 @@ class OllamaChat(_Shared, ConversationRequest):
     def translate(cls, body: TranslatedFields) -> None:
         super().translate(body)
         listed = entries("messages", body.fields.get("messages"), "message")
-        body.fields["messages"] = [
-            _message(name, message, is_last=index == len(listed) - 1)
-            for index, (name, message) in enumerate(listed)
-        ]
+        body.fields["messages"] = [_message(name, message) for name, message in listed]
 
     def conversation(self) -> list[Json]:
         return list(self.messages)
@@ -104,15 +101,14 @@ class OllamaChat(_Shared, ConversationRequest):
         return [SamplingParams(**self.engine_fields(), **self.logprob_fields())]
 
 
-def _message(name: str, message: Json, is_last: bool) -> Json:
+def _message(name: str, message: Json) -> Json:
     role = message.get("role")
     content = message.get("content")
     if content is None:  # the Python client leaves out an empty text
         content = ""
-    if message.get("images"):
-        if is_last and role != "tool":
-            raise InvalidRequest(f"{name}.{_NO_IMAGES}", "messages", "unsupported_value")
-        content = f"{text_of(f'{name}.content', content)}\n{placeholder('image')}"
+    if images := message.get("images"):
+        text = text_of(f"{name}.content", content)
+        content = images_before(text, IMAGES.check(f"{name}.images", images))
     return message | {
         "role": role.lower() if isinstance(role, str) else role,
         "content": content,
@@ -127,6 +123,7 @@ class OllamaGenerate(_Shared, GenerationRequest):
     prompt: Annotated[str, checked(TEXT)] = ""
     suffix: Annotated[str, checked(TEXT)] = ""
     system: Annotated[str, checked(TEXT)] = ""
+    images: Annotated[tuple[str, ...], checked(IMAGES)] = ()
     raw: Annotated[bool, checked(BOOLEAN)] = False
     chat_template_kwargs: Annotated[Json | None, checked(OBJECT)] = None
 
@@ -134,8 +131,6 @@ class OllamaGenerate(_Shared, GenerationRequest):
     def translate(cls, body: TranslatedFields) -> None:
         super().translate(body)
         fields = body.fields
-        if fields.get("images"):
-            raise InvalidRequest(_NO_IMAGES, "images", "unsupported_value")
         require_neutral(fields, "context")
         require_neutral(fields, "tools")
         require_neutral(fields, "template", *_BARE_TEMPLATES)
@@ -143,22 +138,24 @@ class OllamaGenerate(_Shared, GenerationRequest):
             fields["raw"] = True
         if fields.get("raw") or fields.get("suffix"):  # there is no template to read these
             require_neutral(fields, "system")
+            require_neutral(fields, "images")
             require_neutral(fields, "think", False)
-        body.names["parts"] = "suffix"
+        body.names["messages"] = "images" if fields.get("images") else "prompt"
 
     def choices(self) -> list[SamplingParams]:
         return [SamplingParams(**self.engine_fields() | self.logprob_fields() | self._prompt())]
 
     def _prompt(self) -> Json:
         if self.suffix:
-            gap = {"max_tokens": min(self.max_tokens or DEFAULT_GAP_TOKENS, MAX_UNSIZED_GAP)}
-            parts = [self.prompt, gap, self.suffix]
-            return {"parts": parts, "max_tokens": None, "open_ended": False, "stream": False}
+            return {"prompt": self.prompt, "suffix": self.suffix}
         if self.raw:
-            return {"prompt": self.prompt, "raw": True}
+            return markers.fields_of(self.prompt) or {"prompt": self.prompt, "raw": True}
         system = [{"role": "system", "content": self.system}] if self.system else []
         return {
-            "messages": [*system, {"role": "user", "content": self.prompt}],
+            "messages": [
+                *system,
+                {"role": "user", "content": images_before(self.prompt, self.images)},
+            ],
             "show_schema": True,
             "chat_template_kwargs": self.chat_template_kwargs,
         }

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from api.http import errors
 from api.http.protocols.adapter import Adapter, as_append, logprobs_of
 from api.http.protocols.validation import Json
 from engine import Reply
@@ -40,13 +39,9 @@ class _Completion(Adapter):
         empty = Append(
             event.id, token_offset=0, text="", token_ids=[], nfe=event.nfe, finished=True
         )
-        unsent = empty if self.choices[index].stream else as_append(event)
-        yield self._envelope([self._choice(index, unsent, event)])
+        yield self._envelope([self._choice(index, empty, event)])
         if self._include_usage and len(self._replies) == len(self.choices):
             yield self._envelope([]) | {"usage": self._usage()}
-
-    def failure(self, error: Exception) -> list[Json]:
-        return [{"error": errors.describe(error)[1]}]
 
     def _choice(self, index: int, append: Append, reply: Reply | None = None) -> Json:
         content = self._content(index, append, is_first=index not in self._begun)
@@ -74,12 +69,17 @@ class _Completion(Adapter):
         prompt = sum(reply.usage["prompt_tokens"] for reply in one_per_prompt)
         completion = sum(reply.usage["completion_tokens"] for reply in self._replies.values())
         cached = sum(reply.cached_tokens for reply in one_per_prompt)
-        return {
+        usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self.request.prediction is None:
+            return usage
+        names = ("accepted_prediction_tokens", "rejected_prediction_tokens")
+        details = {name: sum(r.usage[name] for r in self._replies.values()) for name in names}
+        return usage | {"completion_tokens_details": details}
 
 
 def _finish_reason(reply: Reply) -> str:
@@ -124,7 +124,7 @@ class TextCompletion(_Completion):
         echoed = request.prompt[index // request.n] if request.echo and is_first else ""
         if not self._has_logprobs or append.tokens is None:
             return {"text": echoed + append.text}
-        tokens = [token for token in append.tokens if "logprob" in token]
+        tokens = append.tokens
         offsets = []
         for token in tokens:
             offsets.append(self._sent[index])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -14,9 +14,11 @@ from engine import InvalidRequest, SamplingParams
 from engine.params.conversation import JSON_SCHEMA, MESSAGES
 from engine.params.fields import COUNT, FIELDS
 from engine.params.kinds import BOOLEAN, TEXT, Kind, choice, integer, refuse
-from engine.params.prompts import DEFAULT_GAP_TOKENS, GAP, MAX_UNSIZED_GAP, PROMPT
+from engine.params.prompts import DEFAULT_GAP_TOKENS, GAP, PROMPT
+from engine.text.fill import markers
 
 MAX_CHOICES = 64  # n times the number of prompts
+_NO_SUFFIX = "<|endoftext|>"  # what Continue sends at the end of a file
 TOP_LOGPROBS = FIELDS["top_logprobs"]["kind"]
 
 
@@ -131,8 +133,9 @@ class CompletionRequest(Choices, GenerationRequest):
     prompt: Annotated[list[Any], checked(_PROMPTS)]
     logprobs: Annotated[int | None, checked(TOP_LOGPROBS)] = None
     echo: Annotated[bool, checked(BOOLEAN)] = False
-    suffix: Annotated[str, checked(TEXT)] = ""
+    suffix: Annotated[str | None, checked(TEXT)] = None
     gap_tokens: Annotated[int | None, checked(GAP)] = None
+    default_fill_tokens: ClassVar[int | None] = DEFAULT_GAP_TOKENS
 
     @classmethod
     def translate(cls, body: TranslatedFields) -> None:
@@ -142,7 +145,6 @@ class CompletionRequest(Choices, GenerationRequest):
         require_neutral(body.fields, "tools")
         if isinstance(logprobs := body.fields.get("logprobs"), bool):
             body.fields["logprobs"] = 0 if logprobs else None
-        body.names["parts"] = "suffix"
 
     def choices(self) -> list[SamplingParams]:
         if self.echo and self.logprobs is not None:
@@ -155,17 +157,22 @@ class CompletionRequest(Choices, GenerationRequest):
     def _prompts(self) -> list[Json]:
         """Return the engine fields that are specific to each prompt."""
         is_text = all(isinstance(prompt, str) for prompt in self.prompt)
-        if self.suffix:
+        if self.suffix is not None:
             if self.echo or not is_text:
                 raise InvalidRequest("suffix needs a prompt of text, and no echo", "suffix")
-            infill = {"max_tokens": None, "open_ended": False, "stream": False}
-            return [infill | {"parts": [text, self._gap(), self.suffix]} for text in self.prompt]
+            return [self._fill(prompt, self.suffix) for prompt in self.prompt]
         if self.echo and not is_text:
             raise InvalidRequest("echo needs a prompt of text, not of token ids", "echo")
-        return [{"prompt": prompt, "raw": True} for prompt in self.prompt]
+        return [self._continuation(prompt) for prompt in self.prompt]
 
-    def _gap(self) -> dict[str, int]:
-        limit = self.max_completion_tokens or self.max_tokens
-        if self.gap_tokens:
-            return {"tokens": min(self.gap_tokens, limit or self.gap_tokens)}
-        return {"max_tokens": min(limit or DEFAULT_GAP_TOKENS, MAX_UNSIZED_GAP)}
+    def _fill(self, prefix: str, suffix: str) -> Json:
+        suffix = "" if suffix == _NO_SUFFIX else suffix
+        fields: Json = {"prompt": prefix, "suffix": suffix, "gap_tokens": self.gap_tokens}
+        if not (self.max_completion_tokens or self.max_tokens or self.gap_tokens):
+            fields["max_tokens"] = self.default_fill_tokens
+        return fields
+
+    def _continuation(self, prompt: str | tuple[int, ...]) -> Json:
+        """A prompt that holds FIM markers is a fill, whichever model's markers they are."""
+        fill = isinstance(prompt, str) and not self.echo and markers.fields_of(prompt)
+        return fill | {"gap_tokens": self.gap_tokens} if fill else {"prompt": prompt, "raw": True}

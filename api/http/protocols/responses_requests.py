@@ -16,8 +16,8 @@ from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Json, checked
 from api.http.state import state_of
 from engine import InvalidRequest
-from engine.params.conversation import entries, placeholder, text_of
-from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, choice, list_of, refuse
+from engine.params.content import Content, content_of, placeholder, text_of
+from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, choice, entries, list_of, refuse
 
 _ROLE = choice("user", "assistant", "system", "developer")
 
@@ -27,7 +27,8 @@ def _read_item(name: str, item: Json, is_last: bool) -> Json:
     if kind == "message":
         role = _ROLE.check(f"{name}.role", item.get("role")).replace("developer", "system")
         is_new = is_last and role != "assistant"
-        return {"role": role, "content": text_of(f"{name}.content", item.get("content"), is_new)}
+        content = content_of(f"{name}.content", role, item.get("content"), is_new)
+        return {"role": role, "content": content}
     if kind == "reasoning":
         key = "content" if item.get("content") else "summary"
         return turns.reasoning(text_of(f"{name}.{key}", item.get(key) or ""))
@@ -41,16 +42,16 @@ def _read_item(name: str, item: Json, is_last: bool) -> Json:
     return {"role": "assistant", "content": placeholder(kind)}  # e.g. another server's web search
 
 
-def _output_of(name: str, item: Json) -> str:
+def _output_of(name: str, item: Json) -> Content:
     output = item.get("output")
     if output is None:
         return str(item.get("status") or "")
     is_parts = isinstance(output, list) and all(isinstance(p, dict) and "type" in p for p in output)
     if isinstance(output, dict) and "type" in output:  # a screenshot
-        return text_of(f"{name}.output", [output])
+        return content_of(f"{name}.output", "tool", [output])
     if not is_parts and not isinstance(output, str):  # e.g. a shell call's structured output
         output = json.dumps(output, ensure_ascii=False)
-    return text_of(f"{name}.output", output)
+    return content_of(f"{name}.output", "tool", output)
 
 
 def _check_input(name: str, value: Any) -> list[Json]:
@@ -59,7 +60,7 @@ def _check_input(name: str, value: Any) -> list[Json]:
     return [item for _, item in entries(name, value, "item")]
 
 
-_MESSAGE = {"properties": {"role": _ROLE.schema, "content": turns.TEXT_OR_PARTS}}
+_MESSAGE = {"properties": {"role": _ROLE.schema, "content": turns.CONTENT}}
 _ITEM = {
     "type": "object",
     "anyOf": [_MESSAGE | {"required": ["role", "content"]}, {"required": ["type"]}],

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from api.http.protocols.validation import Json
-from engine.params.conversation import history_text
+from engine.params.content import Content, history_text, joined
 from engine.params.kinds import TEXT, array_of, object_of
 
 _PART = object_of(type={"enum": ["text", "input_text", "output_text"]}, text=TEXT.schema)
 TEXT_OR_PARTS = {"anyOf": [TEXT.schema, array_of(_PART)]}
+CONTENT = {"anyOf": [TEXT_OR_PARTS, array_of(object_of(type=TEXT.schema))]}  # also images and calls
 
 
 def call(name: str, id_: Any, tool: Any, arguments: Any) -> Json:
@@ -23,8 +24,8 @@ def call(name: str, id_: Any, tool: Any, arguments: Any) -> Json:
     }
 
 
-def result(name: str, id_: Any, text: str) -> Json:
-    return {"role": "tool", "content": text, "tool_call_id": history_text(name, id_)}
+def result(name: str, id_: Any, content: Content) -> Json:
+    return {"role": "tool", "content": content, "tool_call_id": history_text(name, id_)}
 
 
 def reasoning(text: str) -> Json:
@@ -42,6 +43,6 @@ def merge(messages: Iterable[Json]) -> list[Json]:
                 turns[-1][key].append(text)
         turns[-1]["tool_calls"] += message.get("tool_calls", ())
     return [
-        turn | {key: "\n".join(turn[key]) for key in ("content", "reasoning_content")}
+        turn | {key: joined(turn[key]) for key in ("content", "reasoning_content")}
         for turn in turns
     ]

@@ -9,6 +9,7 @@ from werkzeug.exceptions import NotFound
 from api.http import errors
 from api.http.bodies import read_object
 from api.http.exchange import Exchange
+from api.http.routes.protocols import llama_cpp_infill
 from api.http.state import state_of
 from engine import InvalidRequest, SamplingParams, ScoreParams
 from engine.params.fields import SCORE_FIELDS, check_fields
@@ -23,7 +24,10 @@ def generate() -> Response:
 
 @routes.post("/infill")
 def infill() -> Response:
-    params = SamplingParams(**check_fields(read_object()))
+    body = read_object()
+    if "input_prefix" in body or "input_suffix" in body:
+        return llama_cpp_infill(body)
+    params = SamplingParams(**check_fields(body))
     if params.parts is None:
         raise InvalidRequest('parts is required, such as ["It is ", {"tokens": 1}, "."]', "parts")
     return _answer(params)

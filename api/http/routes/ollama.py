@@ -44,7 +44,7 @@ def generate() -> Response:
     from api.http.protocols import ollama_replies, ollama_requests
 
     body = read_object()
-    if body.get("prompt") in (None, "") and not body.get("suffix"):
+    if body.get("prompt") in (None, "") and not (body.get("suffix") or body.get("images")):
         return _load_or_unload(body, ollama_replies.GenerateReply)
     return _generate(ollama_requests.OllamaGenerate.read(body), ollama_replies.GenerateReply)
 
@@ -87,14 +87,13 @@ def show() -> Response:
     health = _description(state_of().pool.find(request.model or request.name))
     details = _details(health)
     architecture = details["family"]
-    can_infill = health["attention"] == "full"
-    abilities = {"completion": True, "tools": True}
-    abilities |= {"thinking": health["reasoning"], "insert": can_infill}
+    abilities = {"completion": True, "tools": True, "insert": True}
+    abilities |= {"thinking": health["reasoning"], "vision": health["vision"]}
     return jsonify(
         modelfile="",
         license="",
         parameters="",
-        template=_INFILL_TEMPLATE if can_infill else "{{ .Prompt }}",
+        template=_INFILL_TEMPLATE,
         details=details,
         model_info={
             "general.architecture": architecture,

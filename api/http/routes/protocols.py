@@ -11,6 +11,7 @@ from flask import Blueprint, Response, jsonify
 
 from api.http.bodies import read_object
 from api.http.exchange import Exchange
+from api.http.framing import Json
 from api.http.state import state_of
 from engine import InvalidRequest
 
@@ -33,6 +34,32 @@ def completions() -> Response:
     from api.http.protocols import openai_replies, openai_requests
 
     return _generate(openai_requests.CompletionRequest, openai_replies.TextCompletion)
+
+
+@routes.post("/v1/fim/completions")
+def fim_completions() -> Response:
+    from api.http.protocols import inception, openai_replies
+
+    return _generate(inception.FimRequest, openai_replies.TextCompletion)
+
+
+@routes.post("/v1/edit/completions")
+def edit_completions() -> Response:
+    from api.http.protocols import inception
+
+    return _generate(inception.EditRequest, inception.EditCompletion)
+
+
+def llama_cpp_infill(body: Json) -> Response:
+    """Answer a body for `/infill` that is llama.cpp's, and not ours."""
+    from api.http.protocols import llama_cpp
+
+    request = llama_cpp.InfillRequest.read(body)
+    if request.only_warms and not request.stream:
+        attention = state_of().pool.find(request.model).health()["attention"]
+        if attention == "full":  # such a model keeps nothing between requests
+            return jsonify(content="", stop=True)
+    return answer(request, llama_cpp.InfillReply)
 
 
 @routes.post("/v1/responses")

@@ -19,7 +19,8 @@ export async function fit(request, model, signal) {
   async function fits(turns) {
     const kept = without(turns);
     // A token has at least one byte, so a short conversation needs no counting.
-    const most = new Blob(kept.map(({ content }) => content)).size + TEMPLATE_TOKENS * kept.length;
+    const contents = kept.map(({ content }) => JSON.stringify(content));
+    const most = new Blob(contents).size + TEMPLATE_TOKENS * kept.length;
     return most <= room || (await server.countTokens(request.model, kept, signal)) <= room;
   }
 

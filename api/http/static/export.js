@@ -21,6 +21,7 @@ function asMarkdown({ turns }, title) {
   const blocks = turns.flatMap(({ shown: { draft, model, reasoning, text, error } }) => [
     "## You",
     draft.prompt,
+    ...(draft.images ?? []).map((url) => `![](${url})`),
     draft.message,
     `## ${model ?? "Model"}`,
     reasoning && quote(reasoning),

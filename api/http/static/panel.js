@@ -29,6 +29,7 @@ export class Panel {
    * - `onEdit()`: called when the form changes.
    * - `onOpen()`: called when another conversation is shown.
    * - `onError()`: called when a request fails.
+   * - `attachments`: the form's `Attachments`, whose images a draft gets as `images`.
    * - `keepsDraft`: if true, sending does not clear the form.
    */
   constructor(node, handlers) {
@@ -41,7 +42,9 @@ export class Panel {
 
     this.form.addEventListener("submit", (event) => {
       event.preventDefault();
-      if (this.draft.message.trim()) this.#ask(this.draft);
+      const images = handlers.attachments?.images;
+      const draft = images?.length ? { ...this.draft, images } : this.draft;
+      if (draft.message.trim() && this.#ask(draft)) handlers.attachments?.clear();
     });
     this.form.addEventListener("input", () => this.edited());
     // Stop replaces Send, so ignore the second click of a double click, which would hit Stop.

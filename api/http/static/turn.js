@@ -1,5 +1,6 @@
 // One turn on screen: the question, its editor, the reply's card, and the arrows between versions.
 
+import { thumbnail } from "./attachments.js";
 import { byId, element, onEnter, say } from "./dom.js";
 import { Reply } from "./reply.js";
 
@@ -31,7 +32,7 @@ export class Turn {
     const editor = this.#part("editor");
     editor.addEventListener("submit", (event) => {
       event.preventDefault();
-      const draft = Object.fromEntries(new FormData(editor));
+      const draft = { ...this.#turn.shown.draft, ...Object.fromEntries(new FormData(editor)) };
       if (draft.message.trim() && ask(draft, this.#turn)) this.#closeEditor();
     });
     editor.addEventListener("keydown", (event) => {
@@ -51,6 +52,7 @@ export class Turn {
       this.reply = running?.state === shown ? running : new Reply(shown).restore();
       this.node.append(this.reply.node);
       say(this.#part("question"), shown.question ?? "");
+      this.#part("images").replaceChildren(...(shown.draft.images ?? []).map(thumbnail));
     }
     this.#part("versions").hidden = versions.length < 2;
     this.#part("count").textContent = `${this.#index + 1} / ${versions.length}`;

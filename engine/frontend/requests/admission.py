@@ -25,9 +25,10 @@ def make_job(
     _check_text(field, prompt.ids, info)
     check_ids("logit_bias", list(map(int, decoding.logit_bias or ())), info)
     check_ids("stop_token_ids", decoding.stop_token_ids, info)
-    template = prompt.template.ids if prompt.template else ()
+    gaps = prompt.fill.gap if prompt.fill else prompt.template
+    template = gaps.ids if gaps else ()
     block_length = decoding.block_length or 1
-    limit, limit_name = _length_limit(decoding.cache, info, decoding.sequences)
+    limit, limit_name = length_limit(decoding.cache, info, decoding.sequences)
     if prompt.constraint:
         limit -= prompt.constraint.empty_thought_tokens
     limit -= limit % info.method.block_unit
@@ -36,7 +37,9 @@ def make_job(
         length = len(template)
         wanted = template.count(OPEN)
         block_length = min(block_length, wanted)
-        _check_fit("parts", len(prompt.ids) + length, limit, limit_name)
+        _check_fit(
+            "gap_tokens" if prompt.fill else "parts", len(prompt.ids) + length, limit, limit_name
+        )
     else:
         wanted = decoding.max_tokens or DEFAULT_MAX_TOKENS
         length = room if params.open_ended else wanted
@@ -51,6 +54,7 @@ def make_job(
         max_tokens += thought_tokens
         length += thought_tokens
         room += thought_tokens
+    can_end_in_parent = decoding.stop or info.stop_strings or prompt.fill
     return Job(
         key=key,
         prompt=prompt.ids,
@@ -60,16 +64,19 @@ def make_job(
         room=room,
         block_length=block_length,
         steps_per_block=decoding.steps_per_block(block_length, wanted),
-        stop_ids=() if template else stop_ids(decoding, prompt, info),
-        report_steps=bool(params.stream or params.trajectory or decoding.stop or info.stop_strings),
+        stop_ids=() if prompt.template else stop_ids(decoding, prompt, info),
+        report_steps=bool(params.stream or params.trajectory or can_end_in_parent),
         token_details=bool(params.token_details),
         trajectory=bool(params.trajectory),
         vocab_size=info.vocab_size,
         template=template,
-        unsized=prompt.template.unsized if prompt.template else (),
+        unsized=gaps.unsized if gaps else (),
+        fits_cache=len(prompt.ids) + length <= info.cache_tokens,
         top_logprobs=params.top_logprobs,
         constraint=prompt.constraint,
         script=prompt.script,
+        prediction=tuple(token for token in prompt.prediction if token < info.vocab_size),
+        pictures=prompt.pictures,
     )
 
 
@@ -87,7 +94,7 @@ def make_score_job(
     longest = (
         len(candidates.prompt) + max(map(len, candidates.continuations)) + len(candidates.closing)
     )
-    limit, limit_name = _length_limit("none", info)
+    limit, limit_name = length_limit("none", info)
     _check_fit("continuations", longest, limit, limit_name)
     block_length = info.defaults.get("block_length", DEFAULT_BLOCK_LENGTH)
     return ScoreJob(
@@ -132,7 +139,7 @@ def _check_fit(field: str, tokens: int, limit: int, limit_name: str) -> None:
         raise InvalidRequest(problem, field, "context_length_exceeded")
 
 
-def _length_limit(cache: str | None, info: ModelInfo, sequences: int = 1) -> tuple[int, str]:
+def length_limit(cache: str | None, info: ModelInfo, sequences: int = 1) -> tuple[int, str]:
     """Return the maximum sequence length, and the name of that limit for error messages."""
     if cache != "none" and (share := info.cache_tokens // sequences) < info.context:
         limit_name = "the server's --cache-tokens"

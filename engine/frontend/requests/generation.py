@@ -28,9 +28,10 @@ from engine.frontend.requests.replies import (
 )
 from engine.frontend.requests.request import as_engine_error
 from engine.frontend.requests.trajectory import Trajectory
-from engine.messages import Job, ModelInfo, Progress, Round, TokenDetail
+from engine.messages import GapSize, Job, ModelInfo, Progress, Round, TokenDetail
 from engine.params.fields import SamplingParams
 from engine.text.detokenizer import Detokenizer
+from engine.text.fill.transcript import FillTranscript
 from engine.text.infill import InfillTranscript
 from engine.text.prompter import Prompt
 from engine.text.transcript import Transcript
@@ -67,11 +68,8 @@ class Generation(LocalRequest[Reply, Progress]):
         self.prompt_tokens = len(job.prompt)
 
     def _reset_canvas(self) -> None:
-        detokenizer = self._detokenizer
         template = self._prompt.template
-        self._transcript = (
-            InfillTranscript(detokenizer, template) if template else Transcript(detokenizer)
-        )
+        self._transcript = _make_transcript(self._detokenizer, self._prompt)
         self._canvas = list(template.ids if template else ())
         self._details: list[TokenDetail | None] = [None] * len(self._canvas)
         self._first_changed = 0  # the first position changed since the last `denoise_changes` event
@@ -130,16 +128,11 @@ class Generation(LocalRequest[Reply, Progress]):
         template = self._prompt.template
         shown = canvas[: last.settled] if aborted and not template else canvas
         decoded = [token for token in shown if token != OPEN]
-        given_tokens = template.given if template else 0
-        prompt_tokens = len(self.job.prompt) + given_tokens
-        completion_tokens = len(answer.ids) - given_tokens
+        usage = self._usage(len(answer.ids))
         started_at = self.started_at or now
         seconds = now - started_at
-        # A constrained reply can be complete with no room for a stop token. The mock's constrained
-        # replies are always complete.
-        is_constrained = self._params.constraint_field or self._params.is_forced
-        is_complete = answer.stopped or last.is_whole or (is_constrained and self.job.script)
-        finish_reason = "stop" if is_complete and not last.is_cut else "length"
+        speed = usage["completion_tokens"] / seconds if seconds else 0.0
+        finish_reason = "stop" if self._is_complete(answer.stopped) else "length"
         return Reply(
             id=self.id,
             model=self._info.name,
@@ -150,15 +143,12 @@ class Generation(LocalRequest[Reply, Progress]):
             nfe=last.nfe,
             cached_tokens=last.cached_tokens,
             finish_reason="abort" if aborted else finish_reason,
-            usage={
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": completion_tokens,
-                "total_tokens": prompt_tokens + completion_tokens,
-            },
+            usage=usage,
             timings={
                 "queue_s": round(started_at - self.submitted_at, 6),
+                "first_token_s": round(max(0, (self.first_text_at or now) - started_at), 6),
                 "generate_s": round(seconds, 6),
-                "tokens_per_second": round(completion_tokens / seconds, 2) if seconds else 0.0,
+                "tokens_per_second": round(speed, 2),
             },
             params=self.job.decoding.echo,
             fills=answer.fills,
@@ -174,7 +164,47 @@ class Generation(LocalRequest[Reply, Progress]):
             stop_reason=answer.stop_string,
             segments=self._transcript.segments(canvas, answer),
             trajectory=self._trajectory.as_json() if self._trajectory else None,
+            truncated=self._prompt.fill.is_truncated if self._prompt.fill else None,
         )
+
+    def _is_complete(self, has_stopped: bool) -> bool:
+        last = self._last_report
+        if self._prompt.fill and self._prompt.fill.gap:  # a gap needs no stop token
+            is_filled = last.settled == self._gap_size.tokens and not self._gap_size.is_cut
+            return has_stopped or is_filled
+        # A constrained reply can be complete with no room for a stop token. The mock's constrained
+        # replies are always complete.
+        is_constrained = self._params.constraint_field or self._params.is_forced
+        is_complete = has_stopped or last.is_whole or (is_constrained and self.job.script)
+        return bool(is_complete) and not last.is_cut
+
+    @property
+    def _gap_size(self) -> GapSize:
+        if sizes := self._last_report.gap_sizes:
+            return sizes[0]
+        tokens = self.job.template.count(OPEN)
+        return GapSize(tokens, is_cut=tokens < (self._params.gap_tokens or 0))
+
+    def _usage(self, answer_tokens: int) -> dict[str, int]:
+        template = self._prompt.template
+        prompt_tokens = len(self.job.prompt)
+        completion_tokens = answer_tokens
+        if template:  # its given text is part of the answer
+            prompt_tokens += template.given
+            completion_tokens -= template.given
+        else:  # a fill's suffix, if it has a gap
+            prompt_tokens += len(self.job.template) - self.job.template.count(OPEN)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+        if self._params.prediction is not None:
+            predicted = len(self.job.prediction)
+            accepted = min(self._last_report.predicted_tokens, predicted, completion_tokens)
+            usage["accepted_prediction_tokens"] = accepted
+            usage["rejected_prediction_tokens"] = predicted - accepted
+        return usage
 
     def _calls_with_ids(self, calls: Sequence[ToolCall], first: int) -> list[dict[str, str]] | None:
         """Return the calls as JSON with ids. A call has the same id in an append and the reply."""
@@ -306,6 +336,16 @@ def _make_detokenizer(
         marks=prompt.marks or {},
         decode_more=prompt.decode_more,
     )
+
+
+def _make_transcript(
+    detokenizer: Detokenizer, prompt: Prompt
+) -> Transcript | InfillTranscript | FillTranscript:
+    if prompt.fill:
+        return FillTranscript(detokenizer, prompt.fill.ending)
+    if prompt.template:
+        return InfillTranscript(detokenizer, prompt.template)
+    return Transcript(detokenizer)
 
 
 def _speculation(rounds: Sequence[Round]) -> dict[str, Any]:

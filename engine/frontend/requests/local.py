@@ -77,11 +77,12 @@ class LocalRequest(Request[Result], Generic[Result, Report]):
             result = f"failed ({outcome})"
         super()._finalize()
         self._host.log.info(
-            "request %s: %s from a prompt of %d, %d passes, %.3f s",
+            "request %s: %s from a prompt of %d, %d %s, %.3f s",
             self.id,
             result,
             len(self.job.prompt),
             self.nfe,
+            "pass" if self.nfe == 1 else "passes",
             seconds,
         )
 

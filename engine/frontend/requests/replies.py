@@ -34,6 +34,7 @@ class Reply:
     # `tokens`.
     segments: list[dict[str, Any]] | None = None
     trajectory: list[dict[str, Any]] | None = None  # if it was asked for
+    truncated: bool | None = None  # with `suffix`: whether some of the given text was cut to fit
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ class StoredContext(ExactCache):
         if table.cached == self.start:
             return Segment(self.start, len(table.tokens), table.pages[: len(table.tokens)])
         chunk_end = max(grid.floor(table.cached + PREFILL_CHUNK), grid.ceiling(table.cached + 1))
-        stop = min(self.start, chunk_end)
+        stop = table.outside_images(min(self.start, chunk_end))
         return Segment(
             table.cached, stop, table.pages[:stop], keep=True, grid=grid, is_context=True
         )

@@ -16,9 +16,10 @@ from engine.proposers.base import Draft, DraftRequest
 from engine.worker.lanes.base import Acceptance, detail_of, require_finite
 from engine.worker.lanes.caching import ExactCache
 from engine.worker.lanes.penalties import adjustment
+from engine.worker.lanes.prediction import PredictedOutput
 from model.spans import Grid, Prediction, Sampling, Span
 
-_REPORT_EVERY = 32  # tokens between progress reports, unless the job asks for every step
+REPORT_EVERY = 32  # tokens between progress reports, unless the job asks for every step
 _NO_DRAFT = Acceptance(0, 0)
 
 
@@ -42,6 +43,9 @@ class CausalLane:
         self.draft: Draft | None = None  # received but not verified yet
         self.drafting_seconds = 0.0
         self.drafted_at = 0.0
+        self.predicted = PredictedOutput(job.prediction) if job.prediction else None
+        self.predicted_draft: Sequence[int] = ()  # it takes precedence over a proposer's
+        self.predicted_tokens = 0  # how many of those drafts' tokens were accepted
 
     @property
     def tokens_left(self) -> int:
@@ -58,15 +62,16 @@ class CausalLane:
         table.settled = len(table.tokens) - 1
         self.reported = kept + len(appended)
         self.finished = self.tokens_left <= 0
+        self.predicted_draft = ()
 
     def draft_request(self, length: int) -> DraftRequest | None:
         """Return a request for a draft, or None during prefill or while a draft is unverified."""
-        if self.draft or not self._is_decoding:
+        if self.draft or self.predicted_draft or not self._is_decoding:
             return None
-        tokens = self.table.tokens
-        pages = self.table.pages
-        length = min(length, self.tokens_left - 1, len(pages) - len(tokens))
-        return DraftRequest(self.key, tokens, length, decoding=self.job.decoding, pages=pages)
+        table = self.table
+        length = min(length, self._draft_room)
+        decoding = self.job.decoding
+        return DraftRequest(self.key, table.tokens, length, decoding=decoding, pages=table.pages)
 
     def receive(self, draft: Draft, seconds: float) -> None:
         allowed = self.draftable or ()
@@ -78,6 +83,8 @@ class CausalLane:
         start, stop, pages, keep, grid, _ = self.cache.segment()
         tokens = self.table.tokens[start:stop]
         draft = self.draft.tokens if self.draft else ()
+        if self.predicted_draft and self._is_decoding:
+            draft = self.predicted_draft[: self._draft_room]
         wanted = range(stop - 1, stop + len(draft))
         if draft:
             tokens = [*tokens, *draft]
@@ -90,7 +97,7 @@ class CausalLane:
         if self.job.decoding.is_adjusted:
             job = self.job
             count = len(self.table.tokens) - len(self.job.prompt)
-            written = self.table.tokens[len(job.prompt) :] if job.decoding.is_penalized else ()
+            written = self._reply if job.decoding.is_penalized else ()
             offsets = range(count, count + len(wanted))
             span.adjustment = adjustment(job, job.prompt, written, offsets, draft)
         return [span]
@@ -101,12 +108,16 @@ class CausalLane:
         self.passes += 1
         self.acceptance = None
         if self.draft:
-            self._verify(self.draft, results[0])
+            self._verify_proposal(self.draft, results[0])
+        elif len(results[0]) > 1:
+            self._verify_prediction(results[0])
         elif spans[0].stop == len(self.table.tokens):  # otherwise it was a chunk of a long prefill
             self.acceptance = _NO_DRAFT if self.draftable and self._is_decoding else None
             self._commit(results[0][0])
         self.cache.ran(spans[0].stop)  # does not count the K/V of rejected draft tokens
-        is_due = len(self.details) >= (_REPORT_EVERY if self.reported else 1)
+        if self.predicted and not self.is_steered:
+            self.predicted_draft = self.predicted.draft(self._reply)
+        is_due = len(self.details) >= (REPORT_EVERY if self.reported else 1)
         should_report = self.details and (self.finished or self.job.report_steps or is_due)
         return [self._progress()] if should_report else []
 
@@ -114,16 +125,35 @@ class CausalLane:
     def _is_decoding(self) -> bool:
         return self.table.cached >= max(self.table.settled, len(self.job.prompt))
 
-    def _verify(self, draft: Draft, predictions: Sequence[Prediction]) -> None:
+    @property
+    def _reply(self) -> list[int]:
+        return self.table.tokens[len(self.job.prompt) :]
+
+    @property
+    def _draft_room(self) -> int:
+        return min(self.tokens_left - 1, len(self.table.pages) - len(self.table.tokens))
+
+    def _verify(self, guesses: Sequence[int], predictions: Sequence[Prediction]) -> int:
+        """Commit the model's tokens up to its first that differs. Return how many guesses held."""
         accepted = 0
-        self.draft = None
-        guesses = draft.tokens[: len(predictions) - 1]
         for row, guess in enumerate([*guesses, None]):
             token = self._commit(predictions[row])
             if token == guess:
                 accepted += 1
             if self.finished or token != guess:
                 break
+        return accepted
+
+    def _verify_prediction(self, predictions: Sequence[Prediction]) -> None:
+        assert self.predicted
+        accepted = self._verify(self.predicted_draft[: len(predictions) - 1], predictions)
+        self.predicted_tokens += accepted
+        self.predicted.record(self._reply, accepted)
+
+    def _verify_proposal(self, draft: Draft, predictions: Sequence[Prediction]) -> None:
+        self.draft = None
+        guesses = draft.tokens[: len(predictions) - 1]
+        accepted = self._verify(guesses, predictions)
         self.acceptance = Acceptance(len(guesses), accepted)
         self.rounds.append(
             Round(
@@ -156,6 +186,7 @@ class CausalLane:
             cached_tokens=self.table.reused or 0,
             details=tuple(self.details) if self.job.token_details else (),
             rounds=tuple(self.rounds),
+            predicted_tokens=self.predicted_tokens,
         )
         self.reported = progress.settled
         self.details = []

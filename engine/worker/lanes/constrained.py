@@ -17,14 +17,11 @@ from engine.constraints.tracker import Pausable, Tracker, Verdict
 from engine.constraints.vocabulary import Vocabulary
 from engine.messages import Job, Progress, Round, Step, TokenDetail
 from engine.worker.lanes.base import Acceptance, Cache, detail_of
-from engine.worker.lanes.causal import CausalLane
+from engine.worker.lanes.causal import REPORT_EVERY, CausalLane
 from engine.worker.lanes.diffusion import DiffusionLane
 from model.spans import Prediction, Sampling, Span
 
-_CHECK_SECONDS_PER_TICK = (
-    0.003  # time budget for checking per tick, so other requests are not stalled
-)
-_REPORT_EVERY = 32  # tokens between progress reports, unless the job asks for every step
+_CHECK_SECONDS_PER_TICK = 0.003  # so that a slow check does not stall other requests
 
 
 class ConstrainedLane:
@@ -99,7 +96,7 @@ class ConstrainedLane:
     @property
     def _is_report_due(self) -> bool:
         since = len(self._tracker.tokens) - self._reported
-        return self.job.report_steps or since >= (_REPORT_EVERY if self._reported else 1)
+        return self.job.report_steps or since >= (REPORT_EVERY if self._reported else 1)
 
     def _merge_report(self, report: Progress) -> None:
         """Merge a report from the inner lane, skipping tokens that are already accepted.

@@ -21,7 +21,7 @@ from engine.worker.lanes.history import History
 from engine.worker.lanes.layouts import Layout
 from engine.worker.lanes.penalties import adjustment
 from engine.worker.lanes.rules import Block, Rule, candidates_at, commit
-from model.spans import Prediction, Sampling, Span
+from model.spans import Image, Prediction, Sampling, Span
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,9 +56,8 @@ class DiffusionLane:
     def spans(self, draft_length: int) -> list[Span]:
         """Return the next step's span, followed by self-speculative guesses at later steps."""
         segment = self.cache.segment()
-        if self._is_prefill(segment.stop):  # a span must want at least one row
-            tokens = self.canvas[segment.start : segment.stop]
-            return [self._span_of(segment, tokens, wanted=[segment.stop - 1])]
+        if self._is_prefill(segment.stop):
+            return [self._prefill_span(segment)]
         span = self._step_span(segment, self.block, self.step)
         if self.guidance:
             return self.guidance.pair(span, self.cache.table.pages)
@@ -188,6 +187,19 @@ class DiffusionLane:
             self.block = self.rule.open(block, self.step)
         self.predictions = {}
         self.history.begin_block()
+
+    def _prefill_span(self, segment: Segment) -> Span:
+        start = segment.start
+        stop = segment.stop
+        prompt = self.job.prompt  # the canvas has digests in place of an image's tokens
+        tokens = [*prompt[start:stop], *self.canvas[max(start, len(prompt)) : stop]]
+        span = self._span_of(segment, tokens, wanted=[stop - 1])  # a span must want some row
+        span.images = [
+            Image(positions, picture.size, picture.pixels)
+            for positions, picture in self.job.pictures
+            if start <= positions.start < stop
+        ]
+        return span
 
     def _step_span(self, segment: Segment, block: Block, step: int) -> Span:
         job = self.job

@@ -1,28 +1,27 @@
-"""Choose the length of each infill gap that the request left unsized.
+"""A sizing lane chooses the size of each gap that a request left unsized, and then fills them.
 
-The best length is the one at which the model is most confident of the fill, and also predicts the
-given tokens that follow it. Without the second term, a fill may run on into the given text.
+Each trial of a size runs only the tokens near the gap. A model with a KV cache reads the rest of
+the text before the gap from there. One without sees nothing else.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile
-from statistics import fmean
 
 from engine.canvas import OPEN, resized
-from engine.messages import Job, Progress
+from engine.messages import GapSize, Job, Progress
 from engine.worker.lanes.base import Acceptance, Cache, require_finite
-from engine.worker.lanes.caching import NoCache
+from engine.worker.lanes.caching import ApproximateCache, NoCache
 from engine.worker.lanes.diffusion import DiffusionLane
+from engine.worker.lanes.gap_search import Probe, Search, find_size
 from model.spans import Prediction, Span
 
-_SIZES = (*range(1, 17), 20, 24, 28, 32, 40, 48, 64)
 _PLACEHOLDER_SIZE = 2  # the size assumed for later gaps while an earlier gap is being sized
-_FOLLOWING_TOKENS = 2  # given tokens after the gap that are scored
-_MAX_ROWS = 2048  # max rows per pass, so that other requests are not stalled
+# How many tokens a trial runs on each side of the gap.
+_TOKENS_BEFORE = 28
+_TOKENS_BEFORE_WITH_CACHE = 8
+_TOKENS_AFTER = 12
 
 
 class SizingLane:
@@ -34,81 +33,95 @@ class SizingLane:
         self.job = job
         self.key = job.key
         self._infill = infill
-        self.mask_id = mask_id
-        self.shift = shift
-        self.sizes: list[int] = []
-        self.scores: dict[int, float] = {}  # by candidate size, for the current gap
-        self.passes = 0
-        self._no_cache = NoCache([])
-        self.lane: DiffusionLane | None = None
+        self._mask_id = mask_id
+        self._shift = shift
+        self._sizes: list[GapSize] = []
+        self._passes = 0
+        self._lane: DiffusionLane | None = None
+        self._has_cache = job.fits_cache  # the request's own `cache` applies to the filling
+        longest = [*job.prompt, *job.template]
+        self._cache = ApproximateCache(longest, dual=True) if self._has_cache else NoCache(longest)
+        self._search = self._size_gaps()
+        self._probes: list[Probe] = []
+        self._resume(None)
 
     @property
     def finished(self) -> bool:
-        return bool(self.lane and self.lane.finished)
+        return bool(self._lane and self._lane.finished)
 
     @property
     def acceptance(self) -> Acceptance | None:
-        return self.lane.acceptance if self.lane else None
+        return self._lane.acceptance if self._lane else None
 
     @property
     def cache(self) -> Cache:
-        return self.lane.cache if self.lane else self._no_cache
+        return self._lane.cache if self._lane else self._cache
 
     def spans(self, draft_length: int) -> list[Span]:
-        if self.lane:
-            return self.lane.spans(draft_length)
-        batch_size = max(1, _MAX_ROWS // 2 // (len(self.job.prompt) + len(self.job.template)))
-        return [span for size in self._untried()[:batch_size] for span in self._trials(size)]
+        if self._lane:
+            return self._lane.spans(draft_length)
+        return [self._span(probe) for probe in self._probes]
 
     def advance(
         self, spans: Sequence[Span], results: Sequence[Sequence[Prediction]]
     ) -> list[Progress]:
-        if self.lane:
-            return [
-                replace(progress, gap_sizes=tuple(self.sizes))
-                for progress in self.lane.advance(spans, results)
-            ]
-        self.passes += 1
-        for size, fill, after in zip(self._untried(), results[::2], results[1::2], strict=False):
-            require_finite(fill)
-            mean_nll = fmean(math.log1p(row.odds_against) for row in fill)
-            self.scores[size] = sum(row.logprob for row in after[size:]) - mean_nll
-        if not self._untried():
-            self.sizes.append(max(self.scores, key=self.scores.__getitem__))
-            self.scores = {}
-        if len(self.sizes) == len(self.job.unsized):
-            self.lane = self._infill(self._sized_job())
-            self.lane.passes = self.passes
+        if self._lane:
+            reports = self._lane.advance(spans, results)
+            return [replace(report, gap_sizes=tuple(self._sizes)) for report in reports]
+        require_finite(row for rows in results for row in rows)
+        self._passes += 1
+        self._cache.ran(0)
+        self._resume(results)
         return []
 
-    def _untried(self) -> list[int]:
-        max_size = len(self.job.unsized[len(self.sizes)])
-        return [size for size in _SIZES if size <= max_size and size not in self.scores]
+    def _resume(self, results: Sequence[Sequence[Prediction]] | None) -> None:
+        """Run the search up to its next pass. When it ends, begin to fill."""
+        try:
+            self._probes = next(self._search) if results is None else self._search.send(results)
+            if self._probes[0].is_context and not self._has_cache:
+                self._probes = next(self._search)
+        except StopIteration:
+            self._lane = self._infill(self._sized_job())
+            self._lane.passes = self._passes
+            self._lane.cache.table.pages = self._cache.table.pages  # for the scheduler to release
 
-    def _trials(self, size: int) -> list[Span]:
-        """Return two spans: one that masks the gap, and one that also masks the tokens after it."""
+    def _size_gaps(self) -> Search[None]:
         job = self.job
-        sizes = [*self.sizes, size]
-        sizes += [min(_PLACEHOLDER_SIZE, len(gap)) for gap in job.unsized[len(sizes) :]]
-        tokens = [*job.prompt, *resized(job.template, job.unsized, sizes)]
-        sized_gaps = zip(job.unsized, self.sizes, strict=False)
-        removed = sum(len(gap) - chosen_size for gap, chosen_size in sized_gaps)
-        first = len(job.prompt) + job.unsized[len(self.sizes)].start - removed
-        following = list(takewhile(OPEN.__ne__, tokens[first + size :][:_FOLLOWING_TOKENS]))
+        for number, gap in enumerate(job.unsized):
+            sizes = [size.tokens for size in self._sizes]
+            before = resized(job.template[: gap.start], job.unsized[:number], sizes)
+            later = job.unsized[number + 1 :]
+            sizes += [0, *(min(_PLACEHOLDER_SIZE, len(other)) for other in later)]
+            after = resized(job.template, job.unsized, sizes)[len(before) :]
+            size = yield from find_size([*job.prompt, *before], list(after), limit=len(gap))
+            self._sizes.append(size)
 
-        def span(targets: list[int]) -> Span:
-            hidden = range(first, first + len(targets))
-            masked = [
-                self.mask_id if token == OPEN or at in hidden else token
-                for at, token in enumerate(tokens)
-            ]
-            return Span(masked, 0, [at - self.shift for at in hidden], targets=targets)
+    def _span(self, probe: Probe) -> Span:
+        before, inside, after, targets, is_context = probe
+        pages = self._cache.table.pages
+        if is_context:
+            tokens = self._masked([*before, *inside, *after])
+            return Span(tokens, 0, wanted=[0], pages=pages[: len(tokens)], keep=True)
+        if self._has_cache:
+            start = max(0, len(before) - _TOKENS_BEFORE_WITH_CACHE)
+            tokens = [*before[start:], *inside, *after[:_TOKENS_AFTER]][: len(pages) - start]
+            span = Span(self._masked(tokens), start, (), pages[: start + len(tokens)])
+        else:
+            # The first and last tokens stay, since a masked LM needs its [CLS] and [SEP].
+            before = [*before[:1], *before[1:][-_TOKENS_BEFORE:]]
+            after = [*after[:-1][:_TOKENS_AFTER], *after[-1:]]
+            span = Span(self._masked([*before, *inside, *after]), 0, ())
+        first = len(before) - self._shift
+        span.wanted = range(first, first + len(inside))
+        span.targets = targets
+        return span
 
-        return [span([0] * size), span([0] * size + following)]
+    def _masked(self, tokens: Sequence[int]) -> list[int]:
+        return [self._mask_id if token == OPEN else token for token in tokens]
 
     def _sized_job(self) -> Job:
         job = self.job
-        template = resized(self.job.template, self.job.unsized, self.sizes)
+        template = resized(job.template, job.unsized, [size.tokens for size in self._sizes])
         wanted = template.count(OPEN)
         block = min(job.block_length, wanted)
         steps = job.decoding.steps_per_block(block, wanted)

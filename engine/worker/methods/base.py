@@ -18,7 +18,7 @@ from model.spans import Sampling, Span
 
 class Method:
     # The request fields marked `by_method` that this method supports. The others are rejected with
-    # a message that ends in `unsupported_reason`: "... LLaDA models, which <habit>".
+    # a message that ends in `unsupported_reason`: "... LLaDA models, which <reason>".
     fields: ClassVar[frozenset[str]]
     unsupported_reason: ClassVar[str]
     can_draft: ClassVar[bool] = True  # whether it can write a short draft for another model

@@ -29,7 +29,7 @@ UNMASKING_FIELDS = frozenset(
 
 
 class MaskedDiffusion(Method):
-    fields = UNMASKING_FIELDS | {"cache", "suffix_window", "cfg_scale", "parts"}
+    fields = UNMASKING_FIELDS | {"cache", "suffix_window", "cfg_scale", "parts", "gap_tokens"}
     unsupported_reason = "see the whole canvas at every step"
 
     @property

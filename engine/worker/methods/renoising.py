@@ -39,12 +39,17 @@ class Renoising(Method):
 
     def lane(self, job: Job) -> DiffusionLane:
         canvas = list(job.prompt)
+        # All images have the same placeholder tokens. The prefix cache must see their digests.
+        for positions, picture in job.pictures:
+            canvas[positions.start : positions.stop] = [picture.digest] * len(positions)
         layout = GridBlocks.for_job(job, self.family.grid(len(job.prompt), job.block_length))
+        cache = StoredContext(canvas, Grid(1), layout.end)
+        cache.table.images = [positions for positions, _ in job.pictures]
         return DiffusionLane(
             job=job,
             canvas=canvas,
             layout=layout,
-            cache=StoredContext(canvas, Grid(1), layout.end),
+            cache=cache,
             rule=Renoise(job.decoding, self.vocab_size),
             sampling=self.sampling(job, "entropy"),
             mask_id=0,  # a placeholder, which the rule overwrites with noise

@@ -72,7 +72,12 @@ class ProposerStartup:
         if not METHODS[checkpoint.family.method].can_draft:
             raise LoadError(f"{name} cannot write short drafts. Check --draft")
         source = replace(
-            target, name=name, checkpoint=checkpoint, target=target, chat_template=None
+            target,
+            name=name,
+            checkpoint=checkpoint,
+            target=target,
+            chat_template=None,
+            parsed_tokenizer=None,  # after a restart this is the target's, which has no mask
         )
         if architecture.drafts:
             require_match(architecture, target.checkpoint.architecture)

@@ -142,14 +142,16 @@ class NativeBackend(TorchBackend):
         gate_up: Any,
         down: Any,
         residual: Tensor,
-        routed: Tensor | None = None,
+        router_input: Tensor | None = None,
         live: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
         if not isinstance(down, NativeLinear):  # calibration observes each expert separately
-            return super().experts(x, routing, gate_up, down, residual, routed, live, positions)
+            return super().experts(
+                x, routing, gate_up, down, residual, router_input, live, positions
+            )
         shape, router, bias, gains, gelu = routing
-        router_input = x if routed is None else routed
+        router_input = x if router_input is None else router_input
         status = self.library.experts(
             x.data_ptr(), router_input.data_ptr(), router.data_ptr(), address(bias), address(gains),
             gate_up.packed.data_ptr(), down.packed.data_ptr(), residual.data_ptr(),

@@ -49,16 +49,18 @@ def attention(qkv: Tensor, batch: Batch, cache: Tensor, window: int, scale: floa
     return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _keys_of(span: Extent, batch: Batch, window: int, fold: int, dtype: torch.dtype) -> _Keys:
-    rows = slice(span.row, span.row + span.rows)
-    pages = batch.tables[span.table : span.table + span.keys] if span.rows < span.keys else None
-    if not span.is_masked and not window:
+def _keys_of(extent: Extent, batch: Batch, window: int, fold: int, dtype: torch.dtype) -> _Keys:
+    rows = slice(extent.row, extent.row + extent.rows)
+    pages = None
+    if extent.rows < extent.keys:
+        pages = batch.tables[extent.table : extent.table + extent.keys]
+    if not extent.is_masked and not window:
         return _Keys(rows, pages, batch.positions[rows], None)
 
     def by_query(column: Tensor) -> Tensor:
         return column[rows, None].expand(-1, fold).reshape(1, 1, -1, 1)
 
-    positions = torch.arange(span.keys, device=batch.tables.device)
+    positions = torch.arange(extent.keys, device=batch.tables.device)
     is_masked_out = positions >= by_query(batch.kv_end)
     if window:
         is_masked_out |= positions <= by_query(batch.block_start) - window

@@ -177,12 +177,12 @@ class TorchBackend(Backend):
         gate_up: Any,
         down: Any,
         residual: Tensor,
-        routed: Tensor | None = None,
+        router_input: Tensor | None = None,
         live: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
         """Run each expert once, on only the rows that were routed to it."""
-        weights, chosen = route(x if routed is None else routed, routing, positions)
+        weights, chosen = route(x if router_input is None else router_input, routing, positions)
         by_expert, order = chosen.flatten().sort(stable=True)
         expert_ids, counts = by_expert.unique_consecutive(return_counts=True)
         sorted_rows = x.index_select(0, order // chosen.shape[1])
@@ -195,9 +195,15 @@ class TorchBackend(Backend):
         return residual.add_((by_row * weights[..., None]).sum(1))
 
     def expert_outputs(
-        self, x: Tensor, routing: Routing, gate_up: Any, down: Any, routed: Tensor, live: Tensor
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        router_input: Tensor,
+        live: Tensor,
     ) -> ExpertOutputs:
-        summed = self.experts(x, routing, gate_up, down, torch.zeros_like(x), routed)
+        summed = self.experts(x, routing, gate_up, down, torch.zeros_like(x), router_input)
         return ExpertOutputs(summed[:, None], None)
 
     def sampler(self, head: Head, max_rows: int) -> Sampler:

@@ -136,11 +136,11 @@ class TritonBackend(TorchBackend):
         gate_up: Any,
         down: Any,
         residual: Tensor,
-        routed: Tensor | None = None,
+        router_input: Tensor | None = None,
         live: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        router_input = x if routed is None else routed
+        router_input = x if router_input is None else router_input
         outputs = self.expert_outputs(x, routing, gate_up, down, router_input, live, positions)
         return add_weighted(outputs, residual, self.card)
 
@@ -150,11 +150,11 @@ class TritonBackend(TorchBackend):
         routing: Routing,
         gate_up: Any,
         down: Any,
-        routed: Tensor,
+        router_input: Tensor,
         live: Tensor | None,
         positions: Tensor | None = None,
     ) -> ExpertOutputs:
-        routes = route(routed, routing, live, positions, self.card)
+        routes = route(router_input, routing, live, positions, self.card)
         gated = gate_up(x, routes, GELU_GATE if routing.gelu else SILU_GATE)
         outputs = down(gated, routes, STORE).view(*routes.weights.shape, -1)
         return ExpertOutputs(outputs, routes.weights)

@@ -144,7 +144,9 @@ def transposed_tiles(weight: Packed, rows: int, card: Card) -> list[MatmulTile]:
     """Return tiles for x W. Its outputs are W's inputs, and each step sums a block of W's rows."""
     # In int8, each half of a block must be one whole group of the activations.
     rounds = card.rounds(rows) and weight.outputs % BLOCK_OUTPUTS == 0
-    shapes = [(128, 128, 8), (64, 256, 8)] if rows > 128 else [(128, min(rows, 64), 4)]
+    shapes = [(64, 256, 8), (128, 128, 8)] if rows > 128 else [(128, min(rows, 64), 4)]
+    if rounds and rows > 128:  # the second would round each weight twice, and spill registers
+        del shapes[1]
     if _needs_small_tiles(card) and not INTERPRETED:
         shapes = [(64, 32, 4)]
     tiles = []

@@ -79,9 +79,11 @@ class _Reader(gguf.GGUFReader):
             items = self._get(offset, self.gguf_scalar_to_np[kind], count)
             return 12 + items.nbytes, [items], [0], [_ARRAY, gguf.GGUFValueType(kind)]
         texts = []
+        readable = min(self.data.size, _MAX_HEADER_BYTES)
         for _ in range(count):
             start = offset + 8
-            self._require_bytes(start)
+            if start > readable:
+                self._require_bytes(start)
             offset = start + struct.unpack_from("<Q", memory, offset)[0]
             texts.append(memory[start:offset])
         self._require_bytes(offset)

@@ -43,7 +43,7 @@ _GEMMA_LAYER = {
 def original_names(arch: Architecture) -> dict[str, str]:
     """Map GGUF names to checkpoint names. For stacked experts, `{}` stands for the index."""
     modules = {gguf_name: arch.names[role] for gguf_name, role in _ROLES.items()}
-    if arch.has_sandwich_norms:  # Gemma has its own naming scheme for layers
+    if arch.has_sandwich_norms:  # such layers have their own naming scheme
         top_level = {
             f"{gguf_name}.weight": f"{hf_name}.weight" for gguf_name, hf_name in modules.items()
         }

@@ -6,7 +6,7 @@ Each converter takes uint8 [outputs, blocks, bytes], and returns codes, pairs an
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import gguf
@@ -31,9 +31,21 @@ def _bits(packed: Tensor, width: int) -> Tensor:
 
 def _low_planes(packed: Tensor) -> Tensor:
     """Turn [..., 32 bytes], with one group in each nibble, into our [..., 2 groups, 4 words]."""
-    first, second = _read_as(torch.int32, packed).split(4, -1)
-    swapped = (first >> 4 ^ second) & 0x0F0F0F0F  # the first's high nibbles and the second's low
-    return torch.stack([first ^ swapped << 4, second ^ swapped], -2)
+    words = _read_as(torch.int32, packed)
+    # In each eight words, the high nibbles of the first four swap with the low ones of the rest.
+    # These views are flat, since torch is several times slower over a short last dimension.
+    first = words.view(-1)[:-4]
+    second = words.view(-1)[4:]
+    swapped = (first >> 4).bitwise_xor_(second).bitwise_and_(_first_halves(words.numel())[:-4])
+    second ^= swapped
+    first ^= swapped.bitwise_left_shift_(4)
+    return words.unflatten(-1, (2, 4))
+
+
+@lru_cache(maxsize=4)
+def _first_halves(words: int) -> Tensor:
+    """Return a mask of the low nibbles of the first four words in each eight."""
+    return torch.tensor([0x0F0F0F0F] * 4 + [0] * 4, dtype=torch.int32).repeat(words // 8)
 
 
 def _high_planes(packed: Tensor, width: int) -> Tensor:

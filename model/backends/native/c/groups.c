@@ -35,7 +35,6 @@ INLINE ints narrow_field(const int bits, const ints *words, const int k) {
 
 /* Return codes 4k to 4k + 3 of a group, one per byte. `words` has a stride of two vectors. */
 INLINE ints four_codes(const int format, const ints *words, const int k, ints table) {
-    if (format & UNPACKED) return words[2 * k];
     if (format == INT4) return words[k / 2 * 2] >> 4 * (k % 2) & 0x0f0f0f0f;
     const int bits = code_bits(format);
     ints codes;

@@ -107,13 +107,13 @@ typedef void Tiles(int rows, const Tile *t);
  * are dequantized once into an L1 buffer. The arithmetic is the same either way. */
 INLINE void widening(const int format, Tiles *stream, Tiles *from_l1, int rows, Tile t) {
     if (rows <= STREAMED_ROWS) return stream(rows, &t);
-    ints wide[2 * MAX(DEPTH, STRETCH / GROUP * CODE_WORDS)] ALIGNED;
-    const int count = 2 * (has_groups(format) ? CODE_WORDS : per_word(format));
+    ints wide[2 * MAX(DEPTH, STRETCH / GROUP * 2 * CODE_WORDS)] ALIGNED;
+    const int count = 2 * (has_groups(format) ? unpacked_words(format) : per_word(format));
     for (i64 step = 0; step < t.steps; step++)
         UNROLLED for (int i = 0; i < count; i++) {
             const ints *w = t.w + 2 * step * step_words(format) + i % 2;
             wide[step * count + i] = has_groups(format)
-                                         ? four_codes(format, w, i / 2, *t.table)
+                                         ? plane_word(format, w, i / 2, *t.table)
                                          : (ints)widened(format, *w, i / 2);
         }
     t.w = wide;

@@ -104,32 +104,49 @@ INLINE int run_words(int format) {
 INLINE int planes_of(int format) { return format == Q8 || format == TABLE4 ? 2 : 1; }
 #endif
 
+/* An unpacked group has each plane's words in turn. */
+INLINE int unpacked_words(int format) { return CODE_WORDS * planes_of(format); }
+
+/* Return word `k` of an unpacked group, from a group in any layout. */
+INLINE ints plane_word(const int layout, const ints *w, const int k, ints table) {
+    if (layout & UNPACKED) return w[2 * k];
+    ints codes = four_codes(layout, w, k % CODE_WORDS, table);
+    if (planes_of(layout) == 2) codes = codes >> 4 * (k / CODE_WORDS) & 0x0f0f0f0f;
+    return codes;
+}
+
 /* Accumulate the products of one run of a group, starting at word `first`. */
 INLINE void add_run(const int layout, const int rows, Tile t, const ints *w, i64 group,
-                    const int first, const int plane, floats sums[][2]) {
+                    const int first, floats sums[][2]) {
     const int format = layout & ~UNPACKED, parts = parts_of(format);
-    const int part = first * parts / CODE_WORDS, is_new = !plane && first * parts % CODE_WORDS == 0;
+    const int part = first * parts / CODE_WORDS, is_new = first * parts % CODE_WORDS == 0;
     const GroupStretch *x = t.x;
-    ints partial[MAX_TILE_ROWS][2] = {0}, codes[2];
-    UNROLLED for (int k = first; k < first + run_words(format); k++) {
-        UNROLLED for (int side = 0; side < 2; side++) {
-            codes[side] = four_codes(layout, w + side, k, *t.table);
-            if (planes_of(format) == 2) codes[side] = codes[side] >> 4 * plane & 0x0f0f0f0f;
-            PIN(codes[side]);
-        }
-        UNROLLED for (int r = 0; r < rows; r++) {
-            ints four = splat_word(x[r].words[group * CODE_WORDS + k]);
+    ints total[MAX_TILE_ROWS][2] = {0};
+    UNROLLED for (int plane = 0; plane < planes_of(format); plane++) {
+        ints partial[MAX_TILE_ROWS][2] = {0}, codes[2];
+        UNROLLED for (int k = first; k < first + run_words(format); k++) {
             UNROLLED for (int side = 0; side < 2; side++) {
-                partial[r][side] = dot(partial[r][side], codes[side], four);
-                PIN(partial[r][side]);
+                codes[side] = plane_word(layout, w + side, plane * CODE_WORDS + k, *t.table);
+                PIN(codes[side]);
+            }
+            UNROLLED for (int r = 0; r < rows; r++) {
+                ints four = splat_word(x[r].words[group * CODE_WORDS + k]);
+                UNROLLED for (int side = 0; side < 2; side++) {
+                    partial[r][side] = dot(partial[r][side], codes[side], four);
+                    PIN(partial[r][side]);
+                }
             }
         }
+        UNROLLED for (int i = 0; i < 2 * rows; i++)
+            total[i / 2][i % 2] += whole(partial[i / 2][i % 2]) << 4 * plane;
+        /* Or gcc keeps the first plane's activations for the second, and spills them. */
+        if (planes_of(format) == 2) __asm__("" : "+r"(x));
     }
     UNROLLED for (int i = 0; i < 2 * rows; i++) {
         const int r = i / 2, side = i % 2;
         floats scale = t.scales[group * parts + part].scale[side];
         floats lowest = t.scales[group * parts + part].lowest[side];
-        floats sum = to_floats(whole(partial[r][side]) << 4 * plane);
+        floats sum = to_floats(total[r][side]);
         if (format != INT4) sum *= x[r].scales[group];
         sums[r][side] += sum * scale;
         if (is_new) sums[r][side] += x[r].sums[group * parts + part] * lowest;
@@ -138,13 +155,12 @@ INLINE void add_run(const int layout, const int rows, Tile t, const ints *w, i64
 
 INLINE void group_tile(const int layout, const int rows, Tile t) {
     const int format = layout & ~UNPACKED;
-    const int words = layout & UNPACKED ? CODE_WORDS : step_words(format);
+    const int words = layout & UNPACKED ? unpacked_words(format) : step_words(format);
     floats sums[MAX_TILE_ROWS][2] = {0};
     for (i64 group = 0; group < t.steps; group++) {
         fetch(t.ahead + group * t.pace, (layout & UNPACKED ? 2 : words + 1) * 2 * sizeof(ints));
-        UNROLLED for (int plane = 0; plane < planes_of(format); plane++)
-            UNROLLED for (int first = 0; first < CODE_WORDS; first += run_words(format))
-                add_run(layout, rows, t, t.w + group * 2 * words, group, first, plane, sums);
+        UNROLLED for (int first = 0; first < CODE_WORDS; first += run_words(format))
+            add_run(layout, rows, t, t.w + group * 2 * words, group, first, sums);
     }
     const GroupStretch *x = t.x;
     UNROLLED for (int i = 0; i < 2 * rows; i++)

@@ -58,6 +58,11 @@ class Config:
             self.refuse(key, f"a positive whole number, up to {maximum}")
         return value
 
+    def size_up_to(self, key: str, most: int, default: int | None = None) -> int:
+        if (value := self.size(key, default)) > most:
+            self.refuse(key, f"at most {most}")
+        return value
+
     def count(self, key: str) -> int:
         """Return a size that may be zero, which is also its default."""
         return 0 if self.get(key, 0) == 0 else self.size(key)

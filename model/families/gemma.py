@@ -180,7 +180,7 @@ def _architecture(config: Config) -> GemmaArchitecture:
         experts=Experts(
             layers=frozenset(range(layers)),
             count=config.size("num_experts"),
-            active=config.size("top_k_experts"),
+            active=config.size_up_to("top_k_experts", config.size("num_experts")),
             width=config.size("moe_intermediate_size"),
             normalized=True,
         ),

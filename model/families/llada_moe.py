@@ -33,10 +33,11 @@ def describe(config: Config) -> Family:
         shared_expert_intermediate_size=None,
     )
     routed = config.integers("moe_layer_freq", [1] * config.size("num_hidden_layers"))
+    count = config.size("num_experts")
     experts = Experts(
         layers=frozenset(n for n, is_routed in enumerate(routed) if is_routed),
-        count=config.size("num_experts"),
-        active=config.size("num_experts_per_tok"),
+        count=count,
+        active=config.size_up_to("num_experts_per_tok", count),
         width=config.size("expert_intermediate_size"),
     )
     dense_width = experts.width if all(routed) else config.size("dense_intermediate_size")
@@ -64,7 +65,9 @@ def describe_llada2(config: Config) -> Family:
     )
     count = config.size("num_experts")
     width = config.size("moe_intermediate_size")
-    active = config.size("num_experts_per_tok")
+    groups = config.divisor("n_group", of=count)
+    active_groups = config.size_up_to("topk_group", groups)
+    active = config.size_up_to("num_experts_per_tok", count // groups * active_groups)
     experts = Experts(
         layers=frozenset(
             range(config.count("first_k_dense_replace"), config.size("num_hidden_layers"))
@@ -76,8 +79,8 @@ def describe_llada2(config: Config) -> Family:
         sigmoid=True,
         normalized=active > 1,
         scale=config.number("routed_scaling_factor"),
-        groups=config.divisor("n_group", of=count),
-        active_groups=config.size("topk_group"),
+        groups=groups,
+        active_groups=active_groups,
     )
     if config.get("expert_capacity"):
         return _llada2_2(config, experts)
@@ -113,9 +116,7 @@ def _llada2_2(config: Config, experts: Experts) -> Family:
     capacity = config.size("expert_capacity")
     if not experts.active <= capacity <= experts.count:
         config.refuse("expert_capacity", f"from {experts.active} to {experts.count}")
-    block_size = config.size("block_size", 32)
-    if block_size > _MAX_ROUTING_BLOCK:
-        config.refuse("block_size", f"at most {_MAX_ROUTING_BLOCK}")
+    block_size = config.size_up_to("block_size", _MAX_ROUTING_BLOCK, default=32)
     control_tokens = {"delete_token_id": 156930, "split_token_id": 156931}
     for key, default in control_tokens.items():
         control_tokens[key] = config.size(key, default)

@@ -129,6 +129,19 @@ def test_an_export_replaces_only_its_own_earlier_self(tmp_path, name):
     assert batch(rows, "--export", target).returncode == 2 and target.read_bytes() == edited
 
 
+def test_an_inputs_own_text_and_error_columns_are_not_taken_for_ours(tmp_path):
+    rows = tmp_path / "rows.csv"
+    target = tmp_path / "out.csv"
+    arguments = (rows, "--prompt-column", "text", "--export", target)
+    good = "text,error,label,max_tokens\na,E1,unchecked,64\n"
+    rows.write_text(good + "typo,,,many\n")
+    assert batch(*arguments).returncode == 3
+    rows.write_text(good + "b,,,64\n")
+    assert batch(*arguments).returncode == 0 and "Mock response for: 'b'" in target.read_text()
+    target.write_bytes(target.read_bytes().replace(b"unchecked", b"checked"))
+    assert batch(*arguments).returncode == 2 and "unchecked" not in target.read_text()
+
+
 @pytest.mark.parametrize(
     ("value", "style", "shown"),
     [

@@ -339,3 +339,16 @@ def test_every_real_config_builds_with_its_parameter_count():
         assert len(NETWORKS[shape.network](shape, weights, backend).layers) == shape.layers
         total = sum(tensor.numel() for tensor in tensors.values())
         assert total == shape.sizes.total() == PARAMETERS.get(folder.name, total)
+
+
+@pytest.mark.parametrize(
+    ("source", "key"),
+    [
+        ("random-llada-moe", "num_experts_per_tok"),
+        ("random-llada2", "num_experts_per_tok"),
+        ("random-llada2", "topk_group"),
+    ],
+)
+def test_choosing_more_experts_than_there_are_is_refused_by_name(tmp_path, source, key):
+    with pytest.raises(LoadError, match=f"{key} in config.json is 99, but must be at most"):
+        load_runner(variant(tmp_path, source, **{key: 99}))

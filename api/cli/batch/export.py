@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stderr, suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
-from itertools import starmap, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +67,10 @@ def check_overwrite(path: str, answered: Answered, schema: Json | None) -> None:
     with writing(tempfile.gettempdir()), tempfile.NamedTemporaryFile(suffix=suffix) as ours:
         with redirect_stderr(io.StringIO()):  # the real export prints these notes
             _write(Path(ours.name), suffix, _lines(answered, schema))
+        input_keys = {key for row, _ in answered() for key in row.cells}
         try:
             pairs = zip_longest(_read_back(Path(path)), _read_back(Path(ours.name)))
-            is_ours = all(starmap(_is_safe_to_replace, pairs))
+            is_ours = all(_is_safe_to_replace(*pair, input_keys) for pair in pairs)
         except Exception:  # the parsers may raise anything on an arbitrary file
             is_ours = False
     if not is_ours:
@@ -97,13 +98,15 @@ def _read_back(path: Path) -> Iterator[Cells]:
         yield {key: value for key, value in cells if value not in (None, "")}
 
 
-def _is_safe_to_replace(existing: Cells | None, expected: Cells | None) -> bool:
+def _is_safe_to_replace(
+    existing: Cells | None, expected: Cells | None, input_keys: set[Key]
+) -> bool:
     """An existing row must match, unless it had failed: it may have been fixed or retried."""
     if existing is None or expected is None:
         return existing is None
-    has_failed = any(re.fullmatch("(answer_)*error", str(heading)) for heading, _ in existing)
-    # A failed row has no answer. A column named text may still be the input's own.
-    texts = [key for key in existing if re.fullmatch("(answer_)*text", str(key[0]))]
+    added = existing.keys() - input_keys  # the input may have its own "text" and "error" columns
+    has_failed = any(re.fullmatch("(answer_)*error", str(heading)) for heading, _ in added)
+    texts = [key for key in added if re.fullmatch("(answer_)*text", str(key[0]))]
     has_typed_answer = any(existing[key] != expected.get(key) for key in texts)
     return existing == expected or (has_failed and not has_typed_answer)
 

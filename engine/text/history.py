@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,29 +33,31 @@ def with_calls_answered(messages: Sequence[Json]) -> list[Json]:
             first = index
             while index < len(messages) and messages[index]["role"] == "tool":
                 index += 1
-            arranged[-1:] = _with_results(message, calls, list(messages[first:index]))
+            arranged[-1:] = _with_results(message, calls, messages[first:index])
     return arranged
 
 
-def _with_results(message: Json, calls: Sequence[Json], results: list[Json]) -> Iterator[Json]:
+def _with_results(message: Json, calls: Sequence[Json], results: Sequence[Json]) -> Iterator[Json]:
     """Yield a message and its results, matched to its calls by id or else by order."""
-    by_call: dict[int, Json] = {}
+    unanswered: defaultdict[str | None, deque[int]] = defaultdict(deque)  # call numbers, by id
     for number, call in enumerate(calls):
-        matches = (
-            candidate for candidate in results if candidate.get("tool_call_id") == call.get("id")
-        )
-        if result := next(matches, None):
-            by_call[number] = result
-            results.remove(result)
+        unanswered[call.get("id")].append(number)
+    by_call: dict[int, Json] = {}
+    unmatched: deque[Json] = deque()
+    for result in results:
+        if numbers := unanswered[result.get("tool_call_id")]:
+            by_call[numbers.popleft()] = result
+        else:
+            unmatched.append(result)
     ids = [call.get("id") for call in calls]
     if len(set(ids) - {None}) < len(ids):  # templates find a result's tool by its id
         ids = [f"call_{number}" for number in range(len(calls))]
     yield {**message, "tool_calls": [{**c, "id": id_} for c, id_ in zip(calls, ids, strict=True)]}
     for number, id_ in enumerate(ids):
         missing = {"role": "tool", "content": _NO_RESULT}
-        result = by_call.get(number) or (results.pop(0) if results else missing)
+        result = by_call.get(number) or (unmatched.popleft() if unmatched else missing)
         yield {**result, "tool_call_id": id_}
-    yield from map(_as_user_message, results)
+    yield from map(_as_user_message, unmatched)
 
 
 def with_ids_that_name_tools(messages: Sequence[Json], prefix: str) -> list[Json]:
@@ -64,14 +67,14 @@ def with_ids_that_name_tools(messages: Sequence[Json], prefix: str) -> list[Json
     """
     renamed: list[Json] = []
     numbers = itertools.count()
-    waiting: list[str] = []
+    waiting: deque[str] = deque()
     for message in messages:
         if calls := message.get("tool_calls"):
-            waiting = [f"{prefix}{call['function']['name']}:{next(numbers)}" for call in calls]
+            waiting = deque(f"{prefix}{call['function']['name']}:{next(numbers)}" for call in calls)
             calls = [{**call, "id": id_} for call, id_ in zip(calls, waiting, strict=True)]
             message = {**message, "tool_calls": calls}
         elif message["role"] == "tool":
-            message = {**message, "tool_call_id": waiting.pop(0)}
+            message = {**message, "tool_call_id": waiting.popleft()}
         renamed.append(message)
     return renamed
 
@@ -86,13 +89,13 @@ def with_one_call_in_a_message(messages: Sequence[Json]) -> list[Json]:
     The messages must have been through `with_calls_answered`.
     """
     arranged: list[Json] = []
-    waiting: list[Json] = []
+    waiting: deque[Json] = deque()
     for message in messages:
         if message["role"] == "tool":
-            call = {"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]}
+            call = {"role": "assistant", "content": "", "tool_calls": [waiting.popleft()]}
             arranged += [call, message]
             continue
-        waiting = list(message.get("tool_calls", ()))
+        waiting = deque(message.get("tool_calls", ()))
         if message["content"] or not waiting:
             arranged.append({key: value for key, value in message.items() if key != "tool_calls"})
     return arranged
@@ -103,37 +106,41 @@ def with_consecutive_merged(messages: Sequence[Json], roles: Sequence[str]) -> l
 
     Messages stay apart if tool calls or reasoning lie between their texts.
     """
-    joined: list[Json] = []
+    runs: list[list[Json]] = []
     for message in messages:
-        last = joined[-1] if joined else {}
+        last = runs[-1][-1] if runs else {}
         is_separated = last.get("tool_calls") or message.get("reasoning_content")
         if last.get("role") == message["role"] in roles and not is_separated:
-            content = "\n\n".join(filter(None, [last["content"], message["content"]]))
-            joined[-1] = {**last, **message, "content": content}
+            runs[-1].append(message)
         else:
-            joined.append(message)
-    return joined
+            runs.append([message])
+    return [_merged(run) for run in runs]
+
+
+def _merged(messages: Sequence[Json]) -> Json:
+    fields = {key: value for message in messages for key, value in message.items()}
+    texts = (message["content"] for message in messages)
+    return fields | {"content": "\n\n".join(filter(None, texts))}
 
 
 def with_tools_as_text(messages: Sequence[Json]) -> list[Json]:
     """Rewrite tool calls and results as plain message text, in the fallback format."""
     plain: list[Json] = []
-    for index, message in enumerate(messages):
-        content = message["content"]
-        if calls := message.get("tool_calls"):
-            functions = (call["function"] for call in calls)
-            written = [
-                TAGGED.write(function["name"], as_json(function["arguments"]))
-                for function in functions
-            ]
-            message = {"role": "assistant", "content": "\n".join(filter(None, [content, *written]))}
-        elif message["role"] == "tool":
-            content = f"<tool_response>\n{content}\n</tool_response>"
-            if index and messages[index - 1]["role"] == "tool":
-                content = f"{plain.pop()['content']}\n{content}"
-            message = {"role": "user", "content": content}
-        plain.append(message)
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            results = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_with_calls_as_text, run)
     return plain
+
+
+def _with_calls_as_text(message: Json) -> Json:
+    if not message.get("tool_calls"):
+        return message
+    functions = (call["function"] for call in message["tool_calls"])
+    calls = [TAGGED.write(each["name"], as_json(each["arguments"])) for each in functions]
+    return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
 def alternating(messages: Sequence[Json], has_system: bool) -> list[Json]:

@@ -130,6 +130,7 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     """Dequantize a weight to a matrix [outputs, inputs] of `dtype`. int8 is not supported."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
+    assert weight.format != "int8", "its rows are rotated"
     if weight.format in GROUPED:
         return dequantize_groups(weight.format, *weight.fields).to(dtype)
     if weight.offsets is None:

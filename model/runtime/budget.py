@@ -56,7 +56,11 @@ def make_budget(network: Decoder, plans: Sequence[Plan], requests: int) -> Budge
         max_tokens = max(0, hardware.free_bytes(plan.device) - target.window_bytes) // token_bytes
         rows = cpu_rows_per_pass(arch.sizes.total())
 
-    if (wanted := plan.cache_tokens or 1) > max_tokens:
+    if max_tokens == 0:
+        raise NotEnoughMemory(
+            "not enough memory: the weights leave no room for a KV cache. Free some"
+        )
+    if (wanted := plan.cache_tokens or 0) > max_tokens:
         raise NotEnoughMemory(
             f"not enough memory: --cache-tokens {wanted} needs "
             f"{as_size(wanted * token_bytes)}, but the weights leave room for {max_tokens} tokens. "

@@ -113,7 +113,16 @@ def test_a_model_that_cannot_see_refuses_only_a_new_image(mock):
 
 @pytest.mark.exhaustive
 def test_a_quantized_copy_keeps_its_tower_and_a_flag_leaves_it_out(seeing, seeing_gemma, tmp_path):
-    command = [*RUN, "quantize", seeing_gemma, "-o", tmp_path / "int8", "--quantize", "int8"]
+    command = [
+        *RUN,
+        "quantize",
+        "--model",
+        seeing_gemma,
+        "-o",
+        tmp_path / "int8",
+        "--quantize",
+        "int8",
+    ]
     subprocess.run(command, env=environment(), check=True, timeout=120)
     with Server("--model", tmp_path / "int8") as server:
         assert answer(server, picture(1))[1] == answer(seeing, picture(1))[1]

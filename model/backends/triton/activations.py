@@ -76,15 +76,32 @@ def store_groups(
 
 
 @triton.jit
-def quantize_rows_of_tile(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Quantize finite [rows, 32]. Return codes in the order of `store_groups`, and scales."""
-    ROWS: tl.constexpr = values.shape[0]
-    by_half = tl.reshape(values, ROWS, 2, 16)
-    ordered = tl.reshape(tl.permute(by_half, 0, 2, 1), ROWS, 32).to(tl.float32)
-    largest = tl.maximum(tl.max(tl.abs(ordered), 1, keep_dims=True), 1e-30)
+def _in_stored_order(values: tl.tensor) -> tl.tensor:
+    """Reorder [rows, 32] as `store_groups` does, in float32."""
+    by_half = tl.reshape(values, values.shape[0], 2, 16)
+    return tl.reshape(tl.permute(by_half, 0, 2, 1), values.shape[0], 32).to(tl.float32)
+
+
+@triton.jit
+def _to_int8(values: tl.tensor, gain: tl.tensor) -> tl.tensor:
     # Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
-    raised = tl.fma(ordered, tl.fdiv(tl.full([1, 1], _LEVELS, tl.float32), largest), 12582912.0)
-    return raised.to(tl.int32, bitcast=True).to(tl.int8), largest * (1 / _LEVELS)
+    return tl.fma(values, gain, 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def quantize_two_tiles(
+    first: tl.tensor, second: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Quantize two finite [rows, 32]. Return their codes, and a scale for each row.
+
+    The tiles share their scales, since a maximum across threads takes many instructions.
+    """
+    first = _in_stored_order(first)
+    second = _in_stored_order(second)
+    sizes = tl.maximum(tl.abs(first), tl.abs(second))
+    largest = tl.maximum(tl.max(sizes, 1, keep_dims=True), 1e-30)
+    gain = tl.fdiv(tl.full([1, 1], _LEVELS, tl.float32), largest)
+    return _to_int8(first, gain), _to_int8(second, gain), largest * (1 / _LEVELS)
 
 
 @triton.jit(do_not_specialize=["count"])

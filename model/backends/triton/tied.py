@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model.backends.layouts import BLOCK_OUTPUTS
-from model.backends.triton.activations import quantize_rows_of_tile, round_groups
+from model.backends.triton.activations import quantize_two_tiles, round_groups
 from model.backends.triton.card import Card, sum_splits, wait_for_inputs
 from model.backends.triton.dequant import dequantize_tile
 from model.backends.triton.packing import Packed
@@ -62,21 +62,23 @@ def look_up(weight: Packed, ids: Tensor, card: Card) -> Tensor:
 
 @triton.jit
 def _add_group(
-    sums: tl.tensor, weights: tl.tensor, x: tl.tensor, x_scales: tl.tensor, starts: tl.tensor,
-    first: tl.tensor, stop: tl.tensor,
+    sums: tl.tensor, weights: tl.tensor, x: tl.tensor, starts: tl.tensor, first: tl.tensor,
+    stop: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """Add the products of `weights` [inputs, 32 tokens] and those tokens' probabilities."""
     token = first + tl.arange(0, 32)
-    if x_scales is None:
-        xs = tl.load(x + starts[None, :] + token[:, None], token[:, None] < stop, 0.0)
-        sums = tl.dot(weights, xs, sums, input_precision="ieee")
-    else:
-        # The file's scales run along the inputs, and an int8 dot needs them along the tokens.
-        codes, scales = quantize_rows_of_tile(weights)
-        x_codes = tl.load(x + starts[None, :] + token[:, None])
-        x_scale = tl.load(x_scales + (starts + first) // 16)
-        sums = tl.fma(scaled_int8_dot(codes, x_codes, scales), x_scale[None, :], sums)
-    return sums
+    xs = tl.load(x + starts[None, :] + token[:, None], token[:, None] < stop, 0.0)
+    return tl.dot(weights, xs, sums, input_precision="ieee")
+
+
+@triton.jit
+def _add_int8_group(
+    sums: tl.tensor, codes: tl.tensor, scales: tl.tensor, x: tl.tensor, x_scales: tl.tensor,
+    starts: tl.tensor, first: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    x_codes = tl.load(x + starts[None, :] + (first + tl.arange(0, 32))[:, None])
+    x_scale = tl.load(x_scales + (starts + first) // 16)
+    return tl.fma(scaled_int8_dot(codes, x_codes, scales), x_scale[None, :], sums)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -99,8 +101,14 @@ def _transposed_matmul(
         # A block has 32 tokens from each half of the vocabulary.
         by_half = tl.permute(tl.reshape(weights, 4, 2, 8, BN), 3, 0, 2, 1)
         lower, upper = tl.split(tl.reshape(by_half, BN, 32, 2))
-        sums = _add_group(sums, lower, x, x_scales, starts, 32 * block, half)
-        sums = _add_group(sums, upper, x, x_scales, starts, half + 32 * block, outputs)
+        if x_scales is None:
+            sums = _add_group(sums, lower, x, starts, 32 * block, half)
+            sums = _add_group(sums, upper, x, starts, half + 32 * block, outputs)
+        else:
+            # The file's scales run along the inputs, and an int8 dot needs them along the tokens.
+            lower, upper, scales = quantize_two_tiles(lower, upper)
+            sums = _add_int8_group(sums, lower, scales, x, x_scales, starts, 32 * block)
+            sums = _add_int8_group(sums, upper, scales, x, x_scales, starts, half + 32 * block)
     sums, is_whole = sum_splits(sums, partial_sums, arrivals)
     if is_whole:
         at = row[None, :] * inputs + (tile * BN + tl.arange(0, BN))[:, None]

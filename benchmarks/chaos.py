@@ -252,7 +252,11 @@ def main() -> None:
         # Only the parent is told to stop, since the harness would kill any strays with it.
         server.process.send_signal(signal.SIGINT)
         server.process.wait(60)
-        strays = [p for p in psutil.wait_procs(seen, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+        psutil.wait_procs(seen, 10)
+        # Unlike the wait, `is_running` notices that another program has got a dead worker's pid.
+        strays = [p for p in seen if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        for stray in strays:
+            print(f"left behind: {stray}, {stray.cmdline()}")
         files = list(Path(scratch).rglob("*"))
     print(f"{dict(verdicts)}\n{dict(struck)}; {loads} loads, {evictions} evictions")
     print(f"with no model loaded, before: {before}\nand after: {after}")

@@ -80,10 +80,10 @@ def _answer(client: Client, fields: Json, screen: Console) -> str:
         _print_dim(event["reasoning"] + "\n")
     screen.print(Text(printable(event["text"])), soft_wrap=True)
     ending = {"length": ", cut short", "abort": ", aborted"}.get(event["finish_reason"], "")
-    _print_dim(
-        f"{event['usage']['completion_tokens']} tokens in {event['nfe']} passes, "
-        f"{event['timings']['generate_s']:.2f} s{ending}"
-    )
+    count = event["usage"]["completion_tokens"]
+    tokens = "1 token" if count == 1 else f"{count} tokens"
+    passes = "1 pass" if event["nfe"] == 1 else f"{event['nfe']} passes"
+    _print_dim(f"{tokens} in {passes}, {event['timings']['generate_s']:.2f} s{ending}")
     return event["text"]
 
 

@@ -64,7 +64,7 @@ class Supervisor(threading.Thread):
             self._has_served = False
             try:
                 seconds_ready = self._run_worker()
-            except OSError as error:  # out of processes, files or shared memory
+            except Exception as error:  # most likely out of processes, files or shared memory
                 self._dispatcher.worker_lost(
                     f"cannot start the worker: {error}", while_loading=True
                 )
@@ -108,8 +108,13 @@ class Supervisor(threading.Thread):
             on_exit=self._woken.set,
             log_prefix=self._log.prefix,
         )
-        cause = self._watch(worker, evictor)
-        evictor.close()
+        try:
+            cause = self._watch(worker, evictor)
+        except Exception:
+            worker.close(0)
+            raise
+        finally:
+            evictor.close()
         ready_at = None
         if isinstance(self._load_result, Ready) and not (self._stopping or self._unload_reason):
             info = self._load_result.info
@@ -170,7 +175,7 @@ class Supervisor(threading.Thread):
             limit = self._options.stall_timeout
             if not is_loading:
                 has_work = bool(self._dispatcher.jobs_in_worker())
-            elif worker.is_suspended:
+            elif not self._options.mock and worker.is_suspended:  # a mock may lack psutil
                 has_work = True
             else:
                 has_work = bool(heartbeat.suspect)

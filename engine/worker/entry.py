@@ -43,7 +43,8 @@ def main(
 
     try:
         _import_own_model_package()
-        _choose_threads()
+        if not options.mock:
+            _choose_threads()
         from engine.worker.loop import serve
 
         serve(options, previous, excluded, commands, reports.put, heartbeat)

@@ -1,9 +1,12 @@
 """Starting and stopping: the command line, gunicorn, signals and Python scripts."""
 
+import importlib.metadata
 import os
+import re
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -41,6 +44,26 @@ def test_only_a_real_models_worker_holds_torch(demo, mock):
     demo.generate(prompt="with <|eot_id|> in it")
     assert [p.pid for p in demo.family() if has_torch(p)] == [demo.health()["worker_pid"]]
     assert not any(map(has_torch, mock.family()))
+
+
+def test_the_mock_needs_only_the_packages_that_the_docs_install(tmp_path):
+    listed = re.search("pip install (flask .*)", (ROOT / "docs" / "api.md").read_text())[1].split()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = [requirement.partition(">")[0] for requirement in project["dependencies"]]
+    others = {name.replace("-", "_") for name in {*required} - {*listed}}
+    absent = [
+        module
+        for module, packages in importlib.metadata.packages_distributions().items()
+        if others & {package.lower().replace("-", "_") for package in packages}
+    ]
+    assert {"torch", "psutil"} <= {*absent}
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nsys.modules |= dict.fromkeys({absent})"
+    )
+    with Server("--mock", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}) as server:
+        assert server.generate(prompt="hi")["text"] == "Mock response for: 'hi'"
+        assert server.generate(prompt="hi", json_schema={"const": 7})["text"] == "7"
+        assert "Traceback" not in server.log
 
 
 def test_a_script_with_no_guard_runs_beside_a_model_py_of_its_own(tmp_path):

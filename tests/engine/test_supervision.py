@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from engine import EngineUnavailable, LLMEngine, RequestTimeout, SamplingParams
+from engine.frontend.supervisor import Supervisor
 from tests.support.fixtures import DEMO
 from tests.support.server import LONG, Server, is_gone, wait_for
 
@@ -192,3 +193,16 @@ def test_health_and_the_ready_line_give_the_memory_once_it_is_known(caplog):
         memory = engine.health()["memory"]
     assert memory == {"weights_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes}
     assert info.weight_bytes and f"weights: {info.weight_bytes / 1e6:.1f} MB" in caplog.text
+
+
+def test_a_fault_while_a_load_is_watched_is_reported_and_leaves_no_worker(monkeypatch):
+    workers = []
+
+    def fail(_, worker, evictor=None):
+        workers.append(psutil.Process(worker.pid))
+        raise ImportError("no psutil")
+
+    monkeypatch.setattr(Supervisor, "_watch", fail)
+    with pytest.raises(EngineUnavailable, match="no psutil"), LLMEngine(is_mock=True) as engine:
+        engine.generate([HELLO])
+    assert workers and all(map(is_gone, workers))

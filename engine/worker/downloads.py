@@ -16,6 +16,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from engine.errors import EngineError
+from engine.text.tokenizer import Tokenizer
 from model.checkpoint.listing import cached_models
 from model.checkpoint.locate import Locator
 from model.errors import LoadError
@@ -33,7 +35,10 @@ def pull(model: str, revision: str | None) -> None:
         checkpoint = Locator(report, asks_hub="always").checkpoint(model, revision)
         if not checkpoint.repo:
             raise LoadError(f"{model} is on this machine, not on the hub. Serve it as it is")
-        checkpoint.preview()  # what cannot be served is not downloaded
+        # What cannot be served is not downloaded, and does not replace what is cached.
+        checkpoint.preview()
+        if not checkpoint.architecture.drafts:  # a DFlash drafter uses its target's tokenizer
+            Tokenizer(checkpoint.tokenizer, mask=checkpoint.family.mask)
         checkpoint.download(report)
     files = [path.resolve() for path in checkpoint.paths]
     state = "has the same weights as before" if files == before else "is downloaded"
@@ -90,7 +95,7 @@ def main(command: str, arguments: str) -> None:
     # A plain exit would wait for the threads of a download. The next run resumes it.
     try:
         commands[command](**json.loads(arguments))
-    except LoadError as error:
+    except (LoadError, EngineError) as error:
         _note(str(error))
         os._exit(1)
     except KeyboardInterrupt:

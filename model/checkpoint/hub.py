@@ -57,9 +57,12 @@ class Cache:
             root = Path(hf.constants.HF_HUB_CACHE).expanduser().resolve()
             self.home = root / repo_folder_name(repo_id=name, repo_type="model")
             refs = self.home / "refs"
-            files = (file for file in sorted(refs.rglob("*")) if file.is_file())
-            # The commit of each branch or tag.
-            self.refs = {f.relative_to(refs).as_posix(): f.read_text().strip() for f in files}
+            files = (file for file in sorted(refs.rglob("[!.]*")) if file.is_file())
+            # The commit of each branch or tag. A file manager may have left other files here.
+            self.refs = {
+                file.relative_to(refs).as_posix(): file.read_text(errors="replace").strip()
+                for file in files
+            }
             folders = (folder for folder in self.home.glob("snapshots/*") if folder.is_dir())
             newest_first = sorted(folders, key=lambda folder: -folder.stat().st_mtime)
             self.commits = [folder.name for folder in newest_first]

@@ -15,6 +15,7 @@ import pytest
 import requests
 from safetensors.torch import load, save
 
+from engine.errors import EngineError
 from engine.messages import Heartbeat
 from engine.params.options import EngineOptions
 from engine.worker.downloads import list_models, pull
@@ -178,10 +179,21 @@ def test_a_pinned_commit_does_not_stand_for_main(hub):
 
 def test_an_upload_that_cannot_be_served_is_not_pulled(hub):
     old = opened()
-    hub.upload(hub.files | {SHARD: save({})})
+    files = hub.files
+    hub.upload(files | {SHARD: save({})})
     with pytest.raises(LoadError, match="is missing"):
         pull("test/tiny", None)
+    hub.upload(files | {"tokenizer.json": b'{"cut'})
+    with pytest.raises(EngineError, match="cannot read the tokenizer"):
+        pull("test/tiny", None)
     assert opened().path == old.path
+
+
+def test_a_file_managers_own_files_hide_no_model(hub, capsys):
+    old = opened()
+    for name in (".DS_Store", "Thumbs.db"):
+        (old.path.parents[1] / "refs" / name).write_bytes(b"\0\xff\xfe")
+    assert opened().path == old.path and listed(capsys) == [("test/tiny", "main")]
 
 
 @pytest.mark.parametrize(

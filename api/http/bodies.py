@@ -16,10 +16,22 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from engine import InvalidRequest
 from engine.params.kinds import reject_conflicting_keys, show
 
-MAX_BODY_BYTES = 4 * 2**20  # not counting the data of images
+MAX_BODY_BYTES = 4 * 2**20  # not counting the data of images and other attachments
 MAX_BYTES_WITH_IMAGES = 128 * 2**20
-# How a PNG, JPEG, GIF or WebP file begins in base64, plain or URL-safe. JSON may escape a slash.
-_IMAGE_START = re.compile(rb'[",](?:data:image|iVBORw0KGg|\\?/9j\\?/|_9j_|R0lGOD|UklGR)')
+# How an attachment begins in base64, plain or URL-safe. JSON may escape a slash. Formats that we
+# cannot read count too, since a client replays them in its history.
+_SIGNATURES = {
+    "a data URL": rb"data:[a-z]+\\?/",
+    "PNG": rb"iVBORw0KGg",
+    "JPEG": rb"\\?/9j\\?/|_9j_",
+    "GIF": rb"R0lGOD",
+    "WebP and WAV": rb"UklGR",
+    "BMP": rb"Qk[0-3]",
+    "TIFF": rb"SUkqA|TU0AK",
+    "HEIC and AVIF": rb"AAAA\wGZ0eX",
+    "PDF": rb"JVBERi0",
+}
+_IMAGE_START = re.compile(rb'[",](?:%b)' % b"|".join(_SIGNATURES.values()))
 _BYTES_PER_IMAGE = 256  # each image counts as this much text, which bounds their number
 _SMALL_BYTES = 2**16
 _LARGE_BYTES = 2**18

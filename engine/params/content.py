@@ -23,6 +23,20 @@ _IMAGE_PART = object_of(type={"const": "image_url"}, image_url=object_of(url=TEX
 CONTENT_SCHEMA = {"anyOf": [TEXT.schema, array_of({"anyOf": [_TEXT_PART, _IMAGE_PART]})]}
 
 
+def newest_turn(messages: Iterable[Mapping[str, Any]]) -> int:
+    """Return the index of the last message that is not a system message or a final prefill.
+
+    An earlier user message is history even if it has no answer. A client keeps a message that we
+    refused, so refusing it again would end the session.
+    """
+    roles = [message.get("role") for message in messages]
+    if roles[-1:] == ["assistant"]:
+        roles.pop()
+    while roles and roles[-1] in ("system", "developer"):
+        roles.pop()
+    return max(0, len(roles) - 1)
+
+
 def history_text(name: str, value: Any) -> str:
     """Validate text from the history, replacing any lone surrogates.
 
@@ -61,9 +75,9 @@ def image_part(source: str, is_new: bool) -> Json:
     return part if is_new else part | {"is_history": True}
 
 
-def images_before(text: str, sources: Sequence[str]) -> Content:
+def images_before(content: Content, sources: Sequence[str], is_new: bool = True) -> Content:
     """Return the content of a message whose images are listed apart from its text."""
-    return joined([[image_part(source, is_new=True) for source in sources], text])
+    return joined([[image_part(source, is_new) for source in sources], content])
 
 
 def is_new_image(image: Mapping[str, Any]) -> bool:

@@ -6,7 +6,14 @@ import json
 from typing import Any
 
 from engine.errors import InvalidRequest
-from engine.params.content import CONTENT_SCHEMA, content_of, history_text
+from engine.params.content import (
+    CONTENT_SCHEMA,
+    IMAGES,
+    content_of,
+    history_text,
+    images_before,
+    newest_turn,
+)
 from engine.params.kinds import (
     JSON_OBJECT,
     TEXT,
@@ -39,25 +46,29 @@ def _field(name: str) -> str:
 
 def _check_messages(name: str, value: Any) -> tuple[Json, ...]:
     listed = entries(name, value, "message", least=1)
-    last = len(listed) - 1
+    newest = newest_turn(message for _, message in listed)
     return tuple(
-        _check_message(path, message, is_last=index == last)
+        _check_message(path, message, is_newest=index >= newest)
         for index, (path, message) in enumerate(listed)
     )
 
 
-def _check_message(name: str, raw: Json, is_last: bool) -> Json:
+def _check_message(name: str, raw: Json, is_newest: bool) -> Json:
     """Validate and normalize one message.
 
-    Clients replay their history and cannot edit it, so only a final user or system message is
-    validated strictly.
+    Clients replay their history and cannot edit it, so only the newest turn's user and system
+    messages are validated strictly.
     """
     role = _ROLE.check(f"{name}.role", _ROLE_ALIASES.get(str(raw.get("role")), raw.get("role")))
-    is_new = is_last and role in ("user", "system")
+    is_new = is_newest and role in ("user", "system")
     content = raw.get("content")
     if content is None and not is_new:  # e.g. a message with only tool calls
         content = raw.get("refusal") or ""
-    message: Json = {"role": role, "content": content_of(f"{name}.content", role, content, is_new)}
+    content = content_of(f"{name}.content", role, content, is_new)
+    if images := raw.get("images"):  # as Ollama lists them
+        content = images_before(content, IMAGES.check(f"{name}.images", images), is_new)
+        content = content_of(f"{name}.images", role, content, is_new)
+    message: Json = {"role": role, "content": content}
     if role == "tool":
         keys = (key for key in ("tool_call_id", "name") if raw.get(key) is not None)
         message |= {key: history_text(f"{name}.{key}", raw[key]) for key in keys}

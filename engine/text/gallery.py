@@ -32,11 +32,13 @@ class Gallery:
         self._messages = messages
         self._reader = reader
         self._images = images_in(messages)
+        self._roles = [message["role"] for message in messages for _ in images_in([message])]
         self._old = sum(not is_new_image(image) for image in self._images)  # these come first
         if (count := len(self._images) - self._old) > MAX_IMAGES:
             problem = f"the last message has {count} images, but the limit is {MAX_IMAGES}"
             raise InvalidRequest(problem, "messages")
         self._dropped = 0
+        self._hidden_roles: list[str] = []  # whose old images the template cannot show
         self.drop_oldest(len(self._images) - MAX_IMAGES)
         self._secret = secrets.token_hex(16)
         self._pictures: dict[int, Picture] = {}
@@ -49,6 +51,14 @@ class Gallery:
         self._dropped = min(before + rounded, self._old)
         return self._dropped > before
 
+    def hide_more(self) -> None:
+        """Give up on the images that the template may have left out: first those of tools."""
+        remaining = [role for role in ("tool", "user") if role not in self._hidden_roles]
+        if not remaining:
+            problem = "messages has an image, but the model's chat template does not show it"
+            raise InvalidRequest(problem, "messages", "unsupported_value")
+        self._hidden_roles.append(remaining[0])
+
     def marked_messages(self) -> list[Json]:
         return with_images_replaced(self._messages, self._mark)
 
@@ -57,12 +67,12 @@ class Gallery:
         self._shown = []
         return [{**message, "content": self._parts(message["content"])} for message in messages]
 
+    def are_all_shown(self, ids: Sequence[int]) -> bool:
+        return ids.count(self._reader.vision.placeholder) == len(self._shown)
+
     def place(self, ids: Sequence[int]) -> tuple[tuple[int, ...], tuple[PlacedPicture, ...]]:
         """Expand the token that the template wrote for each image to all of the image's tokens."""
         vision = self._reader.vision
-        if ids.count(vision.placeholder) != len(self._shown):
-            problem = "messages has an image, but the model's chat template does not show it"
-            raise InvalidRequest(problem, "messages", "unsupported_value")
         pictures = iter(self._shown)
         expanded: list[int] = []
         placed = []
@@ -79,6 +89,8 @@ class Gallery:
     def _mark(self, number: int, image: Json) -> str:
         if number < self._dropped:
             return placeholder("image", "the conversation has too many")
+        if self._roles[number] in self._hidden_roles and not is_new_image(image):
+            return placeholder("image", "the chat template cannot show it")
         try:
             self._pictures[number] = self._reader.read(image["image_url"]["url"])
         except UnreadableImage as error:

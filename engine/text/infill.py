@@ -20,7 +20,7 @@ EncodePart = Callable[[str, bool, bool], tuple[Sequence[int], str]]
 class Gap:
     before: str  # the given text since the last gap
     at: slice
-    trailing_space: str  # a space at the end of `before`, left for the gap's first token to carry
+    trailing_space: str  # a space or tab that ends `before`, left for the gap's first token
     is_unsized: bool = False  # if so, it has its maximum size until the worker chooses one
     is_cut: bool = False  # whether the fill needed more than that maximum
 

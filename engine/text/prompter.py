@@ -200,6 +200,9 @@ class Prompter:
         while True:
             marked = replace(params, messages=gallery.marked_messages())
             opening = self._chat.open(marked, gallery.with_parts)
+            if not gallery.are_all_shown(opening.ids):
+                gallery.hide_more()
+                continue
             ids, pictures = gallery.place(opening.ids)
             if len(ids) <= room or not gallery.drop_oldest(1):
                 return opening._replace(ids=ids, pictures=pictures)

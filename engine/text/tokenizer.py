@@ -196,7 +196,7 @@ class Tokenizer:
         self._check_length(text)
         if starts_text and not text:
             return (), self.decode_more(self._anchor).removesuffix("a")
-        if before_gap and text.endswith(" "):
+        if before_gap and text.endswith((" ", "\t")):
             # Keep the space if it merges with the text before it. Some tokenizers have a token for
             # a comma and a space.
             joined = self.encode_part(text + "0", starts_text=starts_text)[0][:-1]
@@ -204,9 +204,9 @@ class Tokenizer:
                 return joined, ""
             # Some have tokens for indentation, after which a word takes no space.
             joined = self.encode_part(text + "a", starts_text=starts_text)[0][:-1]
-            if text.endswith("  ") and self.decode_more(joined) == text:
+            if text.endswith(("  ", "\t")) and self.decode_more(joined) == text:
                 return joined, ""
-            return self.encode_part(text[:-1], starts_text=starts_text)[0], " "
+            return self.encode_part(text[:-1], starts_text=starts_text)[0], text[-1]
         ids = _encode(self._literal, text)
         if self.decode_more(ids) == " " + text and not starts_text:
             line = _encode(self._literal, "\n")

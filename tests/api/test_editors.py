@@ -83,6 +83,12 @@ def test_a_region_that_stands_apart_is_found_in_its_file(line):
     assert (fill.prompt, fill.suffix) == ("a\nb", "c\nd")
 
 
+def test_a_region_with_windows_line_endings_gains_no_line():
+    text = "<|code_to_edit|>\r\na\r\nb<|cursor|>c\r\n<|/code_to_edit|>"
+    request = EditRequest.read({"messages": [{"role": "user", "content": text}]})
+    assert request.region == ("a\r\nb", "c")
+
+
 def test_an_empty_snippet_hides_no_later_one():
     tag = "recently_viewed_code_snippet"
     texts = ["", "code_snippet_file_path: a.py\nx"]
@@ -95,7 +101,7 @@ def test_a_gap_has_the_tokens_of_the_same_parts(noise):
     body = {"prompt": "def f(", "suffix": "):\n", "steps": 3, "gap_tokens": 3}
     reply = post(noise, "/v1/completions", **body)
     parts = post(noise, "/infill", parts=["def f(", {"tokens": 3}, "):\n"])
-    assert [reply["choices"][0]["text"]] == parts["fills"]
+    assert reply["choices"][0]["text"] == parts["fills"][0].rstrip("\ufffd") != ""
     assert reply["usage"].items() >= parts["usage"].items()
     assert reply["choices"][0]["finish_reason"] == "stop"
 

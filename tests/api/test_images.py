@@ -1,5 +1,6 @@
 """Images over each protocol, against a tiny model whose reply changes with any pixel."""
 
+import base64
 import subprocess
 
 import anthropic
@@ -111,18 +112,45 @@ def test_a_model_that_cannot_see_refuses_only_a_new_image(mock):
     assert "[image: left out" in mock.post(two_turns, "/v1/messages").text
 
 
+@pytest.mark.parametrize("role", ["assistant", "system"])
+def test_an_image_is_still_new_before_a_prefill_or_a_system_message(mock, role):
+    after = {"role": role, "content": "It is"}
+    shown = {"role": "user", "content": [{"type": "input_image", "image_url": encoded(picture(0))}]}
+    for path, body in (
+        ("/v1/chat/completions", {"messages": [user(picture(0)), after]}),
+        ("/v1/messages", {"messages": [user(picture(0)), after], "max_tokens": 8}),
+        ("/v1/responses", {"input": [shown, after]}),
+    ):
+        assert "has an image, but this model reads only text" in mock.post(body, path).text
+
+
+def test_a_list_of_images_is_seen_or_refused_on_every_route(seeing):
+    images = [encoded(picture(1))]
+    question = {"role": "user", "content": QUESTION}
+    reply = seeing.generate(messages=[question | {"images": images}], open_ended=True)
+    assert (reply["text"], reply["usage"]["prompt_tokens"]) == answer(seeing, picture(1))[:2]
+    for path, body in (
+        ("/v1/chat/completions", {"messages": [question]}),
+        ("/v1/completions", {"prompt": QUESTION}),
+        ("/api/chat", {"messages": [question]}),
+    ):
+        refusal = seeing.post(body | {"images": images}, path)
+        assert refusal.status_code == 400 and "leave images out" in refusal.text
+
+
+@pytest.mark.parametrize("start", [b"BM6", b"%PDF-1.7", b"\0\0\0\x18ftypheic", b"II*\0"])
+def test_a_large_old_attachment_that_cannot_be_read_does_not_end_a_session(mock, start):
+    data = base64.b64encode(start + bytes(MAX_BODY_BYTES)).decode()
+    old = user({"type": "document", "source": {"type": "base64", "data": data}})
+    messages = [old, {"role": "assistant", "content": "No."}, user("hi")]
+    reply = mock.post({"messages": messages, "max_tokens": 64}, "/v1/messages").json()
+    assert reply["content"][0]["text"] == "Mock response for: 'hi'"
+
+
 @pytest.mark.exhaustive
 def test_a_quantized_copy_keeps_its_tower_and_a_flag_leaves_it_out(seeing, seeing_gemma, tmp_path):
-    command = [
-        *RUN,
-        "quantize",
-        "--model",
-        seeing_gemma,
-        "-o",
-        tmp_path / "int8",
-        "--quantize",
-        "int8",
-    ]
+    command = [*RUN, "quantize", "--model", seeing_gemma, "--quantize", "int8"]
+    command += ["-o", tmp_path / "int8"]
     subprocess.run(command, env=environment(), check=True, timeout=120)
     with Server("--model", tmp_path / "int8") as server:
         assert answer(server, picture(1))[1] == answer(seeing, picture(1))[1]

@@ -115,6 +115,13 @@ def test_raw_prompts_and_suffixes(real, demo, stream):
     assert written(**gap, options=short) == completed(**gap) != ""
 
 
+def test_a_final_assistant_message_is_continued(real):
+    begun = "3, 4, 5"
+    reply = real.chat("demo", [*user(COUNT), {"role": "assistant", "content": begun}])
+    assert begun + reply.message.content == COUNTED
+    assert real.chat("demo", [*user(COUNT), {"role": "assistant"}]).message.content == COUNTED
+
+
 def test_logprobs(real):
     reply = real.chat("demo", user(COUNT), logprobs=True, top_logprobs=2)
     assert "".join(entry.token for entry in reply.logprobs) == COUNTED

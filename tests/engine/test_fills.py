@@ -3,6 +3,8 @@
 import random
 
 import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
 
 from engine import InvalidRequest
 from engine.text.detokenizer import Detokenizer
@@ -10,6 +12,7 @@ from engine.text.fill import markers
 from engine.text.fill.ending import Ending
 from engine.text.fill.fitting import File, Surroundings, fitted
 from engine.text.fill.transcript import FillTranscript
+from engine.text.tokenizer import Tokenizer
 from tests.support.families import parrot, published
 from tests.support.parrot import Parrot, tokenizer_with
 
@@ -27,6 +30,11 @@ def fill(model, script, prefix, suffix, method="causal", **fields):
     [
         ("x = f(", ")\ny = 2\n", "g(1))\ny = 2\n```", "g(1)"),
         ("x = f(", ")", "1,\n  2)", "1,\n  2"),
+        ("x = f(", ")\n", "\n  g(1),\n  g(2)\n)\ny", "\n  g(1),\n  g(2)\n"),
+        ("each(", ");\n", "x => {\n  log(x);\n});\n", "x => {\n  log(x);\n}"),
+        ("f() {", "}\n", "\n if (a) {\n }\n b;\n}\n", "\n if (a) {\n }\n b;\n"),
+        ("x =", "1)\n", " f(1)\n", " f("),
+        ("Run:\n", "\n# Use\n", "```sh\nmake\n```\n```\nDone.", "```sh\nmake\n```"),
         ("x =", "\n\ny = 2\n", " 1\nz = 3\n\ny = 2\nmore", " 1\nz = 3"),
         ("x =", "\ny = 2\n", " 1\ny = 23\n  y = 2\ny = 2", " 1\ny = 23\n  y = 2"),
         ("a\n", "c\n", "b\nc\nd", "b\n"),
@@ -47,6 +55,9 @@ def test_stop_strings_indentation_and_limits_end_a_fill():
     script = "1\n    b = 2\n\n  c = 3\nd"
     assert fill(model, script, "    a =", "", n_indent=4) == ("1\n    b = 2", "stop")
     assert fill(model, script, "    a =", "", stop=["\n\n"]) == ("1\n    b = 2", "stop")
+    for stop in ("\r\n", "\n"):
+        assert fill(model, script, "a\r\nb =", "\r\n", stop=[stop]) == ("1", "stop")
+    assert fill(model, "1\u20ac", "a", "", max_tokens=2) == ("1", "length")
     assert fill(model, "1" * 999, "a", "", max_tokens=4096) == ("1" * 256, "length")
     text, reason = fill(model, "12\n" * 80, "a", "", t_max_predict_ms=1)
     assert reason == "length" and set(text.split("\n")) == {"12"} and len(text) < 230
@@ -70,6 +81,34 @@ def test_each_format_is_read(format_):
     fields = markers.fields_of(in_format(format_, "a\n ", " b"))
     assert (fields["prompt"], fields["suffix"]) == ("a\n ", " b")
     assert not markers.fields_of(f"What do {in_format(format_, 'a', 'b')} mean?")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "suffix"),
+    [
+        ("<fim_prefix>ab<fim_suffix>c<fim_middle>\n", None),
+        ("<fim_prefix>ab<fim_suffix>c<fim_middle>", ""),
+        ("<fim_prefix>a<fim_suffix>c<fim_middle>b", None),
+        ("<fim_prefix><fim_suffix>c<fim_middle>ab", None),
+        ("<fim_suffix>c<fim_prefix>ab<fim_middle>", None),
+    ],
+)
+def test_markers_are_read_in_each_order_that_models_use(prompt, suffix):
+    assert markers.fields_of(prompt, suffix) == {"prompt": "ab", "suffix": "c", "input_extra": []}
+
+
+# Byte-level BPE writes a line break as Ċ and a tab as ĉ. The first is like SmolLM2, the other Qwen.
+@pytest.mark.parametrize(
+    ("merges", "use_regex"), [([("Ċ", "ĉ")], True), ([("ĉ", "a"), ("ĉ", "b")], False)]
+)
+def test_a_prefix_that_ends_in_a_tab_has_the_tokens_of_the_whole_text(merges, use_regex):
+    tokens = [*pre_tokenizers.ByteLevel.alphabet(), *map("".join, merges)]
+    backend = Backend(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = Tokenizer({"serialized": backend.to_str()})
+    ids, lent = tokenizer.encode_part("x:\n\t", before_gap=True)
+    assert ids + tokenizer.encode_part(lent + "b")[0] == tokenizer.encode_part("x:\n\tb")[0]
 
 
 def test_a_model_with_markers_gets_them_and_a_file_cannot_forge_one():

@@ -246,6 +246,22 @@ def test_a_bad_image_fails_only_the_turn_that_brings_it(seer):
     assert len(later.pictures) == 1 and "since it is a URL" in seer.text(later)
 
 
+def test_a_tools_image_that_the_template_leaves_out_becomes_a_placeholder(seeing_gemma):
+    template = """{% for m in messages %}{% if m.content is string %}{{ m.content }}
+        {% else %}{% for part in m.content %}{{ part.text }}
+        {% if part.type == "image" and "seen" in m.content[0].text %}<|image|>{% endif %}
+        {% endfor %}{% endif %}{% endfor %}"""
+    seer = Seer(
+        seeing_gemma, parrot.tokenizer_with(template, ["<|image|>", "<|image>", "<image|>"])
+    )
+    result = {**user(picture(2)), "role": "tool", "tool_call_id": "a"}
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "name": "look", "arguments": {}}]}
+    prompt = seer.prompt(user("seen", picture(1)), call, result)
+    assert len(prompt.pictures) == 1 and "the chat template cannot show it" in seer.text(prompt)
+    with pytest.raises(InvalidRequest, match="chat template does not show it"):
+        seer.prompt(user(picture(1)))
+
+
 def test_an_images_token_in_a_text_stays_text(seer):
     prompt = seer.prompt(user("<|image|>", picture(0)))
     assert prompt.ids.count(seer.vision.placeholder) == prompt.pictures[0].picture.tokens

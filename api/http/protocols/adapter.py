@@ -13,7 +13,7 @@ from pydantic import Field, PrivateAttr, create_model
 from api.http import errors
 from api.http.framing import EVENTS, Framing
 from api.http.protocols.client_tools import ClientTools
-from api.http.protocols.spellings import TranslatedFields
+from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Body, Json, checked
 from engine import InvalidRequest, Reply, SamplingParams
 from engine.frontend.requests.replies import Append, Event
@@ -54,6 +54,8 @@ class GenerationRequest(_CommonFields):
     @classmethod
     def read(cls, body: Json) -> Self:
         translated = TranslatedFields(body)
+        if "images" not in cls.model_fields:
+            require_neutral(translated.fields, "images")
         cls.translate(translated)
         request = cls.parse(translated.fields)
         request._names = translated.names
@@ -93,13 +95,20 @@ _ChatFields: Any = from_table("ChatFields", GenerationRequest, _CHAT_FIELDS)
 
 
 class ConversationRequest(_ChatFields):
+    continues_assistant: ClassVar[bool] = False  # whether a final assistant message is a prefill
+
     def conversation(self) -> list[Json]:
         raise NotImplementedError
 
     def engine_fields(self) -> Json:
         chat = {name: getattr(self, name) for name in self.model_fields_set & {*_CHAT_FIELDS}}
-        fields = super().engine_fields()
-        return fields | {"messages": self.conversation(), "show_schema": True} | chat
+        messages = self.conversation()
+        if self.continues_assistant and messages[-1]["role"] == "assistant":
+            if messages[-1]["content"] or messages[-1].get("tool_calls"):
+                chat.setdefault("continue_final_message", True)
+            else:
+                messages = messages[:-1]
+        return super().engine_fields() | {"messages": messages, "show_schema": True} | chat
 
 
 class Adapter:

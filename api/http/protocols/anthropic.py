@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from api.http import errors
 from api.http.protocols import turns
@@ -16,7 +16,14 @@ from api.http.protocols.openai_requests import ResponseFormat
 from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Json, checked
 from engine import Reply
-from engine.params.content import content_of, history_text, joined, part_content, text_of
+from engine.params.content import (
+    content_of,
+    history_text,
+    joined,
+    newest_turn,
+    part_content,
+    text_of,
+)
 from engine.params.conversation import JSON_SCHEMA, NAME, TOOLS
 from engine.params.fields import COUNT
 from engine.params.kinds import (
@@ -53,10 +60,12 @@ def _read_block(name: str, block: Json, role: str, is_new: bool) -> Json:
 
 def _check_messages(name: str, value: Any) -> list[Json]:
     messages = []
-    for path, message in entries(name, value, "message", least=1):
+    listed = entries(name, value, "message", least=1)
+    newest = newest_turn(message for _, message in listed)
+    for index, (path, message) in enumerate(listed):
         role = _ROLE.check(f"{path}.role", message.get("role"))
         content = message.get("content")
-        is_new = message is value[-1] and role == "user"
+        is_new = index >= newest and role == "user"
         if isinstance(content, str) or content == []:
             messages.append({"role": role, "content": text_of(f"{path}.content", content, is_new)})
         else:
@@ -120,6 +129,7 @@ class CountRequest(ConversationRequest):
     tool_choice: Annotated[Any, checked(_TOOL_CHOICE)] = None
     thinking: Annotated[Json | None, checked(OBJECT)] = None
     output_config: Annotated[Json | None, checked(OBJECT)] = None
+    continues_assistant: ClassVar[bool] = True
 
     @classmethod
     def translate(cls, body: TranslatedFields) -> None:
@@ -140,17 +150,7 @@ class CountRequest(ConversationRequest):
 
     def conversation(self) -> list[Json]:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        messages = turns.merge([*system, *self.messages])
-        last = messages[-1]
-        is_blank = last["role"] == "assistant" and not last["content"] and not last["tool_calls"]
-        return messages[:-1] if is_blank else messages
-
-    def engine_fields(self) -> Json:
-        """Treat a final assistant message as a prefix that the reply continues."""
-        fields = super().engine_fields()
-        if [message["role"] for message in fields["messages"][-1:]] == ["assistant"]:
-            fields.setdefault("continue_final_message", True)
-        return fields
+        return turns.merge([*system, *self.messages])
 
 
 class MessagesRequest(CountRequest):

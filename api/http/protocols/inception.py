@@ -82,7 +82,7 @@ class EditRequest(Choices, GenerationRequest):
         opener = f"<|{tag}|>"
         for rest in self.text.split(opener)[1:]:
             snippet = _split(opener + rest, tag)[1]
-            named = re.match(r"code_snippet_file_path: (.*)\n", snippet)
+            named = re.match(r"code_snippet_file_path: (.*?)\r?\n", snippet)
             name, start = (named[1], named.end()) if named else ("", 0)
             if snippet:
                 files.append({"filename": name, "text": snippet[start:]})
@@ -97,7 +97,7 @@ def _split(text: str, tag: str) -> tuple[str, str, str]:
     inside, is_closed, after = rest.partition(f"<|/{tag}|>")
     if not is_closed:
         return text, "", ""
-    return before, inside.removeprefix("\n").removesuffix("\n"), after
+    return before, re.sub(r"\A\r?\n|\r?\n\Z", "", inside), after
 
 
 class EditCompletion(ChatCompletion):

@@ -35,6 +35,7 @@ class InfillRequest(_FillFields):
         if fields.get("temperature"):  # greedy decoding is the same with any chain of samplers
             require_neutral(fields, "samplers")
         fields.pop("samplers", None)
+        require_neutral(fields, "n", 1)
         only_warms = fields.get("n_predict") == 0
         request = super().read(fields | {"n_predict": 1} if only_warms else fields)
         request._only_warms = only_warms

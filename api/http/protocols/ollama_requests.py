@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from api.http.keep_alive import KEEP_ALIVE
 from api.http.protocols.adapter import ConversationRequest, GenerationRequest, ModelField
@@ -10,7 +10,7 @@ from api.http.protocols.openai_requests import TOP_LOGPROBS
 from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Body, Json, checked
 from engine import InvalidRequest, SamplingParams
-from engine.params.content import IMAGES, images_before, text_of
+from engine.params.content import IMAGES, images_before
 from engine.params.conversation import JSON_SCHEMA, MESSAGES
 from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, choice, entries, refuse
 from engine.text.fill import markers
@@ -87,12 +87,13 @@ class OllamaChat(_Shared, ConversationRequest):
     """`options` takes Ollama's sampling options, and any decoding field."""
 
     messages: Annotated[tuple[Json, ...], checked(MESSAGES)]
+    continues_assistant: ClassVar[bool] = True
 
     @classmethod
     def translate(cls, body: TranslatedFields) -> None:
         super().translate(body)
         listed = entries("messages", body.fields.get("messages"), "message")
-        body.fields["messages"] = [_message(name, message) for name, message in listed]
+        body.fields["messages"] = [_message(message) for _, message in listed]
 
     def conversation(self) -> list[Json]:
         return list(self.messages)
@@ -101,14 +102,11 @@ class OllamaChat(_Shared, ConversationRequest):
         return [SamplingParams(**self.engine_fields(), **self.logprob_fields())]
 
 
-def _message(name: str, message: Json) -> Json:
+def _message(message: Json) -> Json:
     role = message.get("role")
     content = message.get("content")
     if content is None:  # the Python client leaves out an empty text
         content = ""
-    if images := message.get("images"):
-        text = text_of(f"{name}.content", content)
-        content = images_before(text, IMAGES.check(f"{name}.images", images))
     return message | {
         "role": role.lower() if isinstance(role, str) else role,
         "content": content,
@@ -146,10 +144,9 @@ class OllamaGenerate(_Shared, GenerationRequest):
         return [SamplingParams(**self.engine_fields() | self.logprob_fields() | self._prompt())]
 
     def _prompt(self) -> Json:
-        if self.suffix:
-            return {"prompt": self.prompt, "suffix": self.suffix}
-        if self.raw:
-            return markers.fields_of(self.prompt) or {"prompt": self.prompt, "raw": True}
+        if self.suffix or self.raw:  # Ollama's Go client sends an empty suffix with every prompt
+            fill = markers.fields_of(self.prompt, self.suffix or None)
+            return fill or {"prompt": self.prompt, "raw": True}
         system = [{"role": "system", "content": self.system}] if self.system else []
         return {
             "messages": [

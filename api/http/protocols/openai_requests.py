@@ -18,7 +18,6 @@ from engine.params.prompts import DEFAULT_GAP_TOKENS, GAP, PROMPT
 from engine.text.fill import markers
 
 MAX_CHOICES = 64  # n times the number of prompts
-_NO_SUFFIX = "<|endoftext|>"  # what Continue sends at the end of a file
 TOP_LOGPROBS = FIELDS["top_logprobs"]["kind"]
 
 
@@ -157,22 +156,19 @@ class CompletionRequest(Choices, GenerationRequest):
     def _prompts(self) -> list[Json]:
         """Return the engine fields that are specific to each prompt."""
         is_text = all(isinstance(prompt, str) for prompt in self.prompt)
-        if self.suffix is not None:
-            if self.echo or not is_text:
-                raise InvalidRequest("suffix needs a prompt of text, and no echo", "suffix")
-            return [self._fill(prompt, self.suffix) for prompt in self.prompt]
+        if self.suffix is not None and (self.echo or not is_text):
+            raise InvalidRequest("suffix needs a prompt of text, and no echo", "suffix")
         if self.echo and not is_text:
             raise InvalidRequest("echo needs a prompt of text, not of token ids", "echo")
-        return [self._continuation(prompt) for prompt in self.prompt]
+        return [self._fields_of(prompt) for prompt in self.prompt]
 
-    def _fill(self, prefix: str, suffix: str) -> Json:
-        suffix = "" if suffix == _NO_SUFFIX else suffix
-        fields: Json = {"prompt": prefix, "suffix": suffix, "gap_tokens": self.gap_tokens}
-        if not (self.max_completion_tokens or self.max_tokens or self.gap_tokens):
-            fields["max_tokens"] = self.default_fill_tokens
-        return fields
-
-    def _continuation(self, prompt: str | tuple[int, ...]) -> Json:
+    def _fields_of(self, prompt: str | tuple[int, ...]) -> Json:
         """A prompt that holds FIM markers is a fill, whichever model's markers they are."""
-        fill = isinstance(prompt, str) and not self.echo and markers.fields_of(prompt)
-        return fill | {"gap_tokens": self.gap_tokens} if fill else {"prompt": prompt, "raw": True}
+        may_be_fill = isinstance(prompt, str) and not self.echo
+        fill = markers.fields_of(str(prompt), self.suffix) if may_be_fill else None
+        if not fill:
+            return {"prompt": prompt, "raw": True}
+        has_limit = self.max_completion_tokens or self.max_tokens or self.gap_tokens
+        if self.suffix is not None and not has_limit:
+            fill["max_tokens"] = self.default_fill_tokens
+        return fill | {"gap_tokens": self.gap_tokens}

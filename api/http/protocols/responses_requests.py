@@ -16,17 +16,17 @@ from api.http.protocols.spellings import TranslatedFields, require_neutral
 from api.http.protocols.validation import Json, checked
 from api.http.state import state_of
 from engine import InvalidRequest
-from engine.params.content import Content, content_of, placeholder, text_of
+from engine.params.content import Content, content_of, newest_turn, placeholder, text_of
 from engine.params.kinds import BOOLEAN, OBJECT, TEXT, Kind, choice, entries, list_of, refuse
 
 _ROLE = choice("user", "assistant", "system", "developer")
 
 
-def _read_item(name: str, item: Json, is_last: bool) -> Json:
+def _read_item(name: str, item: Json, is_newest: bool = False, is_last: bool = False) -> Json:
     kind = TEXT.check(f"{name}.type", item.get("type") or "message")
     if kind == "message":
         role = _ROLE.check(f"{name}.role", item.get("role")).replace("developer", "system")
-        is_new = is_last and role != "assistant"
+        is_new = is_newest and role != "assistant"
         content = content_of(f"{name}.content", role, item.get("content"), is_new)
         return {"role": role, "content": content}
     if kind == "reasoning":
@@ -107,10 +107,11 @@ class ResponsesRequest(ConversationRequest):
         if not self._history:
             refuse("input", "a list of at least one item", [])
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages += [_read_item("previous_response_id", item, is_last=False) for item in earlier]
+        messages += [_read_item("previous_response_id", item) for item in earlier]
+        newest = newest_turn(items)
         for index, item in enumerate(items):
             is_last = index == len(items) - 1
-            messages.append(_read_item(f"input[{index}]", item, is_last))
+            messages.append(_read_item(f"input[{index}]", item, index >= newest, is_last))
         return turns.merge(messages)
 
     def _earlier_items(self) -> list[Json]:

@@ -23,13 +23,13 @@ _ALWAYS_UNSUPPORTED = """
     grammar guided_grammar ebnf structural_tag guided_whitespace_pattern stop_regex bad_words
     allowed_token_ids logits_processors custom_logit_processor samplers truncate_prompt_tokens
     prompt_embeds prompt_logprobs chat_template documents lora lora_path thinking_budget
-    thinking_token_budget reasoning_budget
+    thinking_token_budget reasoning_budget image_data audio_data video_data multi_modal_data
 """.split()
 # Unsupported fields, each with the no-op values that are accepted. Empty values always are.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_ALWAYS_UNSUPPORTED, ()),
     **dict.fromkeys(
-        ("best_of", "num_beams", "typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)
+        ("best_of", "n_cmpl", "num_beams", "typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)
     ),
     **dict.fromkeys(
         ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a", "n_probs"),

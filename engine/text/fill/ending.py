@@ -9,12 +9,39 @@ import re
 from typing import NamedTuple
 
 _LINE_END = r"[ \t]*\n"
+_BRACKETS = ("()", "[]", "{}")
+
+
+class Pair(NamedTuple):
+    """The patterns that open and close something, such as a bracket or a code block."""
+
+    opener: str
+    closer: str
+
+    def is_left_open(self, text: str) -> bool:
+        depth = 0
+        for found in re.finditer(f"({self.opener})|{self.closer}", text):
+            depth = depth + 1 if found[1] else max(0, depth - 1)
+        return depth > 0
+
+
+class Echo(NamedTuple):
+    """A pattern that matches where the model has left the fill."""
+
+    pattern: str
+    pairs: tuple[Pair, ...] = ()  # a match that closes one of the fill's own pairs is no echo
+
+    def start_in(self, text: str) -> int | None:
+        for found in re.finditer(self.pattern, text):
+            if not any(pair.is_left_open(text[: found.start()]) for pair in self.pairs):
+                return found.start()
+        return None
 
 
 class Ending(NamedTuple):
     lent: str = ""  # white space before the cursor, which the model is left to write again
     indentation: str = ""  # a line break and the cursor's line, if that is blank so far
-    echoes: tuple[str, ...] = ()  # patterns that match where the model has left the fill
+    echoes: tuple[Echo, ...] = ()
     newline: str = "\n"  # as the file writes it
     min_indent: int = 0  # the fill ends before a line that is indented less
     seconds: float | None = None  # after this long, the fill ends with its current line
@@ -28,11 +55,17 @@ class Ending(NamedTuple):
         line_break = r"(?<=\n)" if rest_of_line.strip() and not cursor_line else r"\n+"
         echoes = []
         if rest_of_line.strip():
-            echoes.append(re.escape(rest_of_line.rstrip()) + _LINE_END)
+            brackets = (
+                Pair(*map(re.escape, pair)) for pair in _BRACKETS if pair[1] in rest_of_line
+            )
+            around_cursor = tuple(pair for pair in brackets if pair.is_left_open(prefix))
+            echoes.append(Echo(re.escape(rest_of_line.rstrip()) + _LINE_END, around_cursor))
         if next_line:
-            echoes.append(line_break + re.escape(next_line) + _LINE_END)
+            echoes.append(Echo(line_break + re.escape(next_line) + _LINE_END))
         if fence:
-            echoes.append(line_break + fence)
+            closer = f"{fence}`*(?={_LINE_END})"
+            own_block = Pair(rf"\n{fence}`*\w", f"\n{fence}")
+            echoes.append(Echo(line_break + closer, (own_block,)))
         indentation = "" if cursor_line.strip() else f"\n{cursor_line}"
         return self._replace(indentation=indentation, echoes=tuple(echoes))
 
@@ -59,6 +92,6 @@ class Ending(NamedTuple):
         return written.removeprefix(next(filter(written.startswith, starts)))
 
     def _echo_at(self, text: str) -> int | None:
-        matches = (re.search(echo, self.indentation + text) for echo in self.echoes)
-        starts = (max(0, match.start() - len(self.indentation)) for match in matches if match)
-        return min(starts, default=None)
+        starts = (echo.start_in(self.indentation + text) for echo in self.echoes)
+        first = min((start for start in starts if start is not None), default=None)
+        return first if first is None else max(0, first - len(self.indentation))

@@ -21,22 +21,39 @@ FORMATS = (
     Markers("[PREFIX]", "[SUFFIX]", ""),  # Codestral
 )
 FILE_SEPARATORS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
+_NO_SUFFIX = "<|endoftext|>"  # what Continue sends at the end of a file
 _BETWEEN_FILES = re.compile("|".join(map(re.escape, FILE_SEPARATORS)))
 
 
-def fields_of(prompt: str) -> dict[str, Any] | None:
-    """If a whole prompt is a fill in any of the formats, return the same fill as request fields."""
-    for markers in FORMATS:
-        if not markers.middle:
-            suffix, has_prefix, prefix = prompt.partition(markers.prefix)
-            if has_prefix and suffix.startswith(markers.suffix):
-                return {"prompt": prefix, "suffix": suffix.removeprefix(markers.suffix)}
-        elif prompt.endswith(markers.middle):
-            before, _, rest = prompt.removesuffix(markers.middle).partition(markers.prefix)
-            prefix, has_suffix, suffix = rest.partition(markers.suffix)
-            if has_suffix:
-                return {"prompt": prefix, "suffix": suffix, "input_extra": _files(before)}
-    return None
+def fields_of(prompt: str, suffix: str | None = None) -> dict[str, Any] | None:
+    """Return the request fields of a fill, if there is a suffix or the prompt has FIM markers."""
+    if not suffix:
+        for markers in FORMATS:
+            if fields := _read(prompt, markers):
+                return fields
+    if suffix is None:
+        return None
+    return {"prompt": prompt, "suffix": "" if suffix == _NO_SUFFIX else suffix}
+
+
+def _read(prompt: str, markers: Markers) -> dict[str, Any] | None:
+    """Read a whole prompt as a fill, with either the prefix or the suffix first."""
+    body, has_middle, begun = prompt, "", ""
+    if markers.middle:
+        body, has_middle, begun = prompt.rpartition(markers.middle)
+    if body.startswith(markers.suffix):
+        before = ""
+        suffix, is_fill, prefix = body.removeprefix(markers.suffix).partition(markers.prefix)
+    elif has_middle:
+        before, _, rest = body.partition(markers.prefix)
+        prefix, is_fill, suffix = rest.partition(markers.suffix)
+    else:
+        return None
+    if not is_fill or (before and begun.strip()):  # text on both sides only mentions the markers
+        return None
+    if begun.strip("\r\n"):  # the fill has begun; a lone line break just ends a template's file
+        prefix += begun
+    return {"prompt": prefix, "suffix": suffix, "input_extra": _files(before)}
 
 
 def _files(text: str) -> list[dict[str, str]]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.text.detokenizer import Detokenizer, Passage
+from engine.text.detokenizer import REPLACEMENT_CHARACTER, Detokenizer, Passage
 from engine.text.fill.ending import Ending
 
 
@@ -16,7 +16,9 @@ class FillTranscript:
     """The counterpart of `Transcript` for a fill, which is short enough to decode again."""
 
     def __init__(self, detokenizer: Detokenizer, ending: Ending) -> None:
-        self._detokenizer = detokenizer
+        # The model writes "\n" whatever the file's line ending, which a stop string may spell.
+        self._stops = {s.replace(ending.newline, "\n"): s for s in detokenizer.stop_strings}
+        self._detokenizer = replace(detokenizer, stop_strings=tuple(self._stops))
         # An editor's stop strings apply to the fill, and not to the white space that it lent.
         self._without_stops = replace(detokenizer, stop_strings=())
         self._ending = ending
@@ -50,6 +52,8 @@ class FillTranscript:
         text, reason, stop_string = self._read(written.ids, is_final=True)
         ids = self._tokens_of(text, written.ids) if reason else written.ids
         stopped = reason == "stop" if reason else written.stopped
+        if not stopped:  # the limit may have cut a character, which no editor should insert
+            text = text.rstrip(REPLACEMENT_CHARACTER)
         return Passage(ids, self._ending.with_newlines(text), stopped, stop_string=stop_string)
 
     def render_snapshot(self, canvas: Sequence[int]) -> Passage:
@@ -62,7 +66,7 @@ class FillTranscript:
         text, reason = self._ending.read(written, is_final, self._is_late)
         if found := self._detokenizer.first_stop(text):
             end, start = found
-            return text[:start], "stop", text[start:end]
+            return text[:start], "stop", self._stops[text[start:end]]
         return text, reason, None
 
     def _tokens_of(self, text: str, ids: Sequence[int]) -> list[int]:

@@ -68,8 +68,10 @@ class WorkerProcess:
 
     @property
     def is_suspended(self) -> bool:
-        import psutil
-
+        try:
+            import psutil
+        except ImportError:  # --mock runs without it
+            return False
         with suppress(psutil.Error):
             return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
         return False

@@ -175,7 +175,7 @@ class Supervisor(threading.Thread):
             limit = self._options.stall_timeout
             if not is_loading:
                 has_work = bool(self._dispatcher.jobs_in_worker())
-            elif not self._options.mock and worker.is_suspended:  # a mock may lack psutil
+            elif worker.is_suspended:
                 has_work = True
             else:
                 has_work = bool(heartbeat.suspect)

@@ -158,6 +158,16 @@ def workers_of(server: Server) -> list[psutil.Process]:
     return found
 
 
+def wait_for_last_requests(server: Server) -> int:
+    """Return how many never end. A stalled client's request would load its model again."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        time.sleep(1)
+        unfinished = sum(model["requests"] for model in server.health()["models"])
+        if not unfinished or time.monotonic() > deadline:
+            return unfinished
+
+
 def unload_all(server: Server) -> Holdings:
     for model in MODELS:
         server.post({"model": model}, "/models/unload").raise_for_status()
@@ -244,8 +254,10 @@ def main() -> None:
             is_over.set()
         print(f"{len(telling)} kinds of request; {stalled.result()} connections stalled")
         seen |= set(server.family()[1:])
+        unfinished = wait_for_last_requests(server)
         after = unload_all(server)
-        unfinished = sum(model["requests"] for model in server.health()["models"])
+        if after.workers:
+            print(f"still loaded: {server.health()['models']}\n{server.log[-4000:]}")
         loads = server.log.count(" is ready (")
         evictions = server.log.count("unloaded: memory is short")
         tracebacks = server.log.count("Traceback")

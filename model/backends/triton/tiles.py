@@ -43,11 +43,7 @@ _DENSE: Table = {
     16: [(128, 16, 128, 4, 3), (64, 16, 128, 4, 4)],
     32: [(128, 32, 128, 4, 3), (256, 32, 128, 8, 3)],
     64: [(128, 64, 64, 4, 3), (64, 64, 64, 4, 4)],
-    math.inf: [(128, 128, 64, 4, 3), (128, 128, 64, 8, 3)],
-}
-_DENSE_IN_INT8: Table = {
-    64: [(128, 64, 64, 4, 3), (64, 64, 64, 4, 4)],
-    math.inf: [(128, 128, 64, 8, 3), (128, 64, 64, 4, 3)],
+    math.inf: [(128, 128, 64, 8, 3), (128, 64, 64, 4, 3)],  # 128 x 128 on four warps would spill
 }
 _DENSE_ON_HOPPER: Table = {
     16: [(64, 16, 128, 4, 4), (128, 16, 128, 4, 4)],
@@ -83,7 +79,7 @@ def _lookup(table: Table, rows: float) -> list[MatmulTile]:
 
 
 def _int8_tiles(rows: int) -> list[MatmulTile]:
-    return [tile._replace(rounds=True) for tile in _lookup(_DENSE_IN_INT8, rows)]
+    return [tile._replace(rounds=True) for tile in _lookup(_DENSE, rows)]
 
 
 def _fit(tile: MatmulTile, weight: Packed, card: Card) -> MatmulTile:

@@ -93,6 +93,8 @@ def _fit(tile: MatmulTile, weight: Packed, card: Card) -> MatmulTile:
         inputs = 64
     if tile.rounds and weight.layout.span < 32:  # two sums for each group take more registers
         tile = tile._replace(outputs=64, rows=64, warps=4)
+    elif tile.rounds and weight.layout.has_offsets and card.capability >= (10, 0):
+        tile = tile._replace(rows=64, warps=4)  # 128 rows spill registers on these GPUs
     bits = weight.layout.bits or 16
     activation_bits = 8 if tile.rounds or weight.format == "int8" else 16
     stage_bytes = inputs * (tile.outputs * (bits + 1) + tile.rows * activation_bits) // 8

@@ -77,7 +77,8 @@ def test_a_request_gives_the_published_tokens(server_for, case):
     assert {choice["kernel"] for choice in health["kernel_choices"]} == {"triton"}
     if not case["request"].get("ignore_eos"):
         canvas = canvas[: next((n for n, t in enumerate(canvas) if t in (END, END_OF_TURN)), None)]
-    assert server.generate(**case["request"])["token_ids"] == canvas
+    response = server.post(case["request"], timeout=600)  # the interpreter can take minutes
+    assert response.json().get("token_ids") == canvas, response.text
 
 
 @pytest.mark.exhaustive

@@ -115,8 +115,8 @@ class Server:
     def worker(self):
         return psutil.Process(wait_for(lambda: self.health()["worker_pid"]))
 
-    def call(self, method, path, **options):
-        return requests.request(method, self.url + path, timeout=120, **options)
+    def call(self, method, path, timeout=120, **options):
+        return requests.request(method, self.url + path, timeout=timeout, **options)
 
     def post(self, body, path="/generate", **options):
         return self.call("POST", path, json=body, **options)

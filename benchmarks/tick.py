@@ -55,6 +55,7 @@ def instant_runner(model: str) -> DecoderRunner:
         backend=TritonBackend(Card(CPU, torch.bfloat16)),
         device=CPU,
         embedding=SimpleNamespace(is_on_host=False),
+        split_experts=[],
         norm=SimpleNamespace(weight=torch.empty(0, dtype=torch.bfloat16)),
     )
     cache: Any = SimpleNamespace(shape=cache_shape(shape, CACHE_TOKENS))
